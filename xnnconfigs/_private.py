@@ -1,0 +1,69 @@
+"""Every private name of torch and ExecuTorch that we use. tests/test_private.py pins each."""
+
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack._passes import XNNPACKPassManager
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.tracer import _default_decomposition_table as decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+__all__ = [
+    "ConstantSource",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "HigherOrderOperator",
+    "NamedDataStore",
+    "OpOverload",
+    "OpOverloadPacket",
+    "ValueRanges",
+    "XNNPACKPassManager",
+    "bound_sympy",
+    "decomposition_table",
+    "deserialize_pte_binary",
+    "detect_fake_mode",
+    "enable_python_dispatcher",
+    "exir_ops",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+assert_scalar = torch.ops.aten._assert_scalar.default
+
+
+def aten_op(target: Any) -> Any:
+    """The ATen op behind an edge op."""
+    return target._op if isinstance(target, EdgeOpOverload) else target
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def forget_unbacked_sizes(tensor: Any) -> None:
+    """Stops a fake tensor from answering nonzero() or item() with the symbol it gave before."""
+    for memo in ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo"):
+        if isinstance(tensor, FakeTensor):
+            setattr(tensor, memo, None)
+
+
+def llama_exporter_steps() -> tuple[Any, Any, Any]:
+    """Validates a config; builds its LLMEdgeManager; exports that manager's module."""
+    from executorch.examples.models.llama import export_llama_lib as library
+
+    return (
+        library._validate_args,
+        library._prepare_for_llama_export,
+        lambda manager: manager._export(manager.pre_autograd_graph_module),
+    )

@@ -1,0 +1,204 @@
+"""Elementwise ops, with PyTorch's answers at 0, inf and NaN where XNNPACK's kernels differ."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from xnnconfigs.builder.core import FLOATS, Operand, Value, dtype_refusal
+from xnnconfigs.builder.shapes import Shapes
+from xnnconfigs.sizes import Shape, is_dynamic
+
+_MAX = torch.finfo(torch.float32).max
+Compute = Callable[..., torch.Tensor]
+
+
+def broadcast(first: Shape, second: Shape) -> Shape:
+    pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
+    return tuple(b if a == 1 or (is_dynamic(a) and b != 1) else a for a, b in pairs)[::-1]
+
+
+class Elementwise(Shapes):
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        """From float32, float16 or bool, to float32 or float16."""
+        if dtype not in FLOATS:
+            raise dtype_refusal(dtype)
+        if x.dtype == dtype:
+            return x
+        tensor = self._dense(x, x._order)
+        if x.dtype not in (*FLOATS, torch.bool):
+            if not x.is_constant:
+                raise dtype_refusal(x.dtype)
+            folded = self._derived(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
+            return self._value(folded, x._order)
+        cast = self._fold(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
+        return self._value(cast or self._add("Convert", [tensor], tensor.shape, dtype), x._order)
+
+    def add(self, a: Operand, b: Operand) -> Value:
+        """a + b, with broadcasting, as in all binary ops."""
+        return self._binary("Add", operator.add, a, b, neutral=0)
+
+    def sub(self, a: Operand, b: Operand) -> Value:
+        """a - b"""
+        return self._binary("Subtract", operator.sub, a, b, neutral=0)
+
+    def mul(self, a: Operand, b: Operand) -> Value:
+        """a * b"""
+        return self.square(a) if a is b and isinstance(a, Value) else self._multiply(a, b)
+
+    def div(self, a: Operand, b: Operand) -> Value:
+        """a / b"""
+        return self._binary("Div", operator.truediv, a, b, neutral=1)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """As torch.maximum."""
+        return self._keeping_nan(self._binary("Maximum", torch.maximum, a, b), a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        """As torch.minimum."""
+        return self._keeping_nan(self._binary("Minimum", torch.minimum, a, b), a, b)
+
+    def clamp(self, x: Value, min: float | None = None, max: float | None = None) -> Value:
+        """As torch.clamp with numbers."""
+        low = -math.inf if min is None else float(self.fixed(min, "lower limit"))
+        high = math.inf if max is None else float(self.fixed(max, "upper limit"))
+        self.require(not math.isnan(low) and not math.isnan(high), "a limit is NaN")
+        limits = torch.tensor([high if low > high else low, high], dtype=torch.float64).float()
+        low, high = limits.tolist()
+        return self._unary("Clamp", lambda data: data.clamp(low, high), x, clamp=(low, high))
+
+    def neg(self, x: Value) -> Value:
+        """-x"""
+        return self._unary("Negate", torch.neg, x, exact=True)
+
+    def abs(self, x: Value) -> Value:
+        """|x|"""
+        return self._unary("Abs", torch.abs, x, exact=True)
+
+    def square(self, x: Value) -> Value:
+        """x * x"""
+        return self._unary("Square", torch.square, x, exact=True)
+
+    def floor(self, x: Value) -> Value:
+        """Rounds down."""
+        return self._unary("Floor", torch.floor, x)
+
+    def ceil(self, x: Value) -> Value:
+        """Rounds up."""
+        return self._unary("Ceiling", torch.ceil, x)
+
+    def sqrt(self, x: Value, ordinary: bool = False) -> Value:
+        """The square root. `ordinary` promises that x is below 8e37, which saves five nodes."""
+        if ordinary or x.is_constant:
+            return self._unary("SquareRoot", torch.sqrt, x)
+        wide = self.cast(x, torch.float32)
+        root = self.sqrt(self.clamp(wide * 0.0625, max=_MAX / 16), ordinary=True) * 4
+        return self.cast(root + self.clamp(wide - _MAX, min=0), x.dtype)
+
+    def rsqrt(self, x: Value, ordinary: bool = False) -> Value:
+        """1 / sqrt(x). `ordinary` promises that x is above 0 and below 8e37."""
+        if ordinary or x.is_constant:
+            return self._unary("ReciprocalSquareRoot", torch.rsqrt, x)
+        return self.cast(1 / self.sqrt(self.cast(x, torch.float32)), x.dtype)
+
+    def exp(self, x: Value) -> Value:
+        """e ** x"""
+        return self._keeping_nan(self._unary("Exp", torch.exp, x), x)
+
+    def log(self, x: Value) -> Value:
+        """The natural logarithm."""
+        return self._unary("Log", torch.log, x)
+
+    def sin(self, x: Value) -> Value:
+        """The sine."""
+        return self._unary("Sin", torch.sin, x)
+
+    def cos(self, x: Value) -> Value:
+        """The cosine."""
+        return self._unary("Cos", torch.cos, x)
+
+    def tanh(self, x: Value) -> Value:
+        """The hyperbolic tangent."""
+        return self._unary("Tanh", torch.tanh, x)
+
+    def sigmoid(self, x: Value) -> Value:
+        """1 / (1 + exp(-x))"""
+        return self._unary("Sigmoid", torch.sigmoid, x)
+
+    def gelu(self, x: Value, approximate: str = "none") -> Value:
+        """As F.gelu."""
+        kind = "ApproxGelu" if approximate == "tanh" else "Gelu"
+        return self._unary(kind, partial(F.gelu, approximate=approximate), x)
+
+    def hardswish(self, x: Value) -> Value:
+        """As F.hardswish."""
+        return self._unary("Hardswish", F.hardswish, x)
+
+    def elu(self, x: Value, alpha: float = 1.0) -> Value:
+        """As F.elu, for a positive alpha."""
+        self.require(1e-37 < self.fixed(alpha, "alpha") < _MAX, "its alpha is not positive")
+        return self._unary("ELU", partial(F.elu, alpha=alpha), x, alpha=float(alpha))
+
+    def leaky_relu(self, x: Value, slope: Operand) -> Value:
+        """x where it is positive, else x * slope. The slope may be a value that broadcasts."""
+        if isinstance(slope, Value):
+            return self._binary("PReLU", lambda a, b: torch.where(a > 0, a, a * b), x, slope)
+        self.require(math.isfinite(self.fixed(slope, "slope")), "its slope is not finite")
+        compute = partial(F.leaky_relu, negative_slope=slope)
+        return self._unary("LeakyReLU", compute, x, negative_slope=float(slope))
+
+    def _multiply(self, a: Operand, b: Operand) -> Value:
+        return self._binary("Multiply", operator.mul, a, b, neutral=1)
+
+    def _keeping_nan(self, result: Value, *sources: Value) -> Value:
+        for source in sources:
+            result += self.clamp(source, 0, 0)
+        return result
+
+    def _unary(
+        self, kind: str, compute: Compute, x: Value, exact: bool = False, **attributes: Any
+    ) -> Value:
+        """Unless the kernel is `exact`, its float16 form is inaccurate or loses NaN."""
+        self._floats(x)
+        wide = x if exact else self.cast(x, torch.float32)
+        tensor = self._dense(wide, wide._order)
+        result = self._fold(compute, [tensor], tensor.shape)
+        result = result or self._add(kind, [tensor], tensor.shape, **attributes)
+        return self.cast(self._value(result, wide._order), x.dtype)
+
+    def _binary(
+        self, kind: str, compute: Compute, a: Operand, b: Operand, neutral: int | None = None
+    ) -> Value:
+        values = [v for v in (a, b) if isinstance(v, Value)]
+        # As in PyTorch, a tensor with axes decides the dtype over one without.
+        lead = next((v for v in values if v.ndim and v.dtype.is_floating_point), None)
+        lead = lead or next((v for v in values if v.dtype.is_floating_point), values[0])
+        self._floats(lead)
+        if isinstance(a, Value) and not isinstance(b, Value) and b == neutral:
+            return a
+        dtype = lead.dtype
+        if dtype == torch.float16 and (len(values) < 2 or values[0].dtype != values[1].dtype):
+            dtype = torch.float32  # A number may not fit in float16.
+        operands = [self._as_operand(v, lead, dtype) for v in (a, b)]
+        rank = max(v.ndim for v in operands)
+        order = tuple(range(rank))
+        if any(v._order != tuple(range(v.ndim)) for v in operands if not v.is_constant):
+            operands = [self._raised(v, rank) for v in operands]
+            order = self._shared_order(operands)
+        tensors = [self._dense(v, order if v.ndim == rank else None) for v in operands]
+        shape = broadcast(tensors[0].shape, tensors[1].shape)
+        result = self._fold(compute, tensors, shape) or self._add(kind, tensors, shape)
+        return self.cast(self._value(result, order), lead.dtype)
+
+    def _as_operand(self, operand: Operand, lead: Value, dtype: torch.dtype) -> Value:
+        if not isinstance(operand, Value):
+            self.require(not isinstance(operand, complex), "an operand is complex")
+            return self.constant(operand, dtype)
+        if operand.ndim and operand.dtype.is_floating_point:
+            self._floats(operand, lead)
+        return self.cast(operand, dtype)

@@ -1,0 +1,76 @@
+"""Reductions, made from the one that XNNPACK has: a mean over axes -3 and -2."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from xnnconfigs.builder.core import Value
+from xnnconfigs.builder.products import Products
+from xnnconfigs.sizes import dynamic_count, is_dynamic, product
+
+
+class Reductions(Products):
+    def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
+        """The mean over some axes, accumulated in float32."""
+        self._floats(x)
+        dims = sorted({dim % x.ndim for dim in dims}) if x.ndim else []
+        result = self.cast(x, torch.float32)
+        while pending := [d for d in result._order if d in dims and result.shape[d] != 1]:
+            result = self._mean_of_some(result, pending)
+        return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
+
+    def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
+        """The sum over some axes, accumulated in float32. Sums of whole numbers are exact."""
+        self._floats(x)
+        dims = sorted({dim % x.ndim for dim in dims}) if x.ndim else []
+        result = self.cast(x, torch.float32)
+        for dim in reversed(dims):
+            size = x.shape[dim]
+            if is_dynamic(size):
+                rows = self.transpose(result, dim, -1)
+                ones = self.reshape(self.full_like(rows, 1.0, [-1]), (size, 1))
+                result = self.transpose(rows @ ones, dim, -1)
+            else:  # A mean over a power of two loses no bit to its division.
+                padded = 1 << (size - 1).bit_length()
+                result = self.mean(self.pad(result, dim, 0, padded - size), [dim]) * padded
+        return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
+
+    def softmax(self, x: Value, dim: int) -> Value:
+        """As torch.softmax, in float32."""
+        self._floats(x)
+        if x.ndim == 0:
+            return self.squeeze(self.softmax(self.unsqueeze(x, 0), 0), 0)
+        dim %= x.ndim
+        spare = int(self._ranges.may_be_empty(x.shape[dim]))
+        wide = self.pad(self.cast(x, torch.float32), dim, spare, 0, -math.inf)
+        order = [*(d for d in wide._order if d != dim), dim]
+        tensor = self._dense(wide, order)
+        result = self._value(self._add("Softmax", [tensor], tensor.shape), order)
+        return self.cast(self.slice(result, dim, spare), x.dtype)
+
+    def _mean_of_some(self, x: Value, dims: list[int]) -> Value:
+        """Reduces at least one of the axes, which come in the order of memory."""
+        order = x._order
+        tensor, first = self._dense(x, order), order.index(dims[0])
+        last = first + 1
+        while last < x.ndim and (order[last] in dims or tensor.shape[last] == 1):
+            last += 1
+        runs = tensor.shape[:first], tensor.shape[first:last], tensor.shape[last:]
+        kept = (*runs[0], *(1 for _ in runs[1]), *runs[2])
+        if x.ndim >= 3 and kept == (*tensor.shape[:-3], 1, 1, tensor.shape[-1]):
+            return self._value(self._pool_axes(tensor, True), order)
+        outer, reduced, inner = map(product, runs)
+        if dynamic_count((outer, reduced, inner)) <= 1 and dynamic_count(kept) <= 1:
+            pooled = self._pool_axes(self._reshaped(tensor, (outer, 1, reduced, inner)), True)
+            return self._value(self._reshaped(pooled, kept), order)
+        dim, size = dims[-1], x.shape[dims[-1]]
+        if not is_dynamic(size):
+            rows = self.linear(self.transpose(x, dim, -1), self.constant(torch.ones(1, size)))
+            return self.transpose(rows / size, dim, -1)
+        units = [d for d in order if x.shape[d] == 1]
+        if x.ndim < 3 or not units:
+            return self.squeeze(self._mean_of_some(self.unsqueeze(x, -1), [dim]), -1)
+        rest = [d for d in order if d not in (dim, units[0])]
+        moved = [*rest[:-1], units[0], dim, rest[-1]]
+        return self._value(self._pool_axes(self._dense(x, moved), True), moved)

@@ -1,0 +1,243 @@
+"""Ops that move data. XNNPACK's reshape infers one size, so more dynamic axes need detours."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+import torch.nn.functional as F
+
+from xnnconfigs.builder.core import MAX_RANK, Core, Value, rank_refusal
+from xnnconfigs.builder.graph import Tensor
+from xnnconfigs.refusal import Cause, Refusal
+from xnnconfigs.sizes import LARGEST, Shape, Size, dynamic_count, is_dynamic, product, same, size_of
+
+_MAX_PIECES = 64
+_MAX_CONCAT = 5
+Groups = list[tuple[list[int], list[int]]]
+
+
+def _groups(old: Shape, new: Shape) -> Groups | None:
+    """Pairs the runs of old and new axes that hold the same elements. Skips axes of size 1."""
+    olds, news = ([d for d, size in enumerate(shape) if size != 1] for shape in (old, new))
+    groups: Groups = []
+    while olds and news:
+        runs = ((i, j) for i in range(1, len(olds) + 1) for j in range(1, len(news) + 1))
+        for i, j in runs:
+            if same(product(old[d] for d in olds[:i]), product(new[d] for d in news[:j])):
+                groups.append((olds[:i], news[:j]))
+                olds, news = olds[i:], news[j:]
+                break
+        else:
+            return None
+    return None if olds or news else groups
+
+
+def _around_units(shape: Shape, dims: Sequence[int]) -> list[int]:
+    """An order of all axes, in which those of size 1 stay where they are."""
+    rest = iter(dims)
+    return [d if size == 1 else next(rest) for d, size in enumerate(shape)]
+
+
+class Shapes(Core):
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """As torch.reshape. With several dynamic axes, only fixed axes can split or merge."""
+        self._floats(x)
+        if -1 in shape:
+            known = product(size for size in shape if size != -1)
+            rest = size_of(sympy.cancel(sympy.sympify(product(x.shape)) / known))
+            shape = [rest if size == -1 else size for size in shape]
+        shape = tuple(map(size_of, shape))
+        if shape == x.shape:
+            return x
+        groups = _groups(x.shape, shape)
+        if dynamic_count(shape) > 1:
+            return self._reshape_dynamic(x, shape, groups)
+        stored = [d for d in x._order if x.shape[d] != 1]
+        if groups is not None:
+            groups.sort(key=lambda group: stored.index(group[0][0]))
+        if groups is None or stored != [d for old, _ in groups for d in old]:
+            return self._value(self._reshaped(self._dense(x), shape))
+        order = _around_units(shape, [d for _, new in groups for d in new])
+        tensor = self._reshaped(self._dense(x, x._order), tuple(shape[d] for d in order))
+        return self._value(tensor, order)
+
+    def unsqueeze(self, x: Value, dim: int) -> Value:
+        """Inserts an axis of size 1."""
+        dim %= x.ndim + 1
+        return self.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
+
+    def squeeze(self, x: Value, *dims: int) -> Value:
+        """Drops these axes, which have size 1."""
+        dropped = {dim % x.ndim for dim in dims}
+        return self.reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
+
+    def slice(self, x: Value, dim: int, start: int = 0, end: Size | None = None) -> Value:
+        """x[start:end] along one axis. A dynamic axis can be cut only from its front."""
+        self._floats(x)
+        dim %= x.ndim
+        size = x.shape[dim]
+        start = self.fixed(start, "start")
+        if end is None or same(end, size) or self.fixed(end, "end") >= self.upper_bound(size):
+            end = LARGEST
+        if not is_dynamic(size):
+            start, end, _ = slice(start, end).indices(size)
+            self.require(start < end, "its result has no elements", Cause.EMPTY)
+            return x if end - start == size else self._cut(x, dim, start, end - start, end - start)
+        self.require(
+            start >= 0 and end >= 0,
+            "XNNPACK cannot count from the end of a dynamic axis",
+            Cause.DYNAMIC_SHAPE,
+        )
+        if (start, end) == (0, LARGEST):
+            return x
+        last = size if end == LARGEST else end
+        if end != LARGEST and self._ranges.lower(size) < end:
+            last = sympy.Min(size, end)
+        length = last - start if self._ranges.lower(last) >= start else sympy.Max(last - start, 0)
+        return self._cut(x, dim, start, max(end - start, 0), size_of(length))
+
+    def concat(self, parts: Sequence[Value], dim: int) -> Value:
+        """As torch.cat."""
+        self._floats(*parts)
+        if len(parts) == 1:
+            return parts[0]
+        if len(parts) > _MAX_CONCAT:
+            step = -(-len(parts) // _MAX_CONCAT)
+            runs = [self.concat(parts[i : i + step], dim) for i in range(0, len(parts), step)]
+            return self.concat(runs, dim)
+        order = self._shared_order(parts)
+        tensors = [self._dense(part, order) for part in parts]
+        axis = order.index(dim % len(order))
+        shape = list(tensors[0].shape)
+        shape[axis] = size_of(sum(t.shape[axis] for t in tensors))
+        tensor = self._fold(lambda *data: torch.cat(data, axis), tensors, shape) or self._add(
+            f"Concatenate{len(parts)}", tensors, shape, axis=axis
+        )
+        return self._value(tensor, order)
+
+    def pad(self, x: Value, dim: int, before: int, after: int, value: float = 0.0) -> Value:
+        """Adds constant elements at the ends of one axis."""
+        return self._pad(x, {dim % x.ndim: (before, after)}, value)
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        """As Tensor.expand, to fixed sizes."""
+        x = self._raised(x, len(shape))
+        for dim, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+            if new != -1 and not same(old, new):
+                sizes = [self.fixed(new, "size") if d == dim else 1 for d in range(x.ndim)]
+                x = x * self.constant(torch.ones(sizes), x.dtype)
+        return x
+
+    def full_like(self, x: Value, value: float, dims: Sequence[int] | None = None) -> Value:
+        """One number, in x's run-time sizes along `dims` (default: all) and size 1 elsewhere."""
+        self._floats(x)
+        kept = range(x.ndim) if dims is None else [dim % x.ndim for dim in dims]
+        dynamic = [dim for dim in kept if is_dynamic(x.shape[dim])]
+        sizes = [x.shape[dim] if dim in kept else 1 for dim in range(x.ndim)]
+        if not dynamic:
+            return self.expand(self.constant(value, x.dtype), sizes)
+        if len(dynamic) == x.ndim:
+            return self.squeeze(
+                self.full_like(self.unsqueeze(x, 0), value, [d + 1 for d in kept]), 0
+            )
+        # Cutting to nothing and padding keeps the sizes, and none of the data, NaN included.
+        others = [dim for dim in range(x.ndim) if dim not in dynamic]
+        for dim in others:
+            x = self._cut(x, dim, LARGEST - 1, 1, 0)
+        return self._pad(x, {dim: (sizes[dim], 0) for dim in others}, value)
+
+    def _raised(self, x: Value, rank: int) -> Value:
+        return self.reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+    def _shared_order(self, values: Sequence[Value]) -> tuple[int, ...]:
+        """The layout in which values of one rank meet: that of the largest one computed."""
+        plain = tuple(range(values[0].ndim))
+        computed = [v for v in values if not v.is_constant] or values
+        weights = [product(map(self.upper_bound, v.shape)) for v in computed]
+        largest = [v for v, weight in zip(computed, weights, strict=True) if weight == max(weights)]
+        return plain if any(v._order == plain for v in largest) else largest[0]._order
+
+    def _cut(self, x: Value, dim: int, start: int, most: int, length: Size) -> Value:
+        tensor, axis = self._dense(x, x._order), x._axes[dim]
+        shape = [length if a == axis else size for a, size in enumerate(tensor.shape)]
+        cut = self._fold(
+            lambda data: data.narrow(axis, start, length), [tensor], shape
+        ) or self._add(
+            "StaticSlice",
+            [tensor],
+            shape,
+            num_dims=x.ndim,
+            offsets=[start if a == axis else 0 for a in range(x.ndim)],
+            sizes=[most if a == axis else 0 for a in range(x.ndim)],  # 0 means all.
+        )
+        return self._value(cut, x._order)
+
+    def _pad(self, x: Value, amounts: dict[int, tuple[int, int]], value: float) -> Value:
+        self._floats(x)
+        pairs = [amounts.get(dim, (0, 0)) for dim in x._order]
+        flat = [self.fixed(n, "padding") for pair in reversed(pairs) for n in pair]
+        self.require(min(flat, default=0) >= 0, "its padding is negative")
+        if not any(flat):
+            return x
+        tensor, value = self._dense(x, x._order), float(self.fixed(value, "fill value"))
+        shape = [size_of(size + sum(pair)) for size, pair in zip(tensor.shape, pairs, strict=True)]
+        padded = self._fold(lambda data: F.pad(data, flat, value=value), [tensor], shape)
+        padded = padded or self._add(
+            "StaticConstantPad",
+            [tensor],
+            shape,
+            pre_paddings=[pair[0] for pair in pairs],
+            post_paddings=[pair[1] for pair in pairs],
+            padding_value=value,
+        )
+        return self._value(padded, x._order)
+
+    def _reshape_dynamic(self, x: Value, shape: Shape, groups: Groups | None) -> Value:
+        refusal = Refusal(
+            f"XNNPACK infers one size in a reshape, and {list(x.shape)} to {list(shape)} needs more",
+            Cause.DYNAMIC_SHAPE,
+        )
+        if groups is None:
+            raise refusal
+        for old, new in reversed(groups):  # From the back, so that earlier axes keep their places.
+            olds, news = [x.shape[d] for d in old], [shape[d] for d in new]
+            if len(old) == len(new) == 1:
+                continue
+            if dynamic_count(olds) or max(product(olds[:-1]), product(news[:-1])) > _MAX_PIECES:
+                raise refusal
+            dim = old[-1]
+            for outer in reversed(old[:-1]):
+                x = self.concat(
+                    [self.slice(x, outer, i, i + 1) for i in range(x.shape[outer])], dim
+                )
+            for count in news[:-1]:
+                if dim == 0 or x.shape[dim - 1] != 1:
+                    x, dim = self.unsqueeze(x, dim), dim + 1
+                step = x.shape[dim] // count
+                pieces = [self.slice(x, dim, i * step, (i + 1) * step) for i in range(count)]
+                x = self.concat(pieces, dim - 1)
+        return self._move_units(x, shape)
+
+    def _move_units(self, x: Value, shape: Shape) -> Value:
+        """Adds, drops and moves axes of size 1."""
+        surplus = x.ndim - len(shape)
+        if surplus < 0 or surplus % 2:
+            rank = max(len(shape), x.ndim + 1)
+            if rank > MAX_RANK:
+                raise rank_refusal(rank)
+            tensor, added = self._dense(x, x._order), rank - x.ndim
+            ones = self._graph.constant(torch.ones((1,) * rank, dtype=x.dtype))
+            raised = self._add("Multiply", [tensor, ones], (1,) * added + tensor.shape)
+            x = self._value(raised, (*range(added), *(d + added for d in x._order)))
+        while x.ndim > len(shape):  # A mean over two axes of size 1 drops them.
+            units = [d for d in range(x.ndim) if x.shape[d] == 1][:2]
+            rest = [d for d in range(x.ndim) if d not in units]
+            x = self._value(self._pool_axes(self._dense(x, [*rest[:-1], *units, rest[-1]]), False))
+        ones_at = iter(d for d in range(x.ndim) if x.shape[d] == 1)
+        others_at = iter(d for d in range(x.ndim) if x.shape[d] != 1)
+        return self.permute(x, [next(ones_at if size == 1 else others_at) for size in shape])
+
+    def _pool_axes(self, tensor: Tensor, keep: bool) -> Tensor:
+        """The mean over axes -3 and -2."""
+        shape = (*tensor.shape[:-3], *((1, 1) if keep else ()), tensor.shape[-1])
+        return self._add("GlobalAvgPooling2d", [tensor], shape, flags=0x40 if keep else 0)

@@ -1,0 +1,181 @@
+"""Ops on images. They take and return PyTorch's NCHW axes, and work channels-last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from xnnconfigs._private import FloorDiv
+from xnnconfigs.builder.core import Value
+from xnnconfigs.builder.graph import Tensor
+from xnnconfigs.builder.reductions import Reductions
+from xnnconfigs.refusal import Cause
+from xnnconfigs.sizes import Size, dynamic_count, is_dynamic, size_of
+
+_NHWC = (0, 2, 3, 1)
+_ALIGN_CORNERS = 0x8
+Pair = Sequence[int]
+
+
+def _windows(size: Size, kernel: int, stride: int, padding: int, dilation: int) -> Size:
+    span = size + padding - dilation * (kernel - 1) - 1
+    return size_of((FloorDiv(span, stride) if is_dynamic(span) else span // stride) + 1)
+
+
+def _sides(before: Pair, after: Pair) -> dict[str, int]:
+    sides = ("top", before[0]), ("right", after[1]), ("bottom", after[0]), ("left", before[1])
+    return {f"padding_{side}": amount for side, amount in sides}
+
+
+def _pairs(**pairs: Pair) -> dict[str, int]:
+    return {
+        f"{name}_{axis}": amount
+        for name, pair in pairs.items()
+        for axis, amount in zip(("height", "width"), pair, strict=True)
+    }
+
+
+class Spatial(Reductions):
+    def conv2d(
+        self,
+        x: Value,
+        weight: Value,
+        bias: Value | None = None,
+        stride: Pair = (1, 1),
+        padding: Pair = (0, 0),
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> Value:
+        """As F.conv2d, with a constant weight and bias."""
+        self._require_filter(x, weight, bias)
+        channels, inputs, *kernel = weight.shape
+        axes = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
+        sizes = [_windows(size, k, s, 2 * p, d) for size, k, s, p, d in axes]
+        tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1
+        if tiles and inputs < 8 < kernel[0] * kernel[1] and not dynamic_count(sizes):
+            return self._patches(x, weight, bias, sizes)
+        depthwise = groups > 1 and inputs == 1
+        filters = self._dense(weight, (1, 2, 3, 0) if depthwise else _NHWC)
+        return self._window_op(
+            "DepthwiseConv2d" if depthwise else "Conv2d",
+            x,
+            (channels, *sizes),
+            filters,
+            self._dense(bias) if bias else None,
+            group_input_channels=inputs,
+            group_output_channels=channels // groups,
+            groups=groups,
+            **_sides(padding, padding),
+            **_pairs(kernel=kernel, subsampling=stride, dilation=dilation, adjustment=(0, 0)),
+        )
+
+    def conv_transpose2d(
+        self,
+        x: Value,
+        weight: Value,
+        bias: Value | None = None,
+        stride: Pair = (1, 1),
+        padding: Pair = (0, 0),
+        output_padding: Pair = (0, 0),
+        groups: int = 1,
+        dilation: Pair = (1, 1),
+    ) -> Value:
+        """As F.conv_transpose2d, with a constant weight and bias."""
+        self._require_filter(x, weight, bias)
+        self.require(
+            all(extra < step for extra, step in zip(output_padding, stride, strict=True)),
+            "its output padding is not below its stride",
+        )
+        inputs, outputs, *kernel = weight.shape
+        axes = zip(x.shape[2:], kernel, stride, padding, dilation, output_padding, strict=True)
+        sizes = [size_of((n - 1) * s - 2 * p + d * (k - 1) + o + 1) for n, k, s, p, d, o in axes]
+        grouped = self.reshape(weight, (groups, inputs // groups, outputs, *kernel))
+        filters = self.reshape(self.transpose(grouped, 1, 2), (groups * outputs, -1, *kernel))
+        wide = [self._dense(filters, _NHWC), self._dense(bias) if bias else None]
+        result = self._window_op(  # This kernel does not load float16 weights.
+            "ConvTranspose2d",
+            self.cast(x, torch.float32),
+            (groups * outputs, *sizes),
+            *(t and self._derived(torch.Tensor.float, [t], t.shape, torch.float32) for t in wide),
+            group_input_channels=inputs // groups,
+            group_output_channels=outputs,
+            groups=groups,
+            **_sides(padding, padding),
+            **_pairs(kernel=kernel, subsampling=stride, dilation=dilation),
+            **_pairs(adjustment=output_padding),
+        )
+        return self.cast(result, x.dtype)
+
+    def max_pool2d(
+        self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
+    ) -> Value:
+        """The maximum of each window. Padding does not count, and NaN is dropped."""
+        return self._pool("MaxPooling2d", x, kernel, stride, before, after)
+
+    def avg_pool2d(
+        self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
+    ) -> Value:
+        """The mean of each window. Padding does not count."""
+        wide = self.cast(x, torch.float32)
+        return self.cast(self._pool("AvgPooling2d", wide, kernel, stride, before, after), x.dtype)
+
+    def resize_bilinear(self, x: Value, size: Pair, align_corners: bool = False) -> Value:
+        """As F.interpolate(mode="bilinear"), to a fixed size."""
+        self.require(not dynamic_count(size), "its output size is dynamic", Cause.DYNAMIC_SHAPE)
+        return self._window_op(
+            "StaticResizeBilinear2D",
+            x,
+            (x.shape[1], *size),
+            flags=_ALIGN_CORNERS if align_corners else 0,
+            **_pairs(new=size),
+        )
+
+    def _require_filter(self, x: Value, weight: Value, bias: Value | None) -> None:
+        fixed = [weight, bias] if bias else [weight]
+        self._floats(x, *fixed)
+        self.require(all(v.is_constant for v in fixed), "its weight or bias is not a constant")
+
+    def _patches(self, x: Value, weight: Value, bias: Value | None, sizes: list[int]) -> Value:
+        """Windows that tile the image are rows of a matrix product, which is far faster."""
+        (rows, columns), (channels, inputs, high, wide) = sizes, weight.shape
+        x = self.slice(self.slice(x, 2, 0, rows * high), 3, 0, columns * wide)
+        tiles = self.reshape(x, (x.shape[0], inputs, rows, high, columns, wide))
+        flat = self.reshape(self.permute(tiles, (0, 2, 4, 1, 3, 5)), (x.shape[0], *sizes, -1))
+        result = self.linear(flat, self.reshape(weight, (channels, -1)), bias)
+        return self.permute(result, (0, 3, 1, 2))
+
+    def _pool(
+        self, kind: str, x: Value, kernel: Pair, stride: Pair, before: Pair, after: Pair
+    ) -> Value:
+        self.require(max(kernel) > 1, "XNNPACK has no pooling with a window of one element")
+        axes = zip(x.shape[2:], kernel, stride, before, after, strict=True)
+        return self._window_op(
+            kind,
+            x,
+            (x.shape[1], *(_windows(size, k, s, p + q, 1) for size, k, s, p, q in axes)),
+            **_sides(before, after),
+            **_pairs(pooling=kernel, stride=stride, dilation=(1, 1)),
+        )
+
+    def _window_op(
+        self, kind: str, x: Value, sizes: Sequence[Size], *weights: Tensor | None, **attributes: Any
+    ) -> Value:
+        self._floats(x)
+        empty = self._ranges.may_be_empty
+        self.require(
+            not any(map(empty, x.shape[1:])),
+            "XNNPACK fails on an image with no pixels, and the data can make one",
+            Cause.EMPTY,
+        )
+        self.require(
+            not is_dynamic(x.shape[1]), "its number of channels is dynamic", Cause.DYNAMIC_SHAPE
+        )
+        # With no images, pooling fails, and a convolution reports a wrong height and width.
+        relabel = "Conv" in kind and is_dynamic(x.shape[0]) and not dynamic_count(sizes)
+        spare = int(empty(x.shape[0]) and not relabel)
+        images = self._dense(self.pad(x, 0, spare, 0), _NHWC)
+        shape = (images.shape[0], *sizes[1:], sizes[0])
+        result = self._add(kind, [images, *weights], shape, **attributes)
+        if relabel:
+            result = self._reshaped(result, shape, force=True)
+        return self.slice(self._value(result, _NHWC), 0, spare)

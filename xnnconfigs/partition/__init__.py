@@ -1,0 +1,1 @@
+"""Decides which config takes each node, or why none does, and groups the taken into delegates."""

@@ -1,0 +1,67 @@
+"""Writes the decisions into node metadata, which is all that a partitioner may change."""
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant, tag_as_implicit_q_dq
+from executorch.exir.backend.partitioner import DelegationSpec
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs._private import FakeTensor
+from xnnconfigs.constants import Constants
+from xnnconfigs.partition.claims import Claim
+from xnnconfigs.partition.operands import SHARED
+from xnnconfigs.serialize.backend import delegation_spec
+from xnnconfigs.serialize.emit import STEP, Step
+from xnnconfigs.sizes import data_symbols, size_of
+
+
+def tag_delegate(
+    tag: str, nodes: list[Node], claim_of: dict[Node, Claim], constants: Constants
+) -> DelegationSpec:
+    for node in nodes:
+        claim = claim_of[node]
+        node.meta["delegation_tag"] = tag
+        node.meta[STEP] = Step(claim.config, id(claim), node is claim.node)
+        wanted = claim.nodes if claim.config.kind == "upstream" else node.all_input_nodes
+        for constant in (n for n in wanted if n in constants.data):
+            constant.meta.setdefault("delegation_tag", tag)
+            constant.meta[SHARED] = len(constant.users) > 1
+    return delegation_spec(nodes[0])
+
+
+def tag_fused_quantization(claims: Iterable[Claim]) -> None:
+    for claim in (c for c in claims if c.config.kind == "upstream"):
+        for node in claim.nodes:
+            if node is not claim.node and (is_quant(node) or is_dequant(node)):
+                tag_as_implicit_q_dq(node)
+
+
+def keep_initial_state(
+    constants: Constants, stored: dict[str, torch.Tensor], zero: set[str]
+) -> None:
+    """ExecuTorch drops a mutable buffer's contents unless told otherwise.
+
+    partition() is shown fake weights, so contents not known to be zero are kept.
+    """
+    for node, name in constants.state.items():
+        data = stored.get(name)
+        if data is not None and (name not in zero if isinstance(data, FakeTensor) else data.any()):
+            node.meta["et_init_buffer"] = True
+
+
+def let_planner_order_strides(outside: list[Node], graph_nodes: Iterable[Node]) -> None:
+    """Memory planning cannot order the strides of a tensor whose inner size may be 0.
+
+    So the size's `>= 0` assertion becomes `>= 1`. Every rewrite and claim is made by now, and
+    assertions are not emitted, so 0 still arrives and is handled.
+    """
+    planned = [t for node in outside for n in (node, *node.all_input_nodes) for t in fx.tensors(n)]
+    inner = set(data_symbols(size_of(size) for tensor in planned for size in tensor.shape[1:]))
+    for node in graph_nodes if inner else ():
+        if node.target is operator.ge and node.args[1] == 0 and isinstance(node.args[0], Node):
+            asserted = all(fx.base_name(user) == "_assert_scalar" for user in node.users)
+            if asserted and size_of(node.args[0].meta["val"]) in inner:
+                node.update_arg(1, 1)

@@ -1,0 +1,1 @@
+"""Runs the rewrites on a copy of the ATen program."""

@@ -1,0 +1,155 @@
+"""Copies a program, applies each rewrite in turn, and shields what the lowerings will take."""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.config import Config
+from xnnconfigs.errors import blamed_on, unknown
+from xnnconfigs.partition.claims import Claim, Denial
+from xnnconfigs.prepare.editor import GraphEditor
+from xnnconfigs.prepare.twins import needs_twin, twin_of
+from xnnconfigs.refusal import Refusal
+from xnnconfigs.report.collect import remember_denial
+from xnnconfigs.selection import Selection
+
+aten = torch.ops.aten
+
+
+def rewritten(
+    original: ExportedProgram,
+    selection: Selection,
+    size_bounds: int | Mapping[str, int] | None,
+    unshielded: Collection[Any],
+    fired: Counter[str],
+) -> ExportedProgram:
+    graph = GraphEditor(_functional_copy(original), selection, size_bounds)
+    _normalize(graph)
+    for config in selection.configs:
+        if config.kind == "rewrite" and selection.is_on(config):
+            fired[config.name] += _apply(config, graph)
+    _unshare_quantization(graph)
+    for node in list(graph._graph.nodes):
+        if needs_twin(fx.op(node)) and not _is_statically_quantized(node):
+            verdict = graph._judge.lowering_for(node)
+            if isinstance(verdict, Denial):
+                remember_denial(node, verdict)
+            elif isinstance(verdict, Claim) and fx.op(node) not in unshielded:
+                node.target = twin_of(fx.op(node))
+    return graph._finish()
+
+
+def _functional_copy(original: ExportedProgram) -> ExportedProgram:
+    """A graph of our own, which shares the caller's weights."""
+    functional = original.run_decompositions({})
+    return ExportedProgram(
+        root=functional.graph_module,
+        graph=copy.deepcopy(functional.graph) if functional is original else functional.graph,
+        graph_signature=copy.deepcopy(functional.graph_signature),
+        state_dict=dict(functional.state_dict),
+        range_constraints=functional.range_constraints,
+        module_call_graph=functional.module_call_graph,
+        example_inputs=functional.example_inputs,
+        constants=dict(functional.constants),
+        verifiers=functional.verifiers,
+    )
+
+
+def _normalize(graph: GraphEditor) -> None:
+    for node in list(graph._graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph._graph.erase_node(node)
+        elif node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # A rewrite may change the strides before it.
+        elif bound := node.meta.get("unbacked_bindings"):
+            names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
+            node.meta["custom"] = names | node.meta.get("custom", {})
+        elif node.op == "placeholder" and getattr(node.meta.get("val"), "requires_grad", False):
+            node.meta["val"] = node.meta["val"].detach()
+
+
+def check_bounds(size_bounds: Any, programs_sizes: set[str]) -> None:
+    for name in size_bounds if isinstance(size_bounds, Mapping) else ():
+        if name not in programs_sizes:
+            known = ", ".join(sorted(programs_sizes)) or "none"
+            raise ValueError(f"{unknown('size', name, ())} The program's are: {known}.")
+
+
+def _apply(config: Config, graph: GraphEditor) -> int:
+    count = 0
+    for node in list(graph._graph.nodes):
+        if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
+            continue
+        graph._anchor = node
+        with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
+            try:
+                result = config.body(graph, node)
+            except Refusal as raised:
+                result = raised
+            if isinstance(result, Refusal):
+                remember_denial(node, Denial(config.name, result))
+            elif result is not None:
+                _check_replacement(node, result)
+                graph.replace(node, result) if result is not node else None
+                count += 1
+    graph._end_rewrite()
+    return count
+
+
+def _check_replacement(node: Node, result: Any) -> None:
+    if not isinstance(result, Node):
+        raise TypeError(f"it returned {result!r}, not a node, a Refusal or None")
+    if fx.dtype(node) and result is not node:
+        old, new = fx.shape(node), fx.shape(result)
+        differs = len(old) != len(new) or any(
+            a != b and not (fx.is_dynamic(a) or fx.is_dynamic(b))
+            for a, b in zip(old, new, strict=True)
+        )
+        if differs or fx.dtype(node) != fx.dtype(result):
+            raise ValueError(
+                f"it replaced {fx.dtype(node)}{list(old)} by {fx.dtype(result)}{list(new)}"
+            )
+
+
+def _is_statically_quantized(node: Node) -> bool:
+    """Such a node is for upstream's configs, which know it by its ATen name."""
+    source = node.all_input_nodes[0] if node.all_input_nodes else node
+    return fx.op_name(source).endswith("dequantize_per_tensor.default") and fx.base_name(node) in (
+        "linear",
+        "max_pool2d",
+        "elu",
+    )
+
+
+def _unshare_quantization(graph: GraphEditor) -> None:
+    """Gives each user its own dequantize chain, so that each can take it into its delegate."""
+    for node in list(graph._graph.nodes):
+        if fx.is_quantization(node) or node.op != "call_function":
+            continue
+        for source in node.all_input_nodes:
+            if fx.base_name(source).startswith("dequantize_"):
+                with graph._graph.inserting_before(node):
+                    node.replace_input_with(source, _own_copy(source, {}))
+    graph._end_rewrite()
+
+
+def _own_copy(node: Node, copies: dict[Node, Node]) -> Node:
+    def is_dynamic_step(source: Node) -> bool:
+        chosen = any(fx.base_name(n) == "getitem" for n in node.all_input_nodes)
+        if fx.base_name(node) == "getitem":
+            return fx.is_quantization(source)
+        if fx.base_name(source) == "getitem":
+            return fx.is_quantization(source.all_input_nodes[0])
+        return chosen and fx.base_name(source).startswith("quantize_")
+
+    if node not in copies:
+        copies[node] = node.graph.node_copy(
+            node, lambda source: _own_copy(source, copies) if is_dynamic_step(source) else source
+        )
+    return copies[node]

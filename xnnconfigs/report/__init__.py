@@ -1,0 +1,1 @@
+"""What was delegated, what was not, why, and at what cost."""

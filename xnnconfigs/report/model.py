@@ -1,0 +1,74 @@
+"""The report's data. docs/report.md describes its JSON form."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from xnnconfigs.refusal import Cause
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Leftover:
+    """A node that runs on a fallback kernel."""
+
+    name: str
+    op: str
+    inputs: list[str]
+    outputs: list[str]
+    module: str
+    source: str
+    config: str | None
+    cause: Cause
+    reason: str
+    advice: str
+    cost_us: float
+
+
+@dataclass
+class Stretch:
+    """One delegate, or the leftovers that run between two."""
+
+    delegated: bool
+    cost_us: float
+    ops: dict[str, int]
+    leftovers: list[Leftover] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """What the latest lowering delegated, and why the rest stayed outside. Print it."""
+
+    partitioner: str = "xnnconfigs"
+    methods: list[list[Stretch]] = field(default_factory=list)
+    fired: Counter[str] = field(default_factory=Counter)
+    plugins: dict[str, str | None] = field(default_factory=dict)
+    measured: bool = False
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        return [stretch for method in self.methods for stretch in method]
+
+    @property
+    def delegates(self) -> int:
+        return sum(stretch.delegated for stretch in self.stretches)
+
+    @property
+    def leftovers(self) -> list[Leftover]:
+        return [leftover for stretch in self.stretches for leftover in stretch.leftovers]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "partitioner": self.partitioner,
+            "costs": "measured" if self.measured else "estimated",
+            "delegates": self.delegates,
+            "methods": [[asdict(stretch) for stretch in method] for method in self.methods],
+            "fired": dict(sorted((+self.fired).items())),
+            "plugins": self.plugins,
+        }
+
+    def __str__(self) -> str:
+        from xnnconfigs.report.text import render
+
+        return render(self)

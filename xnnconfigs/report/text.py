@@ -1,0 +1,90 @@
+"""The report as text. Like causes share a block, and the costliest come first."""
+
+import os
+import re
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from xnnconfigs.refusal import Cause
+from xnnconfigs.report.model import Leftover, Report
+
+_BLOCKS = 6
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def groups(leftovers: list[Leftover]) -> list[list[Leftover]]:
+    found = defaultdict(list)
+    for leftover in sorted(leftovers, key=lambda n: -n.cost_us):
+        found[leftover.cause, re.sub(r"\[.*?\]|\d+\b(?<!float\d\d)", "", leftover.reason)].append(
+            leftover
+        )
+    urgent = Cause.UNBOUNDED_SIZE  # It stops the lowering, whatever it costs.
+    return sorted(found.values(), key=lambda g: (g[0].cause != urgent, -sum(n.cost_us for n in g)))
+
+
+def counted(names: Counter[str], most: int) -> str:
+    shown = [f"{name} x{count}" if count > 1 else name for name, count in names.items()]
+    return ", ".join(shown[:most] + [f"{len(shown) - most} more"] * (len(shown) > most))
+
+
+def short_op(op: str) -> str:
+    return op.removeprefix("aten.").removesuffix(".default")
+
+
+def summary(report: Report) -> str:
+    total = sum(stretch.cost_us for stretch in report.stretches) or 1
+    outside = sum(leftover.cost_us for leftover in report.leftovers)
+    inside = sum(sum(s.ops.values()) for s in report.stretches if s.delegated)
+    return (
+        f"{report.partitioner}: {inside} nodes in {report.delegates} "
+        f"delegate{'s' * (report.delegates != 1)}; {len(report.leftovers)} outside take "
+        f"{outside / total:.1%} of the {'measured' if report.measured else 'estimated'} time"
+    )
+
+
+def render(report: Report, everything: bool = False) -> str:
+    total = sum(stretch.cost_us for stretch in report.stretches) or 1
+    lines, found = [summary(report)], groups(report.leftovers)
+    for index, group in enumerate(found):
+        first = group[0]
+        share = f"{sum(leftover.cost_us for leftover in group) / total:6.1%}"
+        ops = counted(Counter(short_op(leftover.op) for leftover in group), 6)
+        if index >= _BLOCKS and not everything:
+            lines.append(f"{share}  {ops}: {first.reason} [{first.cause}]")
+            continue
+        configs = counted(Counter({n.config: 1 for n in group if n.config}), 3)
+        lines.append(f"{share}  {ops}")
+        lines.append(f"        why: {first.reason} [{first.cause}{f'; {configs}' * bool(configs)}]")
+        for node in group if everything else group[:1]:
+            where = "; ".join(filter(None, [node.module, _short_source(node.source)]))
+            lines.append(f"        at:  {short_op(node.op)}({', '.join(node.inputs[:3])}) {where}")
+        lines.append(f"        fix: {first.advice}")
+    if fired := Counter(dict((+report.fired).most_common())):
+        lines.append(f"fired: {counted(fired, len(fired))}")
+    lines.append(
+        "plugins: " + ", ".join(f"{n} {v or ''}".strip() for n, v in report.plugins.items())
+    )
+    return "\n".join(map(printable, lines))
+
+
+def _short_source(source: str) -> str:
+    return re.sub(r"^.*?[/\\]site-packages[/\\]", "", source)
+
+
+def publish(report: Report) -> None:
+    """Honours XNNCONFIGS_EXPLAIN: 1 prints to stderr, and anything else but 0 is a path."""
+    target = os.environ.get("XNNCONFIGS_EXPLAIN", "")
+    if target.lower() in ("", "0", "false", "no"):
+        return
+    if target.lower() not in ("1", "true", "yes"):
+        try:
+            Path(target).write_text(f"{render(report, everything=True)}\n", encoding="utf-8")
+            return
+        except OSError as error:  # A long lowering must not be lost over its report.
+            print(f"XNNCONFIGS_EXPLAIN: cannot write {target}: {error.strerror}", file=sys.stderr)
+    print(report, file=sys.stderr)

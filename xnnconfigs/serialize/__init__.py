@@ -1,0 +1,1 @@
+"""Turns each delegate's nodes into the flatbuffer that the stock runtime loads."""
