@@ -1,0 +1,103 @@
+"""Reduces a mask to its least form, and turns it into a bias that softmax can take."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import GraphEditor, fx
+from xnnconfigs.configs.folding import fill_value
+
+aten = torch.ops.aten
+AND = ("__and__", "bitwise_and", "logical_and")
+NOT = ("bitwise_not", "logical_not")
+_HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
+
+
+def lean(graph: GraphEditor, mask: Node | None) -> Node | None:
+    """An equivalent mask without its broadcasts, boolean if it can be. None hides nothing."""
+    if mask is None:
+        return None
+    return graph.once(("lean", mask), lambda: _lean(graph, fx.skip_copies(mask)))
+
+
+def _lean(graph: GraphEditor, mask: Node) -> Node | None:
+    name, is_bool = fx.base_name(mask), fx.dtype(mask) == torch.bool
+    known = graph.value(mask) if graph.value(mask) is not None else fill_value(graph, mask)
+    if known is not None:
+        return None if (known.all() if is_bool else not known.any()) else mask
+    if name == "expand":
+        return lean(graph, mask.all_input_nodes[0])
+    if is_bool and name in AND and len(mask.all_input_nodes) == 2:
+        sides = [side for side in (lean(graph, n) for n in mask.all_input_nodes) if side]
+        if sides == mask.all_input_nodes:
+            return mask
+        return graph.call(fx.op(mask), *sides) if len(sides) == 2 else next(iter(sides), None)
+    if fx.op(mask) is aten.ge.Scalar and mask.args[1] == 0 and _counts_up(mask.args[0]):
+        return None
+    if name == "where" and [_number(graph, n) for n in mask.args[1:]] == [0, -math.inf]:
+        return lean(graph, mask.all_input_nodes[0])
+    if name == "masked_fill" and [_number(graph, mask.args[n]) for n in (0, 2)] == [0, -math.inf]:
+        hidden = mask.all_input_nodes[1]
+        negated = fx.base_name(hidden) in NOT and fx.dtype(hidden.all_input_nodes[0]) == torch.bool
+        return lean(
+            graph,
+            hidden.all_input_nodes[0] if negated else graph.call(aten.logical_not.default, hidden),
+        )
+    return mask
+
+
+def _number(graph: GraphEditor, operand: Any) -> Any:
+    if not isinstance(operand, Node):
+        return operand
+    known = graph.value(operand) if graph.value(operand) is not None else fill_value(graph, operand)
+    return None if known is None or known.min() != known.max() else known.max().item()
+
+
+def _counts_up(node: Any) -> bool:
+    """Whether a tensor is arange(n), perhaps reshaped or moved up."""
+    if fx.op(node) is aten.add.Tensor and not node.kwargs:
+        return isinstance(node.args[1], int) and node.args[1] >= 0 and _counts_up(node.args[0])
+    if fx.base_name(node) in ("unsqueeze", "reshape", "expand"):
+        return _counts_up(node.args[0])
+    return fx.op(node) is aten.arange.default
+
+
+def causal_bias(graph: GraphEditor, q: Node, k: Node) -> Node:
+    rows, columns = (
+        graph.call(aten.arange.default, graph.size(x, -2), dtype=torch.float32) for x in (q, k)
+    )
+    ahead = graph.call(aten.sub.Tensor, graph.call(aten.unsqueeze.default, rows, 1), columns)
+    return graph.call(aten.mul.Scalar, graph.call(aten.clamp.default, ahead, -1, 0), _HIDDEN)
+
+
+def bias_and_rows(graph: GraphEditor, mask: Node | None) -> tuple[Node | None, Node | None]:
+    """The bias, and 1 or 0 for each row that sees something or nothing. Eager zeroes the latter."""
+    if mask is None:
+        return None, None
+    call, is_bool, known = graph.call, fx.dtype(mask) == torch.bool, graph.value(mask)
+    if fx.dtype(mask) != torch.float32:
+        mask = call(aten._to_copy.default, mask, dtype=torch.float32)
+    if is_bool:
+        visible, bias = mask, call(aten.mul.Scalar, call(aten.sub.Scalar, mask, 1), _HIDDEN)
+    else:  # The lowest finite number counts as visible, so it is halved to stay apart from -inf.
+        lifted = call(aten.add.Scalar, call(aten.mul.Scalar, mask, 0.5), 2e38)
+        visible, bias = call(aten.clamp.default, lifted, 0, 1), mask
+    if known is not None and (known if is_bool else known > -math.inf).any(-1).all():
+        return bias, None
+    rows = call(aten.clamp.default, call(aten.sum.dim_IntList, visible, [-1], True), None, 1)
+    if not is_bool:  # The floor is -inf under a row that sees something, and 0 under the others.
+        floor = call(
+            aten.rsub.Scalar, call(aten.reciprocal.default, call(aten.rsub.Scalar, rows, 1)), 1
+        )
+        bias = call(aten.maximum.default, bias, floor)
+    return bias, rows
+
+
+def zero_hidden_rows(graph: GraphEditor, result: Node, rows: Node | None) -> Node:
+    if rows is None:
+        return result
+    if fx.dtype(result) != fx.dtype(rows):
+        rows = graph.call(aten._to_copy.default, rows, dtype=fx.dtype(result))
+    return graph.call(aten.mul.Tensor, result, rows)

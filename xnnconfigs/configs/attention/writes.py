@@ -1,0 +1,166 @@
+"""Each way to write a cache becomes the one form of index_put that can run in place."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import GraphEditor, fx
+
+aten = torch.ops.aten
+WRITES = (
+    aten.index_copy.default,
+    aten.index_put.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+)
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+def state_behind(graph: GraphEditor, node: Node) -> Node | None:
+    while fx.op(node) in WRITES or fx.base_name(node) == "alias":
+        node = node.all_input_nodes[0]
+    return node if graph.is_state(node) else None
+
+
+def rewritten(graph: GraphEditor, node: Node) -> Node | None:
+    named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
+    if fx.op(node) is aten.slice_scatter.default and fx.shape(named["src"]) == fx.shape(cache):
+        return _copied(named["src"])
+    if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
+        return None
+    place = _place(graph, node, named, fx.shape(cache))
+    if place is None:
+        return _by_rows(graph, node, cache) if fx.op(node) is aten.index_put.default else None
+    dim, index, values = place
+    wanted = list(fx.shape(cache))
+    wanted[dim] = fx.shape(index)[0]
+    if list(fx.shape(values)) != wanted or fx.dtype(values) != fx.dtype(cache):
+        return None
+    if dim == 1 and _is_read_heads_first(node) and _can_reshape(graph, node, cache):
+        if graph.reshape_state(cache, lambda data: data.permute(_HEADS_FIRST)):
+            turned = graph.call(aten.permute.default, values, _HEADS_FIRST)
+            write = _put(graph, cache, 2, index, turned)
+            graph.set_state(cache, write)
+            return graph.call(aten.permute.default, write, _HEADS_FIRST)
+    return _put(graph, cache, dim, index, values)
+
+
+def _put(graph: GraphEditor, cache: Node, dim: int, index: Node, values: Node) -> Node:
+    if not fx.tensors(values)[0].is_contiguous():
+        values = graph.call(aten.clone.default, values, memory_format=torch.contiguous_format)
+    write = graph.call(aten.index_put.default, cache, [*[None] * dim, index], values)
+    return graph.allow_in_place(write)
+
+
+def _copied(node: Node) -> Node:
+    """An assignment's right side."""
+    if fx.op(node) is aten.copy.default and isinstance(source := node.args[1], Node):
+        if fx.dtype(source) == fx.dtype(node) and fx.shape(source) == fx.shape(node):
+            return source
+    return node
+
+
+def _place(
+    graph: GraphEditor, node: Node, named: dict[str, Any], shape: tuple[Any, ...]
+) -> tuple[int, Node, Node] | None:
+    """The axis, the positions along it, and the values."""
+    call = graph.call
+    if fx.op(node) is aten.index_put.default:
+        given = [(dim, index) for dim, index in enumerate(named["indices"]) if index]
+        dim, index = given[0]
+        if (
+            len(given) > 1
+            or len(fx.shape(index)) != 1
+            or fx.dtype(index) in (torch.bool, torch.uint8)
+        ):
+            return None
+        return dim, _not_negative(graph, index, graph.size(node, dim)), named["values"]
+    dim = named["dim"] % len(shape)
+    if fx.op(node) is aten.index_copy.default:
+        return (
+            (dim, named["index"], named["source"]) if len(fx.shape(named["index"])) == 1 else None
+        )
+    values, start = _copied(named["src"]), named.get("start", named.get("index")) or 0
+    if fx.op(node) is aten.select_scatter.default:
+        values = call(aten.unsqueeze.default, values, dim)
+    elif named["step"] != 1 or (isinstance(start, int) and start < 0):
+        return None
+    elif isinstance(start, Node) and fx.size_range(start, start.meta["val"].node.expr)[0] < 0:
+        return None
+    index = call(aten.add.Scalar, call(aten.arange.default, graph.size(values, dim)), start)
+    if fx.op(node) is aten.select_scatter.default:
+        index = _not_negative(graph, index, graph.size(node, dim))
+    return dim, index, values
+
+
+def _not_negative(graph: GraphEditor, index: Node, size: Any) -> Node:
+    wrapped = graph.call(aten.add.Scalar, index, size)
+    return graph.call(aten.where.self, graph.call(aten.lt.Scalar, index, 0), wrapped, index)
+
+
+def _can_reshape(graph: GraphEditor, write: Node, cache: Node) -> bool:
+    """Whether this write is the buffer's only use. Dead slices, left of assignments, are none."""
+
+    def is_used(node: Node) -> bool:
+        return node is not write and (node.op == "output" or any(map(is_used, node.users)))
+
+    return (
+        graph.is_state(cache)
+        and graph.final_state(cache) is write
+        and not any(
+            fx.base_name(user) not in ("slice", "select") or is_used(user)
+            for user in cache.users
+            if user is not write
+        )
+    )
+
+
+def _is_read_heads_first(write: Node) -> bool:
+    shape = fx.shape(write)
+    if len(shape) != 4 or shape[2] in (1, shape[1]):
+        return False
+    readers = [write]
+    for reader in readers:
+        if axes(reader) == _HEADS_FIRST:
+            return True
+        passing = ("transpose", "permute", "slice", "narrow", "alias")
+        readers += [user for user in reader.users if fx.base_name(user) in passing]
+    return False
+
+
+def axes(node: Node) -> tuple[int, ...] | None:
+    """The permutation that a node applies, if it is one."""
+    rank = len(fx.shape(node))
+    if fx.op(node) is aten.permute.default:
+        return tuple(dim % rank for dim in fx.arguments(node)["dims"])
+    if fx.op(node) is not aten.transpose.int:
+        return None
+    _, first, second = fx.arguments(node).values()
+    swap = {first % rank: second % rank, second % rank: first % rank}
+    return tuple(swap.get(dim, dim) for dim in range(rank))
+
+
+def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
+    """A write with several indices, as for a batch at different positions, on a flat buffer."""
+    _, indices, values, _ = fx.arguments(node).values()
+    shape = fx.shape(cache)
+    whole_numbers = all(n is None or fx.dtype(n) == torch.int64 for n in indices)
+    if len(indices) >= len(shape) or not whole_numbers or not _can_reshape(graph, node, cache):
+        return None
+    numbers = graph.once(
+        ("rows", shape),
+        lambda: graph.constant(
+            torch.arange(math.prod(shape[:-1]), dtype=torch.int32).view(shape[:-1])
+        ),
+    )
+    rows = graph.call(aten.index.Tensor, numbers, indices)
+    if fx.shape(values) != (*fx.shape(rows), shape[-1]) or fx.dtype(values) != fx.dtype(cache):
+        return None
+    if not graph.reshape_state(cache, lambda data: data.reshape(-1, shape[-1])):
+        return None
+    flat = graph.call(aten.reshape.default, values, [-1, shape[-1]])
+    write = _put(graph, cache, 0, graph.call(aten.reshape.default, rows, [-1]), flat)
+    graph.set_state(cache, write)
+    return graph.call(aten.reshape.default, write, shape)

@@ -1,0 +1,137 @@
+"""Sizes that depend on the data: boolean masks, nonzero, and .item()."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn, randn
+from torch.fx import Node
+
+from xnnconfigs import Cause, GraphEditor, Refusal, fx, policy, rewrite
+from xnnconfigs.testing import Case
+
+aten = torch.ops.aten
+
+
+def _selections(*shape: int) -> dict[str, Any]:
+    """Inputs that select some, all, one and none of six rows."""
+    first, *more = ((randn(6, *shape), torch.randperm(6) < n) for n in (3, 6, 1, 0, 4))
+    return {"inputs": first, "more": more}
+
+
+@policy()
+def bounded_sizes(node: Node, verdict: Refusal | None) -> Refusal | None:
+    """Lets every config take tensors whose data-dependent sizes have a proven upper bound."""
+    return None if verdict and verdict.cause is Cause.DATA_DEPENDENT_SIZE else verdict
+
+
+@bounded_sizes.cases
+def _bounded_sizes() -> Iterator[Case]:
+    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
+    yield Case(lambda x, keep: block.requires_grad_(False)(x[keep]), **_selections(3, 6, 6))
+    yield Case(lambda x, keep: (x[keep] @ x[~keep].T).softmax(-1), **_selections(8))
+
+
+@rewrite()
+def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
+    """Applies the partitioner's `size_bounds`. A size past its bound is an error at run time."""
+    bounded = None
+    for symbol in node.meta.get("unbacked_bindings") or ():
+        limit = graph.size_bound(fx.origin(node, symbol)[0], fx.size_range(node, symbol)[1])
+        if limit is not None:
+            graph.promise(node, most=limit, symbol=symbol)
+            bounded = node
+    return bounded
+
+
+@size_bounds.cases
+def _size_bounds() -> Iterator[Case]:
+    def ramp(x: torch.Tensor, n: torch.Tensor) -> torch.Tensor:
+        return torch.arange(n.item(), dtype=torch.float32)[:, None] * x
+
+    first, *more = ((randn(4), torch.tensor(n)) for n in (3, 9, 0))
+    yield Case(ramp, first, more=more, options={"size_bounds": 9}, may_stay=["arange"], traps=False)
+
+
+@rewrite(aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default, aten.index.Tensor)
+def nonzero(graph: GraphEditor, node: Node) -> Node | None:
+    """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows."""
+    x = node.all_input_nodes[0]
+    if fx.op(node) is aten.index.Tensor:
+        mask, *others = fx.arguments(node)["indices"]
+        if others or fx.dtype(mask) != torch.bool or len(fx.shape(mask)) != 1:
+            return None
+        return graph.call(aten.index_select.default, x, 0, _places(graph, mask, node)[0])
+    if not fx.shape(x):
+        return None
+    places = _places(graph, x, node)
+    if fx.op(node) is aten.nonzero.default:
+        return graph.call(aten.stack.default, places, 1)
+    for user in list(node.users):
+        graph.replace(user, places[user.args[1]])  # type: ignore[index]
+    return node
+
+
+def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
+    """For each axis, the coordinates of the elements that are not zero."""
+    found = graph.call(aten.nonzero.default, graph.call(aten.reshape.default, mask, [-1]))
+    found.meta.setdefault("custom", maker.meta.get("custom", {}))
+    rest, places = graph.call(aten.reshape.default, found, [-1]), []
+    for dim in range(len(fx.shape(mask)) - 1, 0, -1):
+        size = graph.size(mask, dim)
+        places.append(graph.call(aten.remainder.Scalar, rest, size))
+        rest = graph.call(aten.div.Scalar_mode, rest, size, rounding_mode="floor")
+    return [rest, *reversed(places)]
+
+
+@nonzero.cases
+def _nonzero() -> Iterator[Case]:
+    def pairs(x: torch.Tensor, keep: torch.Tensor) -> Any:
+        found = (keep[:, None] & (x > 0)).nonzero()
+        return x[found[:, 0], found[:, 1]].sin(), found
+
+    yield Case(lambda x, keep: x[torch.where(keep)[0]].sin(), **_selections(8))
+    yield Case(pairs, **_selections(8))
+
+
+@rewrite(aten.split_with_sizes.default)
+def unbacked_split(graph: GraphEditor, node: Node) -> Node | None:
+    """A split by data-dependent sizes becomes slices. A split into one piece vanishes."""
+    x, sizes, dim = fx.arguments(node).values()
+    if not any(isinstance(size, Node) for size in sizes) or not fx.data_sizes(node):
+        return None
+    start: Any = 0
+    for index, size in enumerate(sizes):
+        piece = x if len(sizes) == 1 else graph.call(aten.narrow.default, x, dim, start, size)
+        for user in [user for user in node.users if user.args[1] == index]:
+            graph.replace(user, piece)
+        symbolic = isinstance(start, Node) or isinstance(size, Node)
+        start = graph.call(operator.add, start, size) if symbolic else start + size
+    return node
+
+
+@unbacked_split.cases
+def _unbacked_split() -> Iterator[Case]:
+    def by_sample(x: torch.Tensor, keep: torch.Tensor) -> Any:
+        return x[keep].sin().split(keep.view(2, 3).sum(1).tolist())
+
+    yield Case(by_sample, **_selections(8))
+
+
+@rewrite(aten.bucketize.Tensor)
+def bucketize(graph: GraphEditor, node: Node) -> Node | None:
+    """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach."""
+    x, boundaries, _, right = fx.arguments(node).values()
+    compare = aten.lt.Tensor if right else aten.le.Tensor  # NaN reaches them all, as in eager.
+    above = graph.call(compare, graph.call(aten.unsqueeze.default, x, -1), boundaries)
+    reached = graph.call(aten.logical_not.default, above)
+    return graph.call(aten.sum.dim_IntList, reached, [-1], dtype=fx.dtype(node))
+
+
+@bucketize.cases
+def _bucketize() -> Iterator[Case]:
+    edges = torch.tensor([-1.0, 0.0, 1.0])
+    x = torch.tensor([[-1.0, -0.5, 0.0, 2.0, math.nan]])
+    yield Case(lambda x: [torch.bucketize(x * 2, edges, right=r) for r in (False, True)], x)

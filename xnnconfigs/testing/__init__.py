@@ -1,0 +1,29 @@
+"""Runs the cases that configs declare on the real runtime. docs/testing.md has the details."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from xnnconfigs.testing.case import Case
+
+if TYPE_CHECKING:
+    from xnnconfigs.config import Config
+    from xnnconfigs.testing.running import Outcome
+
+__all__ = ["Case", "check", "tests_for"]
+
+
+def check(case: Case, *, flow: str = "transform_and_lower", **options: Any) -> "Outcome":
+    """Lowers and runs one case, and asserts all that it declares."""
+    from xnnconfigs.testing import running  # Configs import this package, so it must stay light.
+
+    return running.check(case, None, flow, options)
+
+
+def tests_for(*subjects: "Config | object") -> Callable[..., None]:
+    """A pytest test of each case of these configs or plugins: `test_all = tests_for(plugin)`."""
+    from xnnconfigs.testing import collecting
+
+    return collecting.tests_for(subjects)
+
+
+tests_for.__test__ = False  # type: ignore[attr-defined]
