@@ -1,0 +1,58 @@
+"""Encoders through xnnconfigs, stock, hand-tuned stock, ONNX Runtime and eager PyTorch."""
+
+import statistics
+from typing import Any
+
+from benchmarks import engines, gemm
+from benchmarks.harness import arguments, race, relative_error, show
+
+
+def compare(name: str, options: Any) -> dict[str, float]:
+    """Prints one model's table and returns each engine's time relative to the first's."""
+    from benchmarks.models import ENCODERS  # Here, so that workers do not load transformers.
+
+    recipe = ENCODERS[name]
+    figures = {e: engines.build(e, name, recipe, options) for e in options.engines}
+    if options.build_only:
+        return {}
+    model = recipe("sdpa")
+    wanted, flop = model.module(*model.inputs).numpy(), gemm.flop_of(model.module, model.inputs)
+    entrants = {e: (engines.start(e, name, recipe, options), model.inputs) for e in figures}
+    entrants["gemm"] = gemm.start(options), gemm.INPUTS
+    seconds = race(entrants, options.rounds)
+    rate, first = gemm.FLOP / seconds["gemm"], options.engines[0]
+    ratios = {e: seconds[e] / seconds[first] for e in figures}
+    print(f"{name}: {flop / 1e9:.1f} GFLOP; a plain GEMM ran at {rate / 1e9:.0f} GFLOP/s")
+    show(
+        [
+            {
+                "engine": e,
+                "ms": seconds[e] * 1e3,
+                f"time / {first}": ratios[e],
+                "% of GEMM": round(100 * flop / seconds[e] / rate),
+                "error": f"{relative_error(entrants[e][0].output, wanted):.0e}",
+                "peak MB": entrants[e][0].peak_mb,
+                **figures[e],
+            }
+            for e in figures
+        ]
+    )
+    for worker, _ in entrants.values():
+        worker.close()
+    return ratios
+
+
+def main() -> None:
+    from benchmarks.models import ENCODERS
+
+    parser = arguments(__doc__, engines.ENGINES)
+    parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    options = parser.parse_args()
+    ratios = [compare(name, options) for name in options.models]
+    for engine in [] if options.build_only else options.engines[1:]:
+        mean = statistics.geometric_mean(r[engine] for r in ratios)
+        print(f"{engine} / {options.engines[0]}, geometric mean: {mean:.2f}")
+
+
+if __name__ == "__main__":
+    main()

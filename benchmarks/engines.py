@@ -1,0 +1,92 @@
+"""How each engine builds and loads an encoder."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from benchmarks.harness import Run, Worker, built, load_pte, saved
+
+if TYPE_CHECKING:
+    from benchmarks.models import Model
+
+ENGINES = ("ours", "stock", "tuned", "onnxruntime", "eager")
+Recipe = Callable[[str], "Model"]
+
+
+def _ours(path: Path, recipe: Recipe) -> dict[str, Any]:
+    import xnnconfigs
+
+    program, lower = recipe("sdpa").export(), xnnconfigs.lower
+    return saved(path, lambda: lower(program))
+
+
+def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> dict[str, Any]:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.utils.configs import get_transform_passes
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+    program = recipe("eager" if tuned else "sdpa").export()
+
+    def lower() -> Any:
+        return to_edge_transform_and_lower(
+            constant_prop_pass(program.run_decompositions({})) if tuned else program,
+            transform_passes=get_transform_passes() if tuned else None,
+            partitioner=[XnnpackPartitioner()],
+            compile_config=EdgeCompileConfig(_check_ir_validity=False) if tuned else None,
+        ).to_executorch()
+
+    return saved(path, lower)
+
+
+def _tuned(path: Path, recipe: Recipe) -> dict[str, Any]:
+    return _stock(path, recipe, tuned=True)
+
+
+def _onnx(path: Path, recipe: Recipe) -> dict[str, Any]:
+    program = recipe("sdpa").export()
+    start = time.perf_counter()
+    torch.onnx.export(program, f=path, external_data=False, verbose=False)
+    return {"file MB": path.stat().st_size / 1e6, "lowering s": time.perf_counter() - start}
+
+
+def _load_onnx(threads: int, path: Path) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [i.name for i in session.get_inputs()]
+
+    def run(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+def _load_eager(threads: int, recipe: Recipe) -> Run:
+    torch.set_num_threads(threads)
+    module = recipe("sdpa").module
+    return torch.inference_mode()(lambda inputs: module(*inputs))
+
+
+def build(engine: str, name: str, recipe: Recipe, options: Any) -> dict[str, Any]:
+    if engine == "eager":
+        return {}
+    builder = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}[engine]
+    return dict(built(_file(engine, name, options), engine in options.reuse, builder, recipe))
+
+
+def start(engine: str, name: str, recipe: Recipe, options: Any) -> Worker:
+    if engine == "eager":
+        return Worker(_load_eager, options.threads, recipe)
+    load = _load_onnx if engine == "onnxruntime" else load_pte
+    return Worker(load, options.threads, _file(engine, name, options))
+
+
+def _file(engine: str, name: str, options: Any) -> Path:
+    return Path(options.folder, f"{name}-{engine}.{'onnx' if engine == 'onnxruntime' else 'pte'}")
