@@ -1,9 +1,18 @@
 """Every private name of torch and ExecuTorch that we use. tests/test_private.py pins each."""
 
+import json
+import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack._passes import XNNPACKPassManager
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
+    XNNHeader,
+    _get_schema_bytes,
+)
+from executorch.exir._serialize._flatbuffer import _flatc_decompile
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.dialects._ops import ops as exir_ops
@@ -56,6 +65,18 @@ def forget_unbacked_sizes(tensor: Any) -> None:
     for memo in ("nonzero_memo", "item_memo", "unique_memo", "unique_consecutive_memo"):
         if isinstance(tensor, FakeTensor):
             setattr(tensor, memo, None)
+
+
+def flatbuffer_to_json(blob: bytes) -> dict[str, Any]:
+    """An XNNPACK delegate's graph."""
+    header = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH])
+    with tempfile.TemporaryDirectory() as folder:
+        schema, binary = Path(folder, "schema.fbs"), Path(folder, "graph.bin")
+        schema.write_bytes(_get_schema_bytes())
+        binary.write_bytes(blob[header.flatbuffer_offset :][: header.flatbuffer_size])
+        _flatc_decompile(folder, str(schema), str(binary), ["--raw-binary"])
+        text = binary.with_suffix(".json").read_text()
+    return json.loads(re.sub(r": (-?(?:inf|nan))\b", r': "\1"', text))
 
 
 def llama_exporter_steps() -> tuple[Any, Any, Any]:

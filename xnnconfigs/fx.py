@@ -46,6 +46,10 @@ def op(node: Any) -> Any:
     return ORIGINAL_OF_TWIN.get(target, target)
 
 
+def is_twin(node: Node) -> bool:
+    return aten_op(node.target) in ORIGINAL_OF_TWIN
+
+
 def op_name(node: Node) -> str:
     """Such as "aten.add.Tensor"."""
     target = op(node)
@@ -150,7 +154,7 @@ def is_quantization(node: Node) -> bool:
 
 def moves_data(node: Node) -> bool:
     """Whether a call only copies, rearranges or fills."""
-    if aten_op(node.target) in ORIGINAL_OF_TWIN:
+    if is_twin(node):
         return False  # No fallback kernel stands behind it.
     if base_name(node) in ("_to_copy", "_to_dim_order_copy"):
         return dtype(node) == dtype(node.all_input_nodes[0])

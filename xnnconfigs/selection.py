@@ -80,6 +80,8 @@ class Selection:
     def candidates(self, node: Node) -> list[Config]:
         """The configs for a node's op, switched on or not, in the order of their turns."""
         found = self._candidates.get(target_name(node), [])
+        if fx.is_twin(node):
+            found = [config for config in found if config.kind == "lowering"]
         if self._weights_stay_outside and fx.base_name(node) in _WEIGHTED:
             return [config for config in found if config.plugin != BUILTIN]
         return [c for c in found if not c.ops or fx.op(node) in c.ops]

@@ -98,7 +98,7 @@ class Elementwise(Shapes):
             return self._unary("SquareRoot", torch.sqrt, x)
         wide = self.cast(x, torch.float32)
         root = self.sqrt(self.clamp(wide * 0.0625, max=_MAX / 16), ordinary=True) * 4
-        return self.cast(root + self.clamp(wide - _MAX, min=0), x.dtype)
+        return self.cast(root - self.clamp(_MAX - wide, max=0), x.dtype)
 
     def rsqrt(self, x: Value, ordinary: bool = False) -> Value:
         """1 / sqrt(x). `ordinary` promises that x is above 0 and below 8e37."""
@@ -128,7 +128,9 @@ class Elementwise(Shapes):
 
     def sigmoid(self, x: Value) -> Value:
         """1 / (1 + exp(-x))"""
-        return self._unary("Sigmoid", torch.sigmoid, x)
+        # One of XNNPACK's kernels gives NaN for a huge finite argument.
+        bounded = self.clamp(self.cast(x, torch.float32), -200, 200)
+        return self.cast(self._unary("Sigmoid", torch.sigmoid, bounded), x.dtype)
 
     def gelu(self, x: Value, approximate: str = "none") -> Value:
         """As F.gelu."""

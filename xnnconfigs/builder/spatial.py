@@ -1,5 +1,6 @@
 """Ops on images. They take and return PyTorch's NCHW axes, and work channels-last."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,10 +108,19 @@ class Spatial(Reductions):
         return self.cast(result, x.dtype)
 
     def max_pool2d(
-        self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
+        self,
+        x: Value,
+        kernel: Pair,
+        stride: Pair,
+        before: Pair = (0, 0),
+        after: Pair = (0, 0),
+        dilation: Pair = (1, 1),
     ) -> Value:
         """The maximum of each window. Padding does not count, and NaN is dropped."""
-        return self._pool("MaxPooling2d", x, kernel, stride, before, after)
+        if max(dilation) > 1:  # XNNPACK pads by repeating an edge, which a dilated window skips.
+            x = self._pad(x, {2: (before[0], after[0]), 3: (before[1], after[1])}, -math.inf)
+            before = after = (0, 0)
+        return self._pool("MaxPooling2d", x, kernel, stride, before, after, dilation)
 
     def avg_pool2d(
         self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
@@ -145,16 +155,23 @@ class Spatial(Reductions):
         return self.permute(result, (0, 3, 1, 2))
 
     def _pool(
-        self, kind: str, x: Value, kernel: Pair, stride: Pair, before: Pair, after: Pair
+        self,
+        kind: str,
+        x: Value,
+        kernel: Pair,
+        stride: Pair,
+        before: Pair,
+        after: Pair,
+        dilation: Pair = (1, 1),
     ) -> Value:
         self.require(max(kernel) > 1, "XNNPACK has no pooling with a window of one element")
-        axes = zip(x.shape[2:], kernel, stride, before, after, strict=True)
+        axes = zip(x.shape[2:], kernel, stride, before, after, dilation, strict=True)
         return self._window_op(
             kind,
             x,
-            (x.shape[1], *(_windows(size, k, s, p + q, 1) for size, k, s, p, q in axes)),
+            (x.shape[1], *(_windows(size, k, s, p + q, d) for size, k, s, p, q, d in axes)),
             **_sides(before, after),
-            **_pairs(pooling=kernel, stride=stride, dilation=(1, 1)),
+            **_pairs(pooling=kernel, stride=stride, dilation=dilation),
         )
 
     def _window_op(

@@ -23,7 +23,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
     return [
         # Rewrites, in the order in which they run.
         unbacked.size_bounds,
-        unbacked.unbacked_split,
+        unbacked.dynamic_split,
         unbacked.nonzero,
         unbacked.bucketize,
         folding.constant_folding,

@@ -21,13 +21,17 @@ _MOST_GELU_STEPS = 14
 
 @lowering(*(getattr(aten, name).default for name in _UNARY), keeps_half=True)
 def unary(b: Builder, x: Value) -> Value:
-    """abs, neg, floor, ceil, exp, log, sin, cos, tanh, sigmoid and hardswish."""
+    """abs, neg, floor, ceil, exp, log, sin, cos, tanh, sigmoid and hardswish.
+
+    sin and cos lose accuracy beyond 1e6, and denormal numbers count as 0.
+    """
     return getattr(b, b.op.overloadpacket.__name__)(x)
 
 
 @unary.cases
 def _unary() -> Iterator[Case]:
-    functions = [getattr(aten, name) for name in _UNARY]
+    functions = [getattr(aten, name) for name in _UNARY if name not in ("sin", "cos")]
+    yield Case(lambda x: (x.sin(), x.cos()), randn(8, 4), more=[randn(8, 4) * 1e5])
     yield Case(lambda x: [f(x) for f in functions], randn(8, 4), extreme=True, traps=False)
     yield Case(lambda x: x.sigmoid().log().exp(), randn(2, 3, 4, 5))
 
@@ -71,7 +75,8 @@ def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") 
 
 @activation.cases
 def _activation() -> Iterator[Case]:
-    for function in (F.gelu, torch.nn.GELU("tanh"), F.silu, F.selu, F.leaky_relu):
+    yield Case(F.gelu, randn(8, 4), more=[randn(8, 4) * 1e30])  # Eager's own gelu(inf) is NaN.
+    for function in (torch.nn.GELU("tanh"), F.silu, F.selu, F.leaky_relu):
         yield Case(function, randn(8, 4), extreme=True, traps=False)
     yield Case(torch.nn.Sequential(torch.nn.PReLU(3), torch.nn.GELU()), randn(2, 3, 4, 5))
 

@@ -51,6 +51,8 @@ def power(b: Builder, x: Value, exponent: float = 0) -> Value:
     )
     if exponent == 0:
         return b.full_like(x, 1.0)
+    if exponent == -0.5:
+        return b.rsqrt(x)
     factors = [b.sqrt(x)] if exponent % 1 else []
     for bit in reversed(f"{int(abs(exponent)):b}"):
         factors += [x] * int(bit)

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @lowering(aten.max_pool2d.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default)
 def pooling(b: Builder, x: Value, *args: Any) -> Any:
-    """2-D max and average pooling, without dilation or indices. Max pooling drops NaN."""
+    """2-D max and average pooling, without indices. Max pooling drops NaN."""
     if x.ndim == 3:
         result = pooling.body(b, b.unsqueeze(x, 0), *args)
         return (b.squeeze(result[0], 0), None) if type(result) is tuple else b.squeeze(result, 0)
@@ -32,9 +32,10 @@ def pooling(b: Builder, x: Value, *args: Any) -> Any:
             after, padding = [a - p for a, p in zip(after, padding, strict=True)], [0, 0]
         mean = b.avg_pool2d(x, kernel, stride, padding, after)
         return mean * (kernel[0] * kernel[1] / divisor) if divisor else mean
-    b.require(max(args[3]) == 1, "it is dilated")
-    after = _end_padding(b, x, kernel, stride, padding, args[4])
-    result = b.max_pool2d(x, kernel, stride, padding, after)
+    dilation = [args[3][0], args[3][-1]]
+    spans = [(window - 1) * gap + 1 for window, gap in zip(kernel, dilation, strict=True)]
+    after = _end_padding(b, x, spans, stride, padding, args[4])
+    result = b.max_pool2d(x, kernel, stride, padding, after, dilation)
     return result if b.op is aten.max_pool2d.default else (result, None)
 
 
@@ -57,6 +58,7 @@ def _end_padding(
 def _pooling() -> Iterator[Case]:
     x = randn(2, 3, 8, 9)
     yield Case(nn.MaxPool2d(3, 2, 1, ceil_mode=True), x)
+    yield Case(nn.MaxPool2d(3, 1, 1, dilation=2), x, traps=False)
     yield Case(nn.MaxPool2d(2, 3), x[0], traps=False)
     yield Case(nn.AvgPool2d(3, 2, 1, ceil_mode=True), x)
     yield Case(nn.AvgPool2d(3, 2, 1, count_include_pad=False), x, traps=False)

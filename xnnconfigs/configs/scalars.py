@@ -29,7 +29,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: Any
 def _fill() -> Iterator[Case]:
     rows = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
     yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
-    yield Case(lambda x: x * torch.full((64, 64), 2.0), randn(64, 64))
+    yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
     yield Case(
         lambda x: x * torch.scalar_tensor(x.shape[0]), randn(3, 4), refused="run time", **rows
     )

@@ -198,3 +198,12 @@ def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
     tensor, dim = fx.arguments(node).values()
     size = graph.size(tensor, dim)
     return size if isinstance(size, Node) and size.args != node.args else None
+
+
+@early_sizes.cases
+def _early_sizes() -> Iterator[Case]:
+    def late(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        rows = x[keep.nonzero()[:, 0]].sin()
+        return rows.view(rows.shape[0], 2, 2).cos()
+
+    yield Case(late, (randn(6, 4), torch.arange(6) < 3), traps=False)

@@ -96,24 +96,33 @@ def _nonzero() -> Iterator[Case]:
     yield Case(pairs, **_selections(8))
 
 
-@rewrite(aten.split_with_sizes.default)
-def unbacked_split(graph: GraphEditor, node: Node) -> Node | None:
-    """A split by data-dependent sizes becomes slices. A split into one piece vanishes."""
+@rewrite(aten.split_with_sizes.default, aten.split.Tensor)
+def dynamic_split(graph: GraphEditor, node: Node) -> Node | None:
+    """A split of a tensor with dynamic sizes becomes slices.
+
+    The edge verifier fails on a data-dependent split, and fixes the first size of a dynamic one.
+    """
     x, sizes, dim = fx.arguments(node).values()
-    if not any(isinstance(size, Node) for size in sizes) or not fx.data_sizes(node):
+    count, start = len(fx.tensors(node)), 0
+    if not any(map(fx.is_dynamic, fx.shape(x))) and len(node.all_input_nodes) == 1:
         return None
-    start: Any = 0
-    for index, size in enumerate(sizes):
-        piece = x if len(sizes) == 1 else graph.call(aten.narrow.default, x, dim, start, size)
-        for user in [user for user in node.users if user.args[1] == index]:
-            graph.replace(user, piece)
+    for index in range(count):
+        size = sizes[index] if isinstance(sizes, list | tuple) else sizes
         symbolic = isinstance(start, Node) or isinstance(size, Node)
-        start = graph.call(operator.add, start, size) if symbolic else start + size
+        end: Any = graph.call(operator.add, start, size) if symbolic else start + size
+        for user in [user for user in node.users if user.args[1] == index]:
+            if count == 1:
+                graph.replace(user, x)
+            elif symbolic and size is not sizes:  # narrow's result has exactly this size.
+                graph.replace(user, graph.call(aten.narrow.default, x, dim, start, size))
+            else:
+                graph.replace(user, graph.call(aten.slice.Tensor, x, dim, start, end))
+        start = end
     return node
 
 
-@unbacked_split.cases
-def _unbacked_split() -> Iterator[Case]:
+@dynamic_split.cases
+def _dynamic_split() -> Iterator[Case]:
     def by_sample(x: torch.Tensor, keep: torch.Tensor) -> Any:
         return x[keep].sin().split(keep.view(2, 3).sum(1).tolist())
 

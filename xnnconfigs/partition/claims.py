@@ -17,7 +17,8 @@ from xnnconfigs.partition import lowerings, upstream
 from xnnconfigs.partition.operands import Operands
 from xnnconfigs.partition.quantized import dynamic_linear
 from xnnconfigs.partition.standins import standing_in
-from xnnconfigs.refusal import Refusal
+from xnnconfigs.refusal import Cause, Refusal
+from xnnconfigs.registry import STOCK
 from xnnconfigs.selection import Selection
 
 
@@ -130,6 +131,8 @@ class Judge:
             if refusal := self._selection.switched_off(config, node):
                 off.append(Denial(config.name, refusal))
                 continue
+            if config.plugin == STOCK and any(d.refusal.cause is not Cause.DTYPE for d in denials):
+                continue  # What a lowering cannot get right, stock's visitor gets wrong.
             if config.kind == "lowering":
                 answer = self._dry_run(config, node)
             else:

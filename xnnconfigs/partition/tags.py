@@ -29,7 +29,7 @@ def tag_delegate(
         for constant in (n for n in wanted if n in constants.data):
             constant.meta.setdefault("delegation_tag", tag)
             constant.meta[SHARED] = len(constant.users) > 1
-    return delegation_spec(nodes[0])
+    return delegation_spec(nodes[0], tag)
 
 
 def tag_fused_quantization(claims: Iterable[Claim]) -> None:

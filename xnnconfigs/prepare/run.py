@@ -67,6 +67,8 @@ def _normalize(graph: GraphEditor) -> None:
             graph._graph.erase_node(node)
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # A rewrite may change the strides before it.
+        elif node.op == "output":  # A loaded program repeats bindings here, and they go stale.
+            node.meta.pop("unbacked_bindings", None)
         elif bound := node.meta.get("unbacked_bindings"):
             names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
             node.meta["custom"] = names | node.meta.get("custom", {})

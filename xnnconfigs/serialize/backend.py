@@ -33,9 +33,10 @@ class _BackendId(str):
         return hash(self._key())
 
 
-def delegation_spec(member: Node) -> DelegationSpec:
-    member.meta[_ID] = _BackendId("XnnpackBackend")
-    return DelegationSpec(member.meta[_ID], [])
+def delegation_spec(member: Node, tag: str) -> DelegationSpec:
+    backend_id = _BackendId("XnnpackBackend")
+    member.meta[_ID] = backend_id, member.graph.owning_module, tag
+    return DelegationSpec(backend_id, [])
 
 
 class XnnconfigsPreprocess(BackendDetails):
@@ -50,6 +51,9 @@ class XnnconfigsPreprocess(BackendDetails):
         blob, named_data = serialize(edge_program)
         for node in edge_program.graph.nodes:
             node.meta.pop(STEP, None)
-            if backend_id := node.meta.pop(_ID, None):
+            if _ID in node.meta:
+                backend_id, owner, tag = node.meta.pop(_ID)
                 backend_id.serialized = True
+                # ExecuTorch would leave this copy of the nodes behind in a branch.
+                owner.delete_submodule(f"fused_{tag}")
         return PreprocessResult(blob, debug_handle_map={}, data_store_output=named_data)

@@ -1,0 +1,64 @@
+"""Variants of a case that catch the faults most configs have at first."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from xnnconfigs.testing.case import Case
+from xnnconfigs.testing.running import Wrapped, as_tuple
+
+
+class _Convolved(torch.nn.Module):
+    """Leaves its first input's values as they are, and its layout channels-last."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Buffer(torch.eye(channels)[:, :, None, None])
+
+    def forward(self, x: torch.Tensor, *others: torch.Tensor) -> Any:
+        return torch.nn.functional.conv2d(x, self.weight), *others
+
+
+def _select_rows(keep: torch.Tensor, *inputs: torch.Tensor) -> Any:
+    rows = keep.nonzero().flatten()
+    return [x[rows] if x.shape[:1] == keep.shape and x.dim() == inputs[0].dim() else x for x in inputs]
+
+
+def applies(case: Case) -> bool:
+    """Whether PyTorch itself runs and exports a variant."""
+    try:
+        for inputs in (case.inputs, *case.more):
+            Wrapped(copy.deepcopy(case.model)).eval()(*as_tuple(inputs))
+        torch.export.export(Wrapped(copy.deepcopy(case.model)).eval(), as_tuple(case.inputs))
+    except Exception:
+        return False
+    return True
+
+
+def variants(case: Case) -> Iterator[tuple[str, Case]]:
+    inputs = as_tuple(case.inputs)
+    x = inputs[0]
+    if not case.traps or case.refused or case.dynamic or case.more or x.dtype != torch.float32:
+        return
+    plain = replace(case, extreme=False, nodes={}, delegates=None)
+    if x.dim() == 4:
+        yield "after-convolution", replace(plain, model=Wrapped(case.model, _Convolved(x.shape[1])))
+    halves = tuple(t.half() if t.is_floating_point() else t for t in inputs)
+    yield "float16", replace(plain, model=Wrapped(copy.deepcopy(case.model)).half(), inputs=halves)
+    if x.dim() >= 2 and len(x) > 1 and x.is_contiguous():  # The fallback cannot index others.
+        model, rows = Wrapped(case.model, _select_rows), torch.arange(len(x))
+        some, every, none = ((keep, *inputs) for keep in (rows > 0, rows >= 0, rows < 0))
+        selected = replace(plain, model=model, inputs=every, more=[some])
+        emptied = replace(selected, more=[some, none, every])
+        yield "data-dependent-batch", emptied if _runs(model, none) else selected
+
+
+def _runs(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool:
+    try:
+        copy.deepcopy(model).eval()(*inputs)
+    except Exception:
+        return False
+    return True

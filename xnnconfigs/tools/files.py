@@ -1,0 +1,137 @@
+"""Reads users' files, names what is wrong with bad ones, and writes without risk."""
+
+import logging
+import os
+import re
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from xnnconfigs.versions import SUPPORTED
+
+
+class BadInput(Exception):
+    """One line that tells the user what is wrong with a file or an argument."""
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            head = file.read(16)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if not head:
+        raise BadInput(f"{path} is empty")
+    return head
+
+
+def _is_pte(head: bytes) -> bool:
+    return re.match(rb"(?s).{4}ET\d\d", head) is not None
+
+
+def check_pt2(path: Path) -> None:
+    """Needs no torch, so that a slip is answered at once."""
+    head, wanted = _head(path), "a .pt2 from torch.export.save"
+    if _is_pte(head):
+        raise BadInput(f"{path} is an ExecuTorch .pte, not {wanted}")
+    if head[8:9] == b"{" or head.startswith(b"\x80"):
+        raise BadInput(f"{path} is a checkpoint of weights, not {wanted}")
+    if not head.startswith(b"PK"):
+        raise BadInput(f"{path} is not {wanted}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names, damaged = archive.namelist(), archive.testzip()
+    except Exception as error:
+        raise BadInput(f"{path} is truncated or damaged") from error
+    if damaged:
+        raise BadInput(f"{path} is damaged: {damaged} fails its checksum")
+    if not any(re.search(r"models/.*\.json$|serialized_exported_program", n) for n in names):
+        is_checkpoint = any(name.endswith("data.pkl") for name in names)
+        kind = "a checkpoint from torch.save or TorchScript" if is_checkpoint else "a zip archive"
+        raise BadInput(f"{path} is {kind}, not {wanted}")
+
+
+def _saved_by(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        texts = (archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+        found = next(filter(None, (re.search(rb'"torch_version": ?"(.*?)"', t) for t in texts)), None)
+    return found[1].decode() if found else ""
+
+
+class _Errors(logging.Filter):
+    """torch logs the real error, and raises one that points at the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.caught: list[BaseException] = []
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self.caught += [record.exc_info[1]] if record.exc_info and record.exc_info[1] else []
+        return False
+
+
+def load_program(path: Path) -> Any:
+    check_pt2(path)
+    import executorch.exir  # noqa: F401  It registers the quantization ops.
+    import torch
+
+    errors, logger = _Errors(), logging.getLogger("torch.export")
+    logger.addFilter(errors)
+    try:
+        with path.open("rb") as file:  # torch refuses a path with another suffix.
+            return torch.export.load(file)
+    except Exception as error:
+        raise BadInput(_why_not_loaded(path, [*errors.caught, error][0])) from error
+    finally:
+        logger.removeFilter(errors)
+
+
+def _why_not_loaded(path: Path, error: BaseException) -> str:
+    chain: list[BaseException] = [error]
+    while deeper := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(deeper)
+    text, hint = " ".join(map(str, chain)), "Name the module that defines it with --import."
+    if op := re.search(r"failed to resolve (?:torch\.ops\.)?(\S+)", text):
+        return f"{path} uses the custom op {op[1]}, which is not registered. {hint}"
+    if kind := re.search(r"Deserializing (\S+) in pytree is not registered", text):
+        return f"{path} uses the type {kind[1]}, which is not registered. {hint}"
+    version = _saved_by(path)
+    if version and not version.startswith(f"{SUPPORTED['torch']}."):
+        return f"{path} was saved by torch {version}, and torch {SUPPORTED['torch']} cannot load it. Export it again."
+    return f"cannot load {path}: {type(chain[-1]).__name__}: {chain[-1]}"
+
+
+def read_pte(path: Path) -> bytes:
+    if not _is_pte(head := _head(path)):
+        kind = "a .pt2 or another zip archive, " if head.startswith(b"PK") else ""
+        raise BadInput(f"{path} is {kind}not an ExecuTorch .pte")
+    return path.read_bytes()
+
+
+def check_writable(path: Path, source: Path) -> None:
+    """Asked before the long work."""
+    if path.is_dir():
+        raise BadInput(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise BadInput(f"cannot write {path}: its folder is missing or read-only")
+    if path.exists() and source.exists() and path.samefile(source):
+        raise BadInput(f"cannot write {path}: it is the input")
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """An existing file is replaced only by a complete one."""
+    try:
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            with path.open("wb") as file:
+                write(file)
+            return
+        path = path.resolve()
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".xnnconfigs-") as folder:
+            partial = Path(folder, "partial")
+            with partial.open("wb") as file:
+                write(file)
+            partial.replace(path)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from error
