@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
+class InputError(ValueError):
+    """What the user gave is wrong: a name, a number, a file."""
+
+
 class LoweringError(RuntimeError):
     """The program cannot be lowered as asked."""
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from xnnconfigs._private import OpOverload, aten_op, schema_of, tree_leaves
 from xnnconfigs.sizes import LARGEST, Ranges, Shape, Size, data_symbols, is_dynamic, size_of
@@ -130,7 +130,8 @@ def source_line(node: Node) -> str:
     """The innermost line outside torch that made a node, as "file:line: code"."""
     trace = node.meta.get("stack_trace") or ""
     frames = re.findall(r'File "(.+?)", line (\d+)[^\n]*(?:\n(?! *File ") *([^\n]*))?', trace)
-    outside = [f for f in frames if not re.search(r"[/\\]torch(ao)?[/\\]", f[0])] or frames
+    outside = [f for f in frames if not re.search(r"[/\\]torch(ao)?[/\\]", f[0])]
+    outside = [f for f in outside if not f[0].startswith("<eval_with_key>")]
     return "{}:{}: {}".format(*outside[-1]).rstrip(": ") if outside else ""
 
 
@@ -164,3 +165,11 @@ def moves_data(node: Node) -> bool:
 def external_file(node: Node) -> str | None:
     """The .ptd file that ExecuTorch's tagging passes chose for a constant."""
     return (node.meta.get("custom") or {}).get("delegate_constant_tag")
+
+
+def graphs(program: torch.export.ExportedProgram) -> list[Graph]:
+    """The program's graph, and those of its branches and loops."""
+    modules = [program.graph_module]
+    for module in modules:
+        modules += [child for child in module.children() if isinstance(child, GraphModule)]
+    return [module.graph for module in modules]

@@ -24,7 +24,8 @@ def lower_llama(config: Any, partitioner: ExtendedXnnpackPartitioner | None = No
     unsupported = {
         "several methods": config.multimethod.enabled,
         "a statically quantized cache": config.model.static_quantize_kv_cache,
-        "separate weight files": config.export.foundation_weights_file or config.export.lora_weights_file,
+        "separate weight files": config.export.foundation_weights_file
+        or config.export.lora_weights_file,
         "a hub model without --checkpoint": hub_only and not config.base.checkpoint,
     }
     for feature in (name for name, wanted in unsupported.items() if wanted):

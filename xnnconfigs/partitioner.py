@@ -11,11 +11,11 @@ from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPr
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.constants import Constants, stored
-from xnnconfigs.errors import unknown
+from xnnconfigs.errors import InputError, unknown
 from xnnconfigs.partition import tags
 from xnnconfigs.partition.claims import Judge
 from xnnconfigs.partition.delegates import stretches
@@ -83,7 +83,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         def is_taken(node: Node) -> bool:
             return node.graph is ep.graph and fx.op(node) in kept and judge.accepts(node)
 
-        present = [n for graph in _graphs(ep) for n in graph.nodes if n.target in kept]
+        present = [n for graph in fx.graphs(ep) for n in graph.nodes if n.target in kept]
         present = [node for node in present if not fx.is_quantization(node)]
         ops = list(dict.fromkeys(node.target for node in present))
         # Without a filter, ExecuTorch traces the program once less.
@@ -97,7 +97,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         specs: dict[str, Any] = {}
         records: list[Stretch] = []
         outside: list[Node] = []
-        for graph in _graphs(exported_program):
+        for graph in fx.graphs(exported_program):
             claims = judge.claims(graph)
             claim_of = {node: claim for claim in reversed(claims) for node in claim.nodes}
             found = stretches(graph, claims, judge, self.per_op_mode)
@@ -173,14 +173,6 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
             strict.enforce(self._strict, list(zip(running, leftovers, strict=True)))
 
 
-def _graphs(program: ExportedProgram) -> list[Graph]:
-    """The program's graph, and those of its branches and loops."""
-    modules = [program.graph_module]
-    for module in modules:
-        modules += [child for child in module.children() if isinstance(child, GraphModule)]
-    return [module.graph for module in modules]
-
-
 def _check_arguments(given: Iterable[str], configs: list[type], size_bounds: Any) -> None:
     known = set(inspect.signature(ExtendedXnnpackPartitioner).parameters) - {"kwargs"}
     for kind in {base for config in configs for base in config.__mro__}:
@@ -193,6 +185,6 @@ def _check_arguments(given: Iterable[str], configs: list[type], size_bounds: Any
             raise TypeError(unknown("argument", name, known))
     bounds = size_bounds.values() if isinstance(size_bounds, Mapping) else [size_bounds]
     if size_bounds is not None and not all(type(b) is int and 0 < b < 2**31 - 1 for b in bounds):
-        raise ValueError(
+        raise InputError(
             "size_bounds takes a positive int, or one for each name, as in {'u0': 64}."
         )

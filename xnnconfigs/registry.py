@@ -12,7 +12,7 @@ from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 import xnnconfigs
 from xnnconfigs import hooks
 from xnnconfigs.config import Config, upstream_pair
-from xnnconfigs.errors import PluginError, blamed_on, unknown
+from xnnconfigs.errors import InputError, PluginError, blamed_on, unknown
 from xnnconfigs.targets import resolved
 
 BUILTIN, STOCK = "builtin", "stock"
@@ -107,7 +107,7 @@ def _installed(autoload: bool | None, disable: Iterable[str]) -> list[metadata.E
     names = {e: {e.name, e.dist.name if e.dist else e.name} for e in entries}
     known, skipped = set().union(*names.values()), set(disable)
     for name in sorted(skipped - known):
-        raise ValueError(unknown("plugin", name, known))
+        raise InputError(unknown("plugin", name, known))
     skipped |= {n.strip() for n in os.environ.get("XNNCONFIGS_DISABLE_PLUGINS", "").split(",")}
     return [e for e in entries if autoload and not names[e] & skipped]
 

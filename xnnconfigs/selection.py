@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.config import Config, upstream_pair
-from xnnconfigs.errors import blamed_on, unknown
+from xnnconfigs.errors import InputError, blamed_on, unknown
 from xnnconfigs.partition.upstream import target_name
 from xnnconfigs.refusal import Cause, Refusal
 from xnnconfigs.registry import BUILTIN, STOCK, Registry
@@ -43,9 +43,9 @@ class Selection:
         by_name = {config.name: config for config in self.configs}
         for name in (*enable, *disable):
             if name not in by_name:
-                raise ValueError(unknown("config", name, by_name))
+                raise InputError(unknown("config", name, by_name))
             if name in enable and name in disable:
-                raise ValueError(f"Config {name!r} is both enabled and disabled.")
+                raise InputError(f"Config {name!r} is both enabled and disabled.")
         self._off = {name: "it is in disable=" for name in disable}
         for config in self.configs:
             if not config.default and config.name not in enable:

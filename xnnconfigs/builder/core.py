@@ -30,7 +30,6 @@ class Value:
     _builder: "Builder"
     _tensor: Tensor
     _axes: tuple[int, ...]  # Axis i of the value is axis _axes[i] of the tensor.
-    _quantize_rows: bool = False  # Stands for dequantize(quantize(x)), which only linear takes.
 
     @property
     def shape(self) -> Shape:
@@ -53,10 +52,6 @@ class Value:
     def _order(self) -> tuple[int, ...]:
         """The value's axes from outermost to innermost in memory."""
         return inverse(self._axes)
-
-    @property
-    def _is_quantized(self) -> bool:
-        return self._quantize_rows or self._tensor.weight_scales is not None
 
     def __add__(self, other: "Operand") -> "Value":
         return self._builder.add(self, other)
@@ -217,7 +212,6 @@ class Core:
 
     def _dense(self, x: Value, order: Sequence[int] | None = None) -> Tensor:
         """A tensor that holds the value with its axes in this order."""
-        self.require(not x._is_quantized, "only linear takes quantized data", Cause.QUANTIZATION)
         order = range(x.ndim) if order is None else order
         tensor, moves = x._tensor, [x._axes[dim] for dim in order]
         shape = tuple(tensor.shape[axis] for axis in moves)

@@ -6,8 +6,7 @@ import torch
 
 from xnnconfigs.builder.core import Value
 from xnnconfigs.builder.elementwise import Elementwise, broadcast
-from xnnconfigs.builder.graph import Tensor
-from xnnconfigs.refusal import Cause
+from xnnconfigs.builder.graph import Tensor, WeightScales
 from xnnconfigs.sizes import same
 
 _TRANSPOSE_B = 0x1
@@ -22,10 +21,28 @@ class Products(Elementwise):
         elif not weight.is_constant:
             result = self.matmul(x, self.transpose(weight, 0, 1))
         elif bias and bias.is_constant and bias.shape == weight.shape[:1]:
-            return self._fully_connected(x, weight, bias)
+            return self._fully_connected(x, self._dense(weight), self._dense(bias))
         else:
-            result = self._fully_connected(x, weight, None)
+            result = self._fully_connected(x, self._dense(weight), None)
         return result + bias if bias else result
+
+    def quantized_linear(
+        self, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
+    ) -> Value:
+        """As linear, with each row of x quantized to 8 bits, and a symmetric int8 weight.
+
+        Its values fit in `bits`, 8 or 4. `scales` is [outputs, groups]; groups need 4 bits.
+        """
+        self._floats(x)
+        constants = [weight, scales, *([bias] if bias else [])]
+        self.require(all(v.is_constant for v in constants), "its weight or bias is not a constant")
+        groups = scales.shape[1]
+        group_size = weight.shape[1] // groups if groups > 1 else None
+        form = WeightScales(self._dense(scales).data, bits, group_size)
+        offsets = self._dense(bias) if bias else None
+        if offsets:
+            offsets = self._derived(torch.Tensor.float, [offsets], offsets.shape, torch.float32)
+        return self._fully_connected(x, replace(self._dense(weight), weight_scales=form), offsets)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """As torch.matmul."""
@@ -62,27 +79,13 @@ class Products(Elementwise):
         flags = _TRANSPOSE_B if flagged else 0
         return self._value(self._add("BatchMatrixMultiply", [left, right], shape, flags=flags))
 
-    def _fully_connected(self, x: Value, weight: Value, bias: Value | None) -> Value:
-        quantized = weight._tensor.weight_scales is not None
-        self.require(
-            quantized == x._quantize_rows and (not quantized or weight._axes == (0, 1)),
-            "only one of its input and weight is quantized",
-            Cause.QUANTIZATION,
-        )
+    def _fully_connected(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
         if x.ndim == 1:
-            row = replace(
-                self.unsqueeze(replace(x, _quantize_rows=False), 0), _quantize_rows=quantized
-            )
-            return self.squeeze(self._fully_connected(row, weight, bias), 0)
+            return self.squeeze(self._fully_connected(self.unsqueeze(x, 0), weight, bias), 0)
         order = x._order if x._order[-1] == x.ndim - 1 else tuple(range(x.ndim))
-        rows = self._dense(replace(x, _quantize_rows=False), order)
-        if quantized:
-            rows = self._graph.add(
-                "Convert", [rows], Tensor(rows.shape, torch.int8, row_quantized=True)
-            )
-        offsets = self._dense(bias) if bias else None
-        if offsets and quantized:
-            offsets = self._derived(torch.Tensor.float, [offsets], offsets.shape, torch.float32)
-        inputs = [rows, weight._tensor if quantized else self._dense(weight), offsets]
+        rows = self._dense(x, order)
+        if weight.weight_scales:
+            quantized = Tensor(rows.shape, torch.int8, row_quantized=True)
+            rows = self._graph.add("Convert", [rows], quantized)
         shape = (*rows.shape[:-1], weight.shape[0])
-        return self._value(self._add("FullyConnected", inputs, shape, x.dtype), order)
+        return self._value(self._add("FullyConnected", [rows, weight, bias], shape, x.dtype), order)

@@ -10,6 +10,7 @@ from xnnconfigs.configs import (
     norms,
     pooling,
     products,
+    quantized,
     reductions,
     scalars,
     shapes,
@@ -27,6 +28,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         unbacked.nonzero,
         unbacked.bucketize,
         folding.constant_folding,
+        quantized.quantized_linear,
         folding.fill_folding,
         folding.shared_work,
         llama.llama_ops,
@@ -41,6 +43,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         # Lowerings.
         kernels.tiled_attention,
         kernels.cached_attention,
+        quantized.quantized_product,
         products.linear,
         products.matmul,
         convolution.convolution,

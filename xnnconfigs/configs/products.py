@@ -17,10 +17,7 @@ aten = torch.ops.aten
 
 @lowering(aten.linear.default, aten.addmm.default, keeps_half=True)
 def linear(b: Builder, *operands: Any, beta: float = 1, alpha: float = 1) -> Value:
-    """linear and addmm, with constant or computed weights, and dynamically quantized linear.
-
-    Quantized weights are symmetric: 8 or 4 bits by row, or 4 bits in groups of a multiple of 32.
-    """
+    """linear and addmm, with constant or computed weights."""
     if b.op is aten.linear.default:
         return b.linear(*operands)
     bias, x, weight = operands

@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 
 from xnnconfigs import fx
 from xnnconfigs.builder import Builder
+from xnnconfigs.builder.graph import ops_behind
 from xnnconfigs.config import Config
 from xnnconfigs.errors import blamed_on
 from xnnconfigs.partition import lowerings, upstream
 from xnnconfigs.partition.operands import Operands
-from xnnconfigs.partition.quantized import dynamic_linear
 from xnnconfigs.partition.standins import standing_in
 from xnnconfigs.refusal import Cause, Refusal
 from xnnconfigs.registry import STOCK
@@ -85,10 +85,7 @@ class Judge:
 
         verdicts = {n: self.lowering_for(n) for n in calls}
         quantized = any(map(fx.is_quantization, graph.nodes))
-        whole = {n for v in verdicts.values() if _is_quantized(v) for n in v.nodes}
-        asked = [
-            n for n in calls if n not in whole and (quantized or not self._leads(verdicts[n], n))
-        ]
+        asked = [n for n in calls if quantized or not self._leads(verdicts[n], n)]
         with standing_in(graph.nodes):
             answers = {
                 (config, node): self._ask(config, node)
@@ -99,13 +96,13 @@ class Judge:
         for node in asked if quantized else ():  # Only upstream has statically quantized kernels.
             configs = [c for c in self._selection.candidates(node) if c.kind == "upstream"]
             verdict = self._decide(node, configs, answers) if configs else None
-            if _is_quantized(verdict) and len(verdict.nodes) > 1 and not whole & {*verdict.nodes}:
+            if _is_quantized(verdict) and len(verdict.nodes) > 1:
                 take(verdict)
         for node in reversed(calls):  # From the back, so that a user absorbs its constants.
             verdict = verdicts[node]
             if node in taken:
                 continue
-            if not self._leads(verdict, node) and node not in whole:
+            if not self._leads(verdict, node):
                 verdict = self._decide(node, self._selection.candidates(node), answers)
             if isinstance(verdict, Claim) and verdict.config.kind == "upstream":
                 # A fused activation may be a lowering's already.
@@ -151,14 +148,15 @@ class Judge:
         return denials[0]
 
     def _dry_run(self, config: Config, node: Node) -> Sequence[Node] | Refusal:
-        operands = Operands(self._constants)
-        quantized = dynamic_linear(node, operands.is_constant)
+        operands, builder = Operands(self._constants), Builder(fx.ranges(node))
+        values = lowerings.apply(config, builder, node, operands)
+        if isinstance(values, Refusal):
+            return values
+        ops = ops_behind(value._tensor for value in values.values())
+        quantized = any(op.outputs[0].row_quantized for op in ops)
         needed = ConfigPrecisionType.DYNAMIC_QUANT if quantized else ConfigPrecisionType.FP32
         if needed not in self._selection.precisions:
             return upstream.precision_refusal()
-        values = lowerings.apply(config, Builder(fx.ranges(node)), node, operands)
-        if isinstance(values, Refusal):
-            return values
         return list(dict.fromkeys([*operands.absorbed(node), node, *values]))
 
     def _ask(self, config: Config, node: Node) -> Any:

@@ -1,7 +1,6 @@
 """Turns a node's arguments into builder values, the same way in a dry run and for real."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import fx
 from xnnconfigs.builder import Builder, Value
-from xnnconfigs.builder.graph import Tensor, WeightScales
+from xnnconfigs.builder.graph import Tensor
 from xnnconfigs.constants import grows, has_fixed_size
-from xnnconfigs.partition.quantized import DynamicLinear, dynamic_linear
 from xnnconfigs.sizes import size_of
 
 SHARED = "xnnconfigs.shared"
@@ -35,22 +33,13 @@ class Operands:
         return node in self._constants or self.is_folded(node)
 
     def absorbed(self, node: Node) -> list[Node]:
-        """The calls that vanish into this node's lowering."""
-        linear = dynamic_linear(node, self.is_constant)
-        found = list(linear.nodes) if linear else []
-        pending = [node, *found]
-        while pending:
-            folded = [n for n in pending.pop().all_input_nodes if self.is_folded(n)]
-            found += folded
-            pending += folded
-        return found
+        """The calls on constants that vanish into this node's lowering."""
+        folded = [n for n in node.all_input_nodes if self.is_folded(n)]
+        return [found for n in folded for found in (*self.absorbed(n), n)]
 
     def of(self, builder: Builder, node: Node) -> dict[str, Any]:
-        special = {}
-        if linear := dynamic_linear(node, self.is_constant):
-            special = dict(zip(linear.nodes[-2:], self._quantized(builder, linear), strict=True))
         return {
-            name: map_arg(argument, lambda n: special.get(n) or self.value(builder, n))
+            name: map_arg(argument, lambda n: self.value(builder, n))
             for name, argument in fx.arguments(node).items()
         }
 
@@ -92,16 +81,3 @@ class Operands:
             return self._constants[node]
         args, kwargs = map_arg((node.args, node.kwargs), self._data)
         return node.target(*args, **kwargs)  # type: ignore[operator]
-
-    def _quantized(self, builder: Builder, linear: DynamicLinear) -> tuple[Value, Value]:
-        rows, weight = self.value(builder, linear.source), self.value(builder, linear.weight)
-        zero_points = self._data(linear.zero_points) if linear.zero_points else None
-        if zero_points is not None and zero_points.any():
-            # XNNPACK's weights are symmetric, and would drop these offsets without a word.
-            data = self._data(linear.nodes[-1])
-            assert data is not None
-            return rows, builder.constant(data, rows.dtype)
-        scales = WeightScales(self._data(linear.scales), linear.bits, linear.group_size)
-        packed = replace(weight._tensor, dtype=rows.dtype, weight_scales=scales)
-        packed.external_file = packed.external_file or fx.external_file(linear.nodes[-1])
-        return replace(rows, _quantize_rows=True), builder._value(packed)

@@ -245,6 +245,8 @@ class GraphEditor:
         for spec, result in zip(signature.output_specs, self._results(), strict=True):
             if isinstance(result, Node):
                 spec.arg = type(spec.arg)(result.name)
+        results = map_arg(tuple(self._results()), self._fake)
+        self._graph.output_node().meta["val"] = results
         self._program.graph_module.recompile()
         return self._program
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.config import Config
-from xnnconfigs.errors import blamed_on, unknown
+from xnnconfigs.errors import InputError, blamed_on, unknown
 from xnnconfigs.partition.claims import Claim, Denial
 from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.twins import needs_twin, twin_of
@@ -34,9 +34,9 @@ def rewritten(
     for config in selection.configs:
         if config.kind == "rewrite" and selection.is_on(config):
             fired[config.name] += _apply(config, graph)
-    _unshare_quantization(graph)
+    _unshare_dequantization(graph)
     for node in list(graph._graph.nodes):
-        if needs_twin(fx.op(node)) and not _is_statically_quantized(node):
+        if needs_twin(fx.op(node)) and not _is_quantized(node):
             verdict = graph._judge.lowering_for(node)
             if isinstance(verdict, Denial):
                 remember_denial(node, verdict)
@@ -80,7 +80,7 @@ def check_bounds(size_bounds: Any, programs_sizes: set[str]) -> None:
     for name in size_bounds if isinstance(size_bounds, Mapping) else ():
         if name not in programs_sizes:
             known = ", ".join(sorted(programs_sizes)) or "none"
-            raise ValueError(f"{unknown('size', name, ())} The program's are: {known}.")
+            raise InputError(f"{unknown('size', name, ())} The program's are: {known}.")
 
 
 def _apply(config: Config, graph: GraphEditor) -> int:
@@ -119,39 +119,16 @@ def _check_replacement(node: Node, result: Any) -> None:
             )
 
 
-def _is_statically_quantized(node: Node) -> bool:
+def _is_quantized(node: Node) -> bool:
     """Such a node is for upstream's configs, which know it by its ATen name."""
-    source = node.all_input_nodes[0] if node.all_input_nodes else node
-    return fx.op_name(source).endswith("dequantize_per_tensor.default") and fx.base_name(node) in (
-        "linear",
-        "max_pool2d",
-        "elu",
-    )
+    known = fx.base_name(node) in ("linear", "max_pool2d", "elu")
+    return known and any(map(fx.is_quantization, node.all_input_nodes))
 
 
-def _unshare_quantization(graph: GraphEditor) -> None:
-    """Gives each user its own dequantize chain, so that each can take it into its delegate."""
+def _unshare_dequantization(graph: GraphEditor) -> None:
+    """Gives each user its own dequantize, since a quantized kernel takes that node into itself."""
     for node in list(graph._graph.nodes):
-        if fx.is_quantization(node) or node.op != "call_function":
-            continue
-        for source in node.all_input_nodes:
-            if fx.base_name(source).startswith("dequantize_"):
-                with graph._graph.inserting_before(node):
-                    node.replace_input_with(source, _own_copy(source, {}))
-    graph._end_rewrite()
-
-
-def _own_copy(node: Node, copies: dict[Node, Node]) -> Node:
-    def is_dynamic_step(source: Node) -> bool:
-        chosen = any(fx.base_name(n) == "getitem" for n in node.all_input_nodes)
-        if fx.base_name(node) == "getitem":
-            return fx.is_quantization(source)
-        if fx.base_name(source) == "getitem":
-            return fx.is_quantization(source.all_input_nodes[0])
-        return chosen and fx.base_name(source).startswith("quantize_")
-
-    if node not in copies:
-        copies[node] = node.graph.node_copy(
-            node, lambda source: _own_copy(source, copies) if is_dynamic_step(source) else source
-        )
-    return copies[node]
+        if fx.op_name(node).endswith("dequantize_per_tensor.default"):
+            for user in list(node.users)[1:]:
+                with graph._graph.inserting_before(user):
+                    user.replace_input_with(node, graph._graph.node_copy(node))

@@ -48,7 +48,8 @@ def runs_at_all(node: Node) -> bool:
 
 def module_of(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    return next((str(path) for path, _ in reversed(stack.values())), "")
+    paths = (str(path) for path, _ in reversed(stack.values()))
+    return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")
 
 
 def record(nodes: list[Node], delegated: bool, denial: Callable[[Node], Denial]) -> list[Stretch]:
@@ -57,7 +58,8 @@ def record(nodes: list[Node], delegated: bool, denial: Callable[[Node], Denial])
     leftovers = [] if delegated else [_leftover(node, denial(node)) for node in nodes]
     costs = (estimate(n, True) for n in nodes) if delegated else (n.cost_us for n in leftovers)
     ops = dict(Counter(map(fx.op_name, nodes)))
-    return [Stretch(delegated, sum(costs), ops, leftovers)] if nodes else []
+    handles = [node.meta["debug_handle"] for node in nodes if "debug_handle" in node.meta]
+    return [Stretch(delegated, sum(costs), ops, handles, leftovers)] if nodes else []
 
 
 def _leftover(node: Node, denial: Denial) -> Leftover:
@@ -73,6 +75,7 @@ def _leftover(node: Node, denial: Denial) -> Leftover:
         reason=denial.refusal.reason,
         advice=denial.refusal.advice,
         cost_us=estimate(node, False),
+        debug_handle=node.meta.get("debug_handle"),
     )
 
 

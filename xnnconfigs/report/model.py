@@ -24,6 +24,7 @@ class Leftover:
     reason: str
     advice: str
     cost_us: float
+    debug_handle: int | None
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Stretch:
     delegated: bool
     cost_us: float
     ops: dict[str, int]
+    debug_handles: list[int]
     leftovers: list[Leftover] = field(default_factory=list)
 
 

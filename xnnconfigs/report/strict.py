@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.errors import StrictError, unknown
+from xnnconfigs.errors import InputError, StrictError, unknown
 from xnnconfigs.report.model import Leftover
 from xnnconfigs.report.text import printable
 
@@ -33,7 +33,7 @@ def check_names(patterns: Iterable[str], seen: set[str]) -> None:
     for pattern in patterns:
         is_op = hasattr(torch.ops.aten, pattern.removeprefix("aten.").split(".")[0])
         if not is_op and not any(fnmatchcase(name, pattern) for name in seen):
-            raise ValueError(unknown("op or module", pattern, seen))
+            raise InputError(unknown("op or module", pattern, seen))
 
 
 def enforce(patterns: list[str] | bool, outside: list[tuple[Node, Leftover]]) -> None:

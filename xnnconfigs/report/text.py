@@ -72,6 +72,18 @@ def render(report: Report, everything: bool = False) -> str:
     return "\n".join(map(printable, lines))
 
 
+def side_by_side(reports: list[Report]) -> str:
+    rows: dict[str, list[object]] = {"": [report.partitioner for report in reports]}
+    rows["delegates"] = [report.delegates for report in reports]
+    rows["nodes outside"] = [len(report.leftovers) for report in reports]
+    for cause in Cause:
+        counts = [sum(n.cause is cause for n in report.leftovers) for report in reports]
+        rows |= {f"  {cause}": list(counts)} if any(counts) else {}
+    kind = "measured" if reports[0].measured else "estimated"
+    rows[f"{kind} ms"] = [f"{sum(s.cost_us for s in r.stretches) / 1e3:.3f}" for r in reports]
+    return "\n".join(f"{name:24}{''.join(f'{c:>12}' for c in row)}" for name, row in rows.items())
+
+
 def _short_source(source: str) -> str:
     return re.sub(r"^.*?[/\\]site-packages[/\\]", "", source)
 

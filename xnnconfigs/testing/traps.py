@@ -24,7 +24,9 @@ class _Convolved(torch.nn.Module):
 
 def _select_rows(keep: torch.Tensor, *inputs: torch.Tensor) -> Any:
     rows = keep.nonzero().flatten()
-    return [x[rows] if x.shape[:1] == keep.shape and x.dim() == inputs[0].dim() else x for x in inputs]
+    return [
+        x[rows] if x.shape[:1] == keep.shape and x.dim() == inputs[0].dim() else x for x in inputs
+    ]
 
 
 def applies(case: Case) -> bool:

@@ -9,11 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from xnnconfigs.errors import InputError
 from xnnconfigs.versions import SUPPORTED
-
-
-class BadInput(Exception):
-    """One line that tells the user what is wrong with a file or an argument."""
 
 
 def _head(path: Path) -> bytes:
@@ -21,9 +18,9 @@ def _head(path: Path) -> bytes:
         with path.open("rb") as file:
             head = file.read(16)
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
     if not head:
-        raise BadInput(f"{path} is empty")
+        raise InputError(f"{path} is empty")
     return head
 
 
@@ -35,28 +32,30 @@ def check_pt2(path: Path) -> None:
     """Needs no torch, so that a slip is answered at once."""
     head, wanted = _head(path), "a .pt2 from torch.export.save"
     if _is_pte(head):
-        raise BadInput(f"{path} is an ExecuTorch .pte, not {wanted}")
+        raise InputError(f"{path} is an ExecuTorch .pte, not {wanted}")
     if head[8:9] == b"{" or head.startswith(b"\x80"):
-        raise BadInput(f"{path} is a checkpoint of weights, not {wanted}")
+        raise InputError(f"{path} is a checkpoint of weights, not {wanted}")
     if not head.startswith(b"PK"):
-        raise BadInput(f"{path} is not {wanted}")
+        raise InputError(f"{path} is not {wanted}")
     try:
         with zipfile.ZipFile(path) as archive:
             names, damaged = archive.namelist(), archive.testzip()
     except Exception as error:
-        raise BadInput(f"{path} is truncated or damaged") from error
+        raise InputError(f"{path} is truncated or damaged") from error
     if damaged:
-        raise BadInput(f"{path} is damaged: {damaged} fails its checksum")
+        raise InputError(f"{path} is damaged: {damaged} fails its checksum")
     if not any(re.search(r"models/.*\.json$|serialized_exported_program", n) for n in names):
         is_checkpoint = any(name.endswith("data.pkl") for name in names)
         kind = "a checkpoint from torch.save or TorchScript" if is_checkpoint else "a zip archive"
-        raise BadInput(f"{path} is {kind}, not {wanted}")
+        raise InputError(f"{path} is {kind}, not {wanted}")
 
 
 def _saved_by(path: Path) -> str:
     with zipfile.ZipFile(path) as archive:
         texts = (archive.read(name) for name in archive.namelist() if name.endswith(".json"))
-        found = next(filter(None, (re.search(rb'"torch_version": ?"(.*?)"', t) for t in texts)), None)
+        found = next(
+            filter(None, (re.search(rb'"torch_version": ?"(.*?)"', t) for t in texts)), None
+        )
     return found[1].decode() if found else ""
 
 
@@ -73,7 +72,6 @@ class _Errors(logging.Filter):
 
 
 def load_program(path: Path) -> Any:
-    check_pt2(path)
     import executorch.exir  # noqa: F401  It registers the quantization ops.
     import torch
 
@@ -83,7 +81,7 @@ def load_program(path: Path) -> Any:
         with path.open("rb") as file:  # torch refuses a path with another suffix.
             return torch.export.load(file)
     except Exception as error:
-        raise BadInput(_why_not_loaded(path, [*errors.caught, error][0])) from error
+        raise InputError(_why_not_loaded(path, [*errors.caught, error][0])) from error
     finally:
         logger.removeFilter(errors)
 
@@ -103,21 +101,34 @@ def _why_not_loaded(path: Path, error: BaseException) -> str:
     return f"cannot load {path}: {type(chain[-1]).__name__}: {chain[-1]}"
 
 
+def load_inputs(path: Path) -> Any:
+    _head(path)
+    import torch
+
+    try:
+        inputs = torch.load(path, weights_only=True)
+    except Exception as error:
+        raise InputError(f"{path} is not a torch.save of tensors") from error
+    if not isinstance(inputs, torch.Tensor | tuple | list | dict):
+        raise InputError(f"{path} holds a {type(inputs).__name__}, not a call's inputs")
+    return inputs
+
+
 def read_pte(path: Path) -> bytes:
     if not _is_pte(head := _head(path)):
         kind = "a .pt2 or another zip archive, " if head.startswith(b"PK") else ""
-        raise BadInput(f"{path} is {kind}not an ExecuTorch .pte")
+        raise InputError(f"{path} is {kind}not an ExecuTorch .pte")
     return path.read_bytes()
 
 
 def check_writable(path: Path, source: Path) -> None:
     """Asked before the long work."""
     if path.is_dir():
-        raise BadInput(f"cannot write {path}: it is a folder")
+        raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise BadInput(f"cannot write {path}: its folder is missing or read-only")
+        raise InputError(f"cannot write {path}: its folder is missing or read-only")
     if path.exists() and source.exists() and path.samefile(source):
-        raise BadInput(f"cannot write {path}: it is the input")
+        raise InputError(f"cannot write {path}: it is the input")
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
@@ -134,4 +145,4 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
                 write(file)
             partial.replace(path)
     except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,222 @@
+"""The `xnnconfigs` command. Each subcommand imports torch only once it needs it."""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import xnnconfigs
+from xnnconfigs.errors import InputError
+from xnnconfigs.report import text
+from xnnconfigs.report.model import FORMAT_VERSION
+from xnnconfigs.report.page import page
+from xnnconfigs.tools import files
+from xnnconfigs.tools.console import Exit, working
+
+app = typer.Typer(
+    help="Lowers PyTorch programs to ExecuTorch's XNNPACK delegate, and explains the result. "
+    "A .pt2 can run code when it is loaded, so load only files that you trust.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _many(*flags: str, metavar: str, help: str) -> Any:
+    return Option(*flags, metavar=metavar, help=f"{help} Repeatable.", show_default=False)
+
+
+Model = Annotated[
+    Path, Argument(metavar="MODEL.pt2", help="From torch.export.save.", readable=False)
+]
+Names = list[str] | None
+Enable = Annotated[Names, _many(metavar="CONFIG", help="Switch a config on.")]
+Disable = Annotated[Names, _many(metavar="CONFIG", help="Switch a config off.")]
+Skip = Annotated[Names, _many("--disable-plugin", metavar="PLUGIN", help="Skip a plugin.")]
+NoAutoload = Annotated[bool, Option("--no-autoload", help="Skip all installed plugins.")]
+Bounds = Annotated[
+    Names, _many("--size-bound", metavar="[NAME=]N", help="Bound a data-dependent size.")
+]
+Imports = Annotated[
+    Names, _many("--import", metavar="MODULE", help="Import custom ops or types first.")
+]
+Strict = Annotated[Names, _many(metavar="OP|MODULE", help="Fail if it stays outside the delegate.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(xnnconfigs.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True)] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def _registry(skip: Names, no_autoload: bool) -> Any:
+    return xnnconfigs.Registry(autoload=False if no_autoload else None, disable=skip or ())
+
+
+def _size_bounds(given: Names) -> int | dict[str, int] | None:
+    pairs = [bound.rpartition("=")[::2] for bound in given or ()]
+    if not all(number.isdecimal() and (name or len(pairs) == 1) for name, number in pairs):
+        raise InputError("--size-bound takes one number, or NAME=NUMBER for each size")
+    bounds = {name: int(number) for name, number in pairs}
+    return bounds.get("", bounds or None)
+
+
+def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The program, and the partitioner's options, from the parameters that commands share."""
+    files.check_pt2(given["model"])
+    sys.path.append(os.getcwd())
+    for module in given["imports"] or ():
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise InputError(f"cannot import {module}: {error}") from error
+    options = {
+        "size_bounds": _size_bounds(given["size_bound"]),
+        "registry": _registry(given["skip"], given["no_autoload"]),
+        "enable": given["enable"],
+        "disable": given["disable"],
+        "strict": given.get("strict") or False,
+    }
+    xnnconfigs.ExtendedXnnpackPartitioner(**options)
+    return files.load_program(given["model"]), options
+
+
+@app.command()
+def lower(
+    model: Model,
+    output: Annotated[Path | None, Option("-o", "--output", help="Default: MODEL.pte.")] = None,
+    enable: Enable = None,
+    disable: Disable = None,
+    strict: Strict = None,
+    size_bound: Bounds = None,
+    imports: Imports = None,
+    skip: Skip = None,
+    no_autoload: NoAutoload = False,
+) -> None:
+    """Lower a program to a .pte."""
+    given = dict(locals())
+    with working() as say:
+        output = output or Path(model.parent, f"{model.stem}.pte")
+        files.check_writable(output, model)
+        program, options = _load(given)
+        partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
+        manager = xnnconfigs.lower(program, partitioner, progress=say)
+        files.write_atomically(output, manager.write_to_file)
+    print(text.summary(partitioner.report), text.printable(f"wrote {output}"), sep="\n")
+
+
+@app.command()
+def explain(
+    model: Model,
+    as_json: Json = False,
+    stock: Annotated[
+        bool, Option("--stock", help="Explain the stock partitioner instead.")
+    ] = False,
+    both: Annotated[bool, Option("--both", help="Explain ours and stock, side by side.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Measure costs with ETDump.")] = False,
+    html: Annotated[Path | None, Option(help="Also write a self-contained page.")] = None,
+    everything: Annotated[bool, Option("--all", help="List every node left outside.")] = False,
+    enable: Enable = None,
+    disable: Disable = None,
+    strict: Strict = None,
+    size_bound: Bounds = None,
+    imports: Imports = None,
+    skip: Skip = None,
+    no_autoload: NoAutoload = False,
+) -> None:
+    """Say what is not delegated, why, and what it costs."""
+    given = dict(locals())
+    with working() as say:
+        if html:
+            files.check_writable(html, model)
+        program, options = _load(given)
+        from xnnconfigs.tools.explain import reports_on
+
+        reports = reports_on(program, options, both or not stock, both or stock, profile, say)
+        if html:
+            files.write_atomically(
+                html, lambda file: file.write(page(model.name, reports).encode())
+            )
+    if as_json:
+        entries = [report.to_dict() for report in reports]
+        print(json.dumps({"format_version": FORMAT_VERSION, "reports": entries}, indent=2))
+    else:
+        parts = [text.side_by_side(reports)] if both else []
+        print(*parts, *(text.render(report, everything) for report in reports), sep="\n\n")
+
+
+@app.command()
+def verify(
+    model: Model,
+    inputs: Annotated[
+        list[Path] | None, _many(metavar="FILE.pt", help="torch.save of one call's inputs.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="As a share of the largest output.")
+    ] = None,
+    enable: Enable = None,
+    disable: Disable = None,
+    size_bound: Bounds = None,
+    imports: Imports = None,
+    skip: Skip = None,
+    no_autoload: NoAutoload = False,
+) -> None:
+    """Compare the lowered program with eager PyTorch."""
+    given = dict(locals())
+    with working() as say:
+        program, options = _load(given)
+        calls = [files.load_inputs(path) for path in inputs or ()]
+        result = xnnconfigs.verify(program, calls, tolerance=tolerance, progress=say, **options)
+    print(result)
+    if not result:
+        crashed = any(check.status == "crash" for check in result.checks)
+        raise typer.Exit(Exit.CRASHED if crashed else Exit.CHECK_FAILED)
+
+
+@app.command()
+def inspect(model: Annotated[Path, Argument(metavar="MODEL.pte", readable=False)]) -> None:
+    """Print each delegate's XNNPACK graph."""
+    with working():
+        data = files.read_pte(model)
+        from xnnconfigs.tools import pte
+
+        try:
+            delegates = pte.delegates(data)
+        except Exception as error:
+            raise InputError(f"{model} is truncated or damaged") from error
+    print("\n\n".join("\n".join(pte.listing(d)) for d in delegates) or "no delegates")
+
+
+@app.command()
+def plugins(as_json: Json = False, skip: Skip = None, no_autoload: NoAutoload = False) -> None:
+    """List the plugins and their configs."""
+    with working():
+        registry = _registry(skip, no_autoload)
+        from xnnconfigs.tools import catalog
+    if as_json:
+        print(
+            json.dumps(
+                {"format_version": FORMAT_VERSION, "plugins": catalog.entries(registry)}, indent=2
+            )
+        )
+    else:
+        catalog.print_table(registry)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="xnnconfigs")

@@ -1,0 +1,88 @@
+"""Keeps the command line's output clean: results on stdout, progress and one-line errors on stderr."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from typing import NoReturn
+
+from xnnconfigs.errors import InputError, LoweringError, StrictError
+from xnnconfigs.report.text import printable
+from xnnconfigs.versions import require_supported
+
+_HEARTBEAT_SECONDS = 15
+
+
+class Exit(IntEnum):
+    CHECK_FAILED = 1
+    BAD_INPUT = 2
+    LOWERING_FAILED = 3
+    CRASHED = 4
+
+
+def fail(message: object, code: Exit) -> NoReturn:
+    line = printable(" ".join(str(message).split("\n\n")[0].split()))
+    print(f"xnnconfigs: {line[:1000]}", file=sys.stderr)
+    raise SystemExit(code)
+
+
+@contextlib.contextmanager
+def working() -> Iterator[Callable[[str], None]]:
+    """Yields the function that announces a step. XNNCONFIGS_DEBUG=1 keeps logs and tracebacks."""
+    debug = os.environ.get("XNNCONFIGS_DEBUG") == "1"
+    try:
+        with _stdout_to_stderr(), _progress() as say, warnings.catch_warnings():
+            if not debug:
+                warnings.simplefilter("ignore")
+                logging.getLogger("torch.utils._pytree").addFilter(lambda record: False)
+            require_supported()
+            yield say
+    except Exception as error:
+        if debug:
+            raise
+        if isinstance(error, StrictError):
+            fail(error, Exit.CHECK_FAILED)
+        if isinstance(error, InputError):
+            fail(error, Exit.BAD_INPUT)
+        known = isinstance(error, LoweringError | ImportError)
+        fail(error if known else f"failed: {type(error).__name__}: {error}", Exit.LOWERING_FAILED)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Models, plugins and native code may print, and stdout is for the result alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    start, done, latest = time.monotonic(), threading.Event(), [""]
+
+    def say(step: str) -> None:
+        latest[0] = step.removeprefix("still ")
+        print(f"[{time.monotonic() - start:4.0f} s] {step}", file=sys.stderr, flush=True)
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_SECONDS):
+            if latest[0]:
+                say(f"still {latest[0]}")
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield say
+    finally:
+        done.set()

@@ -1,0 +1,71 @@
+"""Inputs to try a program on: its example, the user's, and both ends of each dynamic range."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from xnnconfigs import fx
+from xnnconfigs._private import tree_leaves
+from xnnconfigs.errors import InputError
+from xnnconfigs.sizes import LARGEST
+
+
+def flat(program: ExportedProgram, call: Any) -> list[Any]:
+    """One call's arguments in the order that the .pte takes them.
+
+    A call is a tensor, a tuple of arguments, a dict of keywords, or `(args, kwargs)`.
+    """
+    if isinstance(call, torch.Tensor | Mapping):
+        call = ((call,), {}) if isinstance(call, torch.Tensor) else ((), call)
+    paired = len(call) == 2 and isinstance(call[0], tuple) and isinstance(call[1], Mapping)
+    args, kwargs = call if paired else (call, {})
+    keywords = program.call_spec.in_spec.child(1).context
+    ordered = [kwargs[name] for name in keywords if name in kwargs]
+    leaves, wanted = tree_leaves([args, ordered]), len(program.graph_signature.user_inputs)
+    if len(leaves) != wanted or len(ordered) != len(kwargs):
+        raise InputError(
+            f"the program takes {wanted} inputs, and a call gives {len(tree_leaves(call))}"
+        )
+    return leaves
+
+
+def example(program: ExportedProgram) -> list[Any] | None:
+    return flat(program, program.example_inputs) if program.example_inputs else None
+
+
+def range_ends(program: ExportedProgram, sample: list[Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Each dynamic size in turn at its least and its greatest, with the others as in `sample`."""
+    nodes = program.graph.find_nodes(op="placeholder")[-len(sample) :]
+    shapes = [fx.shape(node) if fx.dtype(node) else () for node in nodes]
+    current: dict[Any, int] = {}
+    names: dict[Any, str] = {}
+    for node, shape, given in zip(nodes, shapes, sample, strict=True):
+        for dim, size in enumerate(shape):
+            if fx.is_dynamic(size) and len(size.free_symbols) == 1:
+                (symbol,) = size.free_symbols
+                current.setdefault(symbol, int(sympy.solve(size - given.shape[dim], symbol)[0]))
+                names.setdefault(symbol, f"{node.name}.shape[{dim}]")
+    for symbol, now in current.items():
+        bounds = program.range_constraints[symbol]
+        most = int(bounds.upper) if bounds.upper < LARGEST else now  # Memory is planned for this.
+        for end, value in (("least", max(int(bounds.lower), 1)), ("greatest", most)):
+            point = current | {symbol: value}
+            sizes = [[int(sympy.sympify(n).subs(point)) for n in shape] for shape in shapes]
+            if value != now:
+                yield f"{names[symbol]} at its {end}, {value}", list(map(_resized, sample, sizes))
+
+
+def _resized(x: Any, sizes: list[int]) -> Any:
+    """Repeats the sample's own values, which are valid as ids. Positions count on."""
+    for dim, size in enumerate(sizes):
+        if size != x.shape[dim]:
+            counts = (
+                x.dtype == torch.int64 and x.shape[dim] > 1 and bool((x.diff(dim=dim) == 1).all())
+            )
+            laps, places = torch.arange(size) // x.shape[dim], torch.arange(size) % x.shape[dim]
+            offsets = (laps * x.shape[dim]).view(-1, *[1] * (x.dim() - dim - 1))
+            x = x.index_select(dim, places) + offsets if counts else x.index_select(dim, places)
+    return x
