@@ -1,6 +1,6 @@
-"""A decoder of SmolLM2-135M's shape, in tokens/s over the filled length of its cache.
+"""SmolLM2-135M, in tokens/s over the filled length of its cache.
 
-All engines get the same model from ExecuTorch's llama exporter, with random weights:
+All engines get the same model from ExecuTorch's llama exporter:
 "custom-op" is the exporter with llama::custom_sdpa, "stock" the exporter without it.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Worker, arguments, built, load_pte, race, saved, show
+from benchmarks.harness import Worker, arguments, built, load_pte, race, relative_error, saved, show
 
 SMOLLM2 = {
     "dim": 576,
@@ -24,6 +24,32 @@ SMOLLM2 = {
 }
 
 
+_NAMES = {
+    "model.": "",
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"},
+    **{
+        f"mlp.{part}_proj": f"feed_forward.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)
+    },
+}
+
+
+def _save_checkpoint(path: Path) -> None:
+    """The hub's weights under the exporter's names."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    weights = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32
+    ).state_dict()
+    for old, new in _NAMES.items():
+        weights = {key.replace(old, new): tensor.clone() for key, tensor in weights.items()}
+    torch.save(weights, path)
+
+
 def _build(path: Path, engine: str, options: Any) -> dict[str, Any]:
     from executorch.examples.models.llama import export_llama_lib
     from executorch.extension.llm.export.config.llm_config import LlmConfig
@@ -32,11 +58,10 @@ def _build(path: Path, engine: str, options: Any) -> dict[str, Any]:
     params.write_text(json.dumps({**SMOLLM2, "n_layers": options.layers}))
     flags = ["-p", str(params), "-X", "--xnnpack-extended-ops", "-kv", "-d", "fp32"]
     flags += ["--max_seq_length", "512", "--max_context_length", str(options.capacity)]
-    flags += ["--output_name", str(path)]
+    flags += ["-c", str(options.folder / "smollm2.pth"), "--output_name", str(path)]
     flags += [] if options.fp32 else ["-qmode", "8da4w", "--group_size", "32"]
     flags += ["--use_sdpa_with_kv_cache"] if engine == "custom-op" else []
     config = LlmConfig.from_args(export_llama_lib.build_args_parser().parse_args(flags))
-    torch.manual_seed(0)
     if engine == "ours":
         from xnnconfigs.llama import lower_llama
 
@@ -71,6 +96,9 @@ def main() -> None:
     options = parser.parse_args()
 
     stem = f"decoder-{options.layers}x{options.capacity}-{'fp32' if options.fp32 else '8da4w'}"
+    options.folder.mkdir(parents=True, exist_ok=True)
+    if not (checkpoint := options.folder / "smollm2.pth").exists():
+        _save_checkpoint(checkpoint)
     paths = {e: options.folder / f"{stem}-{e}.pte" for e in options.engines}
     figures = {e: built(p, e in options.reuse, _build, e, options) for e, p in paths.items()}
     if options.build_only:
@@ -92,7 +120,15 @@ def main() -> None:
             for s in steps
         ]
     )
-    show([{"engine": e, "peak MB": w.peak_mb, **figures[e]} for e, w in workers.items()])
+    for worker in workers.values():
+        worker.time(_step(128, 0))
+    errors = {e: relative_error(w.output, workers[first].output) for e, w in workers.items()}
+    show(
+        [
+            {"engine": e, f"differs from {first}": errors[e], "peak MB": w.peak_mb, **figures[e]}
+            for e, w in workers.items()
+        ]
+    )
     decode = {e: [rate[e, f"decode at {n}"] for n in options.filled] for e in workers}
     _plot(options.folder / f"{stem}.png", options.filled, decode)
 

@@ -1,9 +1,12 @@
 """Builds and times each engine in a process of its own, so that peaks and pools stay apart."""
 
 import argparse
+import atexit
 import json
 import multiprocessing
+import os
 import resource
+import signal
 import statistics
 import sys
 import time
@@ -26,7 +29,7 @@ def arguments(description: str | None, engines: Sequence[str]) -> argparse.Argum
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--engines", nargs="+", choices=engines, default=list(engines))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each engine is timed")
+    parser.add_argument("--rounds", type=int, default=15, help="turns that each engine is timed")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     parser.add_argument(
         "--reuse", nargs="*", default=[], metavar="ENGINE", help="keep these engines' built files"
@@ -112,15 +115,21 @@ class Worker:
         self._process = _SPAWN.Process(target=_serve, args=(remote, load, *args), daemon=True)
         self._process.start()
         remote.close()
+        atexit.register(self.close)  # A stopped process ignores the usual request to end.
         self.peak_mb = 0.0
         self.output = np.zeros(())
 
-    def time(self, inputs: Iterable[torch.Tensor], seconds: float = 0.3) -> float:
+    def time(self, inputs: Iterable[torch.Tensor], seconds: float = 0.25) -> float:
         """The median time of as many calls as fit in `seconds`, and at least one."""
+        self._signal(signal.SIGCONT)
         self._pipe.send(([x.numpy() for x in inputs], seconds))
         median, self.peak_mb, self.output = self._pipe.recv()
-        time.sleep(0.1)  # Lets the thread pool stop spinning before a peer's turn.
+        self._signal(signal.SIGSTOP)  # An idle thread pool spins, and would slow a peer.
         return float(median)
+
+    def _signal(self, number: int) -> None:
+        assert self._process.pid
+        os.kill(self._process.pid, number)
 
     def close(self) -> None:
         self._process.kill()

@@ -41,6 +41,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         disable: Iterable[str] | None = None,
         size_bounds: int | Mapping[str, int] | None = None,
         strict: Iterable[str] | bool = False,
+        split_weights: bool = True,
         **kwargs: Any,
     ) -> None:
         self.registry = registry or Registry()
@@ -59,6 +60,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
             self.registry, names(enable), names(disable), listed, config_precisions, kwargs
         )
         self._size_bounds, self._verbose = size_bounds, verbose
+        self._split_weights = split_weights
         self._strict = strict if isinstance(strict, bool) else names(strict)
         self._begin()
 
@@ -94,13 +96,14 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
             self._begin()
         constants = Constants(exported_program)
         judge = Judge(self._selection, exported_program, constants.data)
+        heavy = constants.data if self._split_weights else {}
         specs: dict[str, Any] = {}
         records: list[Stretch] = []
         outside: list[Node] = []
         for graph in fx.graphs(exported_program):
             claims = judge.claims(graph)
             claim_of = {node: claim for claim in reversed(claims) for node in claim.nodes}
-            found = stretches(graph, claims, judge, self.per_op_mode)
+            found = stretches(graph, claims, judge, self.per_op_mode, heavy)
             inside = {node for stretch in found if stretch.delegated for node in stretch.nodes}
             claims = [claim for claim in claims if claim.node in inside]
             tags.tag_fused_quantization(claims)

@@ -9,6 +9,8 @@ from xnnconfigs.builder.core import Value
 from xnnconfigs.builder.products import Products
 from xnnconfigs.sizes import dynamic_count, is_dynamic, product
 
+_LONGEST_ROW = 4096
+
 
 class Reductions(Products):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
@@ -51,7 +53,13 @@ class Reductions(Products):
 
     def _mean_of_some(self, x: Value, dims: list[int]) -> Value:
         """Reduces at least one of the axes, which come in the order of memory."""
-        order = x._order
+        order, innermost = x._order, x._order[-1]
+        if innermost in dims and not is_dynamic(x.shape[innermost]):
+            # XNNPACK's mean is slow along the innermost axis, and a product with one row is not.
+            if len(dims) > 1:
+                dims = dims[:-1]
+            elif x.shape[innermost] <= _LONGEST_ROW:
+                return self._mean_by_product(x, innermost)
         tensor, first = self._dense(x, order), order.index(dims[0])
         last = first + 1
         while last < x.ndim and (order[last] in dims or tensor.shape[last] == 1):
@@ -66,11 +74,14 @@ class Reductions(Products):
             return self._value(self._reshaped(pooled, kept), order)
         dim, size = dims[-1], x.shape[dims[-1]]
         if not is_dynamic(size):
-            rows = self.linear(self.transpose(x, dim, -1), self.constant(torch.ones(1, size)))
-            return self.transpose(rows / size, dim, -1)
+            return self._mean_by_product(x, dim)
         units = [d for d in order if x.shape[d] == 1]
         if x.ndim < 3 or not units:
             return self.squeeze(self._mean_of_some(self.unsqueeze(x, -1), [dim]), -1)
         rest = [d for d in order if d not in (dim, units[0])]
         moved = [*rest[:-1], units[0], dim, rest[-1]]
         return self._value(self._pool_axes(self._dense(x, moved), True), moved)
+
+    def _mean_by_product(self, x: Value, dim: int) -> Value:
+        row = self.constant(torch.full((1, x.shape[dim]), 1 / x.shape[dim]))
+        return self.transpose(self.linear(self.transpose(x, dim, -1), row), dim, -1)

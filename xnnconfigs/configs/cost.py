@@ -11,9 +11,9 @@ from xnnconfigs.testing import Case
 
 @policy(scope="delegate")
 def cost_rule(nodes: Sequence[Node], verdict: Refusal | None) -> Refusal | None:
-    """Nodes that only move data join a delegate only if they border on its arithmetic.
+    """No delegate only moves data.
 
-    Outside, a view is free and a slice is one memcpy.
+    Views and slices join one only next to its arithmetic: outside, they are free or one memcpy.
     """
     if verdict or not all(map(fx.moves_data, nodes)):
         return verdict

@@ -130,8 +130,19 @@ def shared_work(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if fx.is_quantization(node) or _wanted_as_output(node):
         return None
-    first = graph.once((node.target, repr(node.args), repr(node.kwargs)), lambda: node)
+    args = node.args
+    if fx.base_name(node) in ("slice", "narrow", "index") and graph.value(args[0]) is not None:
+        args = (_first_equal(graph, node.all_input_nodes[0]), *args[1:])
+    first = graph.once((node.target, repr(args), repr(node.kwargs)), lambda: node)
     return None if first is node else first
+
+
+def _first_equal(graph: GraphEditor, table: Node) -> Node:
+    """Layers often hold copies of one mask or position table."""
+    alike = graph.once((fx.shape(table), fx.dtype(table)), list)
+    alike.append(table)
+    data: Any = graph.value(table)
+    return next(n for n in alike if n is table or data.equal(graph.value(n)))
 
 
 @shared_work.cases

@@ -14,16 +14,21 @@ from xnnconfigs.testing import Case
 
 aten = torch.ops.aten
 Affine = Value | None
+_LANES = 64
 
 
 def _normalize(b: Builder, x: Value, first: int, eps: float, center: bool = True) -> Value:
     """Over the axes from `first` on."""
     shape, dims = x.shape, list(range(first, x.ndim))
-    rows = math.prod(shape[:first]), 1, math.prod(shape[first:]), 1
-    if sum(map(fx.is_dynamic, shape)) <= 1:  # In this shape, the means need no further copy.
-        x, dims = b.reshape(x, rows), [2]
+    rows, width = math.prod(shape[:first]), math.prod(shape[first:])
+    # A decoder's RMS norm mostly sees one row, where each further node costs more than it saves.
+    fewest_nodes = not center and fx.is_dynamic(rows)
+    if sum(map(fx.is_dynamic, shape)) <= 1 and not fx.is_dynamic(width) and not fewest_nodes:
+        lanes = math.gcd(width, _LANES)  # In this shape, the means are vector sums with no copy.
+        x, dims = b.reshape(x, (rows, 1, width // lanes, lanes)), [2, 3]
     if center:
         x -= b.mean(x, dims)
+        x -= b.mean(x, dims)  # What the first mean lost to rounding matters when it is large.
     scale = b.rsqrt(b.mean(b.square(x), dims) + eps, ordinary=b.fixed(eps, "eps") > 1e-30)
     return b.reshape(x * scale, shape)
 

@@ -1,12 +1,14 @@
 """Groups claimed nodes into delegates, and lets the policies judge each group."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from xnnconfigs import fx
 from xnnconfigs.partition.claims import Claim, Denial, Judge
+from xnnconfigs.partition.loading import cut_for_loading
 from xnnconfigs.partition.stages import Unit, merged, staged
 from xnnconfigs.refusal import Cause, Refusal
 
@@ -24,7 +26,10 @@ class Stretch:
     delegated: bool
 
 
-def stretches(graph: Graph, claims: list[Claim], judge: Judge, per_op: bool) -> list[Stretch]:
+def stretches(
+    graph: Graph, claims: list[Claim], judge: Judge, per_op: bool, weights: Collection[Node]
+) -> list[Stretch]:
+    """A delegate is cut if it holds a lot of `weights`."""
     nodes = list(graph.nodes)
     groups = merged([n for n in claim.nodes if n.op == "call_function"] for claim in claims)
     while True:
@@ -40,6 +45,7 @@ def stretches(graph: Graph, claims: list[Claim], judge: Judge, per_op: bool) -> 
         judge.denials |= refused
         groups = [group for group in groups if group[0] not in refused]
 
+    cut_for_loading(units, weights)
     inside = {node for unit in units if unit.inside for node in unit.nodes}
     for claim in claims:
         if claim.node not in inside:
@@ -64,10 +70,15 @@ def _sink_moves(units: list[Unit]) -> None:
 
 
 def _pieces(units: list[Unit]) -> list[list[Unit]]:
-    """The connected parts of each delegate."""
+    """Each delegate, and apart from it each loose end of mere views and slices."""
     by_head = {unit.nodes[0]: unit for unit in units if unit.inside}
     links = (
         [head, *(u.nodes[0] for u in unit.inputs if u.inside and u.stage == unit.stage)]
         for head, unit in by_head.items()
     )
-    return [[by_head[head] for head in piece] for piece in merged(links)]
+    pieces: dict[Node | int, list[Unit]] = defaultdict(list)
+    for heads in merged(links):
+        nodes = [node for head in heads for node in by_head[head].nodes]
+        loose = all(fx.moves_data(node) and fx.base_name(node) != "permute" for node in nodes)
+        pieces[heads[0] if loose else by_head[heads[0]].stage] += [by_head[h] for h in heads]
+    return list(pieces.values())

@@ -226,7 +226,7 @@ class GraphEditor:
         for node in self._graph.find_nodes(op="call_function", target=assert_scalar):
             self._graph.erase_node(node) if node.args[0] in asserted else asserted.add(node.args[0])
         for node in reversed(self._graph.nodes):
-            if node.op == "call_function" and not node.users and not node.is_impure():
+            if node.op == "call_function" and not node.users and not node.is_impure(False):
                 self._graph.erase_node(node)
         if self._stale:
             self._refresh()

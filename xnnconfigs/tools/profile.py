@@ -8,7 +8,6 @@ from typing import Any
 
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-from xnnconfigs import fx
 from xnnconfigs.errors import LoweringError
 from xnnconfigs.report.model import Report
 from xnnconfigs.tools import child
@@ -19,27 +18,16 @@ _RUNS = 4  # The first one is a warm-up.
 def measure(report: Report, manager: Any, inputs: list[Any]) -> None:
     runs = _microseconds(manager.buffer, inputs)[1:]
     handles = manager.debug_handle_map["forward"]
-    inner = {  # A delegate call has a handle of its own, so it is known by the nodes inside.
-        node.meta.get("debug_handle"): {
-            n.meta.get("debug_handle")
-            for n in getattr(graph.owning_module, node.args[0].target).original_module.graph.nodes
-            if n.op == "call_function"
-        }
-        for graph in fx.graphs(manager.exported_program())
-        for node in graph.nodes
-        if fx.base_name(node) == "executorch_call_delegate"
-    }
     owners: dict[Any, Any] = {n.debug_handle: n for n in report.leftovers}
     delegates = {h: s for s in report.stretches if s.delegated for h in s.debug_handles}
     for record in (*report.stretches, *report.leftovers):
         record.cost_us = 0.0
     for name, instruction in {key for run in runs for key in run}:
         handle = handles.get(instruction)
-        handle = handle[0] if isinstance(handle, list) else handle
-        if name == "DELEGATE_CALL":
-            owner = next((delegates[h] for h in inner.get(handle, ()) if h in delegates), None)
+        if name == "DELEGATE_CALL":  # It maps to the handles of all its nodes.
+            owner = next((delegates[h] for h in handle or () if h in delegates), None)
         else:
-            owner = owners.get(handle)
+            owner = None if isinstance(handle, list) else owners.get(handle)
         if owner:
             owner.cost_us += statistics.median(run[name, instruction] for run in runs)
     for stretch in report.stretches:

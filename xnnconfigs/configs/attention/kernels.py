@@ -7,7 +7,7 @@ import torch
 from xnnconfigs import Builder, Value, fx, lowering
 
 # The scores of one tile should stay in the processor's cache from the first product to the second.
-_TILE_SCORES = 400_000
+_TILE_SCORES = 3_200_000
 _LEAST_ROWS = 256
 
 _LIBRARY = torch.library.Library("xnnconfigs", "FRAGMENT")

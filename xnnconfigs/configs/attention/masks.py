@@ -57,8 +57,9 @@ def _number(graph: GraphEditor, operand: Any) -> Any:
 
 def _counts_up(node: Any) -> bool:
     """Whether a tensor is arange(n), perhaps reshaped or moved up."""
-    if fx.op(node) is aten.add.Tensor and not node.kwargs:
-        return isinstance(node.args[1], int) and node.args[1] >= 0 and _counts_up(node.args[0])
+    if fx.base_name(node) == "add" and fx.dtype(node) and not node.kwargs:
+        shift = node.args[1]
+        return isinstance(shift, int) and 0 <= shift < 2**22 and _counts_up(node.args[0])
     if fx.base_name(node) in ("unsqueeze", "reshape", "expand"):
         return _counts_up(node.args[0])
     return fx.op(node) is aten.arange.default
@@ -72,13 +73,32 @@ def causal_bias(graph: GraphEditor, q: Node, k: Node) -> Node:
     return graph.call(aten.mul.Scalar, graph.call(aten.clamp.default, ahead, -1, 0), _HIDDEN)
 
 
+def _as_numbers(graph: GraphEditor, mask: Any) -> Node:
+    """A mask in float32. Comparisons with column numbers move into the delegate, which is faster."""
+    call, name, sides = graph.call, fx.base_name(mask), mask.all_input_nodes
+    if fx.dtype(mask) == torch.float32:
+        return mask
+    if name in AND and fx.dtype(mask) == torch.bool and len(sides) == 2:
+        return call(aten.mul.Tensor, *(_as_numbers(graph, side) for side in sides))
+    whole = len(sides) == 2 and all(fx.dtype(side) == torch.int64 for side in sides)
+    if name in ("le", "lt", "ge", "gt") and whole and any(map(_is_exact_in_float, sides)):
+        low, high = (_as_numbers(graph, side) for side in sides[:: 1 if name[0] == "l" else -1])
+        margin = call(aten.sub.Tensor, high, low)
+        return call(aten.clamp.default, call(aten.add.Scalar, margin, int(name[1] == "e")), 0, 1)
+    return call(aten._to_copy.default, mask, dtype=torch.float32)
+
+
+def _is_exact_in_float(node: Node) -> bool:
+    most = [fx.size_range(node, size)[1] for size in fx.shape(node)]
+    return _counts_up(node) and all(size is not None and size < 2**22 for size in most)
+
+
 def bias_and_rows(graph: GraphEditor, mask: Node | None) -> tuple[Node | None, Node | None]:
     """The bias, and 1 or 0 for each row that sees something or nothing. Eager zeroes the latter."""
     if mask is None:
         return None, None
     call, is_bool, known = graph.call, fx.dtype(mask) == torch.bool, graph.value(mask)
-    if fx.dtype(mask) != torch.float32:
-        mask = call(aten._to_copy.default, mask, dtype=torch.float32)
+    mask = _as_numbers(graph, mask)
     if is_bool:
         visible, bias = mask, call(aten.mul.Scalar, call(aten.sub.Scalar, mask, 1), _HIDDEN)
     else:  # The lowest finite number counts as visible, so it is halved to stay apart from -inf.

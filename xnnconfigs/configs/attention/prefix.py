@@ -21,6 +21,8 @@ _NEGATED = {"ge": "lt", "gt": "le"}
 _PICK_ROWS = ("slice", "narrow", "select", "index", "index_select", "unsqueeze", "clone", "alias")
 # A weight this far below another in its row is 0 after softmax, whatever the scores.
 _VISIBLE, _INVISIBLE = -1e7, -1e8
+# XNNPACK plans its memory anew whenever a size grows, so the length grows in steps.
+_STEP = 16
 
 
 def shortened(graph: GraphEditor, mask: Node, capacity: int) -> tuple[Node, Node]:
@@ -29,6 +31,9 @@ def shortened(graph: GraphEditor, mask: Node, capacity: int) -> tuple[Node, Node
     def make() -> tuple[Node, Node]:
         plain = _as_comparison(graph, mask, capacity) or mask
         count = _by_positions(graph, plain, capacity) or _by_scan(graph, plain, capacity)
+        count = graph.call(
+            aten.bitwise_and.Scalar, graph.call(aten.add.Scalar, count, _STEP - 1), -_STEP
+        )
         length = graph.call(aten.item.default, graph.call(aten.clamp.default, count, 1, capacity))
         graph.promise(length, 1, capacity)
         return length, _cut(graph, plain, length, capacity)

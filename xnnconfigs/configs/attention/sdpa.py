@@ -137,5 +137,5 @@ def _attention() -> Iterator[Case]:
 
 @kernels.tiled_attention.cases
 def _tiled_attention() -> Iterator[Case]:
-    long = (*(randn(1, 2, 1100, 8) for _ in "qkv"), randn(1, 2, 1100, 1100))
-    yield Case(F.scaled_dot_product_attention, long, traps=False)
+    long = (*(randn(1, 2, 2600, 8) for _ in "qkv"), randn(2600, 2600))
+    yield Case(F.scaled_dot_product_attention, long, nodes={"Softmax": 4}, traps=False)
