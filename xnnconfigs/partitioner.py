@@ -145,6 +145,15 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         instances = (self._selection.instances[c] for c in self._selection.active("upstream"))
         return [op for op in (instance.get_original_aten() for instance in instances) if op]
 
+    def _needs_ops_kept_whole(self, program: Any) -> bool:
+        """Whether it holds work for an upstream config, whose op plain `to_edge` would decompose."""
+        pairs = {op for config in self._selection.active("upstream") for op in config.ops}
+        nodes = program.graph.nodes if isinstance(program, ExportedProgram) else ()
+        return any(
+            fx.op(node) in pairs or fx.op_name(node).endswith("dequantize_per_tensor.default")
+            for node in nodes
+        )
+
     def _prepare(self, program: ExportedProgram, unshielded: Iterable[Any]) -> ExportedProgram:
         if not isinstance(program, ExportedProgram):
             raise TypeError(f"Expected a program from torch.export, not {type(program).__name__}.")

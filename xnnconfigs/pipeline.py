@@ -11,7 +11,6 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
-from xnnconfigs import fx
 from xnnconfigs.errors import LoweringError
 from xnnconfigs.memory import PrefixSharingPlanner, write_state_in_place
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
@@ -73,7 +72,7 @@ def delegated(
 ) -> Any:
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     config = EdgeCompileConfig(_check_ir_validity=False)
-    if any(map(_is_statically_quantized, programs.values())):  # Stock's configs need this flow.
+    if any(map(partitioner._needs_ops_kept_whole, programs.values())):
         progress("rewriting, partitioning and serializing")
         return to_edge_transform_and_lower(programs, None, [partitioner], constant_methods, config)
     progress("rewriting")
@@ -95,11 +94,6 @@ def planned(edge: Any, partitioner: ExtendedXnnpackPartitioner, **settings: Any)
     stateful = any(method.graph_signature.buffers_to_mutate for method in methods)
     planner = PrefixSharingPlanner(share_mutable_buffers=stateful and len(methods) > 1)
     return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planner, **settings))
-
-
-def _is_statically_quantized(program: Any) -> bool:
-    nodes = program.graph.nodes if isinstance(program, ExportedProgram) else ()
-    return any(fx.op_name(node).endswith("dequantize_per_tensor.default") for node in nodes)
 
 
 def _check_shared_state(programs: dict[str, ExportedProgram]) -> None:

@@ -116,7 +116,7 @@ def _fill_folding() -> Iterator[Case]:
 
     rows = {0: Dim("rows", max=9)}
     yield Case(
-        patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows, may_stay=["_to_dim_order_copy"]
+        patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows
     )
 
 

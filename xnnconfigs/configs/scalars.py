@@ -57,4 +57,4 @@ def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
 @scalar_folding.cases
 def _scalar_folding() -> Iterator[Case]:
     yield Case(lambda x: (x * 0.25 + 2) / 3, randn(2, 3, 4, 5), nodes={"Multiply": 1, "Div": 1})
-    yield Case(lambda n: n.reciprocal(), torch.arange(1, 5), may_stay=["_to_dim_order_copy"])
+    yield Case(lambda n: n.reciprocal(), torch.arange(1, 5))

@@ -30,8 +30,8 @@ class Case:
     """Also run with huge, tiny, infinite and NaN values in the first input."""
     nodes: Mapping[str, int] = field(default_factory=dict)
     """How many XNNPACK nodes of each kind must be serialized, such as {"Softmax": 1}."""
-    may_stay: Sequence[str] = ()
-    """Floating-point ops that may compute outside the delegate, such as "where"."""
+    may_stay: Sequence[str] | None = ()
+    """Floating-point ops that may compute outside the delegate, such as "where". None for any."""
     delegates: int | None = 1
     """How many delegates there must be, unless the case is refused. None for any number."""
     options: Mapping[str, Any] = field(default_factory=dict)

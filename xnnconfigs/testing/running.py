@@ -78,11 +78,17 @@ def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> 
         for node in edge.exported_program().graph.nodes
         if "." in fx.op_name(node)
         and any(tensor.is_floating_point() for tensor in fx.tensors(node))
+        and not _casts_integers(node)
         and not fx.moves_data(node)
         and not fx.base_name(node).startswith(_INDEXING)
     }
     manager = planned(edge, partitioner) if flow == "lower" else edge.to_executorch()
     return Outcome(manager.buffer, partitioner.report, outside)
+
+
+def _casts_integers(node: torch.fx.Node) -> bool:
+    integers = (torch.int64, torch.int32)
+    return fx.base_name(node).startswith("_to") and fx.dtype(node.all_input_nodes[0]) in integers
 
 
 def check(case: Case, config: Config | None, flow: str, options: Mapping[str, Any]) -> Outcome:
@@ -108,7 +114,7 @@ def check(case: Case, config: Config | None, flow: str, options: Mapping[str, An
         ), f"nothing was refused for {case.refused!r}:\n{report}"
         return outcome
     assert not config or report.fired[config.name], f"{config.name} did not fire:\n{report}"
-    stray = outcome.computed_outside - set(case.may_stay)
+    stray = set() if case.may_stay is None else outcome.computed_outside - set(case.may_stay)
     assert not stray, f"{sorted(stray)} stayed outside the delegate:\n{report}"
     assert case.delegates in (None, report.delegates), f"not {case.delegates} delegates:\n{report}"
     for kind, count in case.nodes.items():

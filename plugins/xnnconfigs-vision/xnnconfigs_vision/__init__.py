@@ -1,0 +1,110 @@
+"""Image ops that stock leaves on fallback kernels."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn, randn
+from torch.export import Dim
+
+import xnnconfigs
+from xnnconfigs import Builder, Cause, Config, Value, fx, lowering
+from xnnconfigs.testing import Case
+from xnnconfigs_vision.channel_shuffle import ChannelShuffleConfig, ChannelShuffleVisitor
+
+aten = torch.ops.aten
+
+
+def _require_images(b: Builder, x: Value) -> None:
+    b.require(x.ndim == 4, f"it takes a batch of images, not a tensor of rank {x.ndim}", Cause.RANK)
+
+
+@lowering(aten.pixel_shuffle.default, name="vision.pixel_shuffle", keeps_half=True)
+def pixel_shuffle(b: Builder, x: Value, factor: int) -> Value:
+    """pixel_shuffle."""
+    *batch, channels, height, width = x.shape
+    blocks = b.reshape(x, (math.prod(batch), channels // factor**2, factor, factor, height, width))
+    spread = b.permute(blocks, (0, 1, 4, 2, 5, 3))
+    return b.reshape(spread, (*batch, channels // factor**2, height * factor, width * factor))
+
+
+@lowering(aten.pixel_unshuffle.default, name="vision.pixel_unshuffle", keeps_half=True)
+def pixel_unshuffle(b: Builder, x: Value, factor: int) -> Value:
+    """pixel_unshuffle, of a fixed height and width."""
+    *batch, channels, height, width = x.shape
+    height, width = (b.fixed(size, "height or width") // factor for size in (height, width))
+    blocks = b.reshape(x, (-1, channels, height, factor, width, factor))
+    stacked = b.permute(blocks, (0, 1, 3, 5, 2, 4))
+    return b.reshape(stacked, (*batch, channels * factor**2, height, width))
+
+
+@lowering(aten.upsample_nearest2d.vec, name="vision.upsample_nearest", keeps_half=True)
+def upsample_nearest(
+    b: Builder, x: Value, size: Sequence[int] | None, scales: Sequence[float] | None
+) -> Value:
+    """Nearest upsampling by whole factors."""
+    _require_images(b, x)
+    batch, channels, height, width = x.shape
+    if not scales:
+        pairs = zip(size or (), (height, width), strict=True)
+        scales = [b.fixed(new, "size") / b.fixed(old, "size") for new, old in pairs]
+    b.require(all(scale == int(scale) for scale in scales), "its factors are not whole numbers")
+    down, across = map(int, scales)
+    # Channels-last, so that whole pixels are repeated and a convolution can follow at once.
+    pixels = b.reshape(b.permute(x, (0, 2, 3, 1)), (batch, height, 1, width, 1, channels))
+    repeated = pixels * b.constant(torch.ones(down, 1, across, 1), x.dtype)
+    larger = b.reshape(repeated, (batch, height * down, width * across, channels))
+    return b.permute(larger, (0, 3, 1, 2))
+
+
+@lowering(aten._adaptive_avg_pool2d.default, name="vision.adaptive_avg_pool")
+def adaptive_avg_pool(b: Builder, x: Value, size: Sequence[int]) -> Value:
+    """Adaptive average pooling from a fixed size, also with windows that overlap."""
+    _require_images(b, x)
+    b.require(
+        not any(map(fx.is_dynamic, (*x.shape[2:], *size))),
+        "its size is dynamic",
+        Cause.DYNAMIC_SHAPE,
+    )
+    window = [old // new for old, new in zip(x.shape[2:], size, strict=True)]
+    if all(old % new == 0 for old, new in zip(x.shape[2:], size, strict=True)):
+        return b.avg_pool2d(x, window, window) if max(window) > 1 else x
+    for dim, new in zip((2, 3), size, strict=True):
+        old = x.shape[dim]
+        spans = ((i * old // new, -(-(i + 1) * old // new)) for i in range(new))
+        x = b.concat([b.mean(b.slice(x, dim, *span), [dim]) for span in spans], dim)
+    return x
+
+
+channel_shuffle = xnnconfigs.upstream_pair(
+    ChannelShuffleConfig, ChannelShuffleVisitor, name="vision.channel_shuffle"
+)
+
+
+@pixel_shuffle.cases
+def _pixel_shuffle() -> Iterator[Case]:
+    yield Case(nn.PixelShuffle(2), randn(2, 8, 3, 5), extreme=True)
+    heights = {2: Dim("height", max=9)}
+    yield Case(nn.PixelShuffle(3), randn(1, 9, 3, 5), more=[randn(1, 9, 8, 5)], dynamic=heights)
+
+
+@upsample_nearest.cases
+def _upsample_nearest() -> Iterator[Case]:
+    yield Case(nn.Upsample(scale_factor=2), randn(2, 3, 4, 5), extreme=True)
+    yield Case(nn.Upsample((4, 15)), randn(2, 3, 4, 5), traps=False)
+    yield Case(nn.Upsample(scale_factor=1.5), randn(2, 3, 4, 6), refused="whole numbers")
+
+
+@adaptive_avg_pool.cases
+def _adaptive_avg_pool() -> Iterator[Case]:
+    yield Case(nn.AdaptiveAvgPool2d((2, 3)), randn(2, 3, 8, 9), extreme=True)
+    yield Case(nn.AdaptiveAvgPool2d((3, 6)), randn(2, 3, 7, 5), extreme=True)
+
+
+pixel_unshuffle.cases(lambda: [Case(nn.PixelUnshuffle(2), randn(2, 3, 4, 6), extreme=True)])
+channel_shuffle.cases(lambda: [Case(nn.ChannelShuffle(2), randn(2, 6, 3, 5), extreme=True)])
+
+
+@xnnconfigs.hookimpl
+def xnnconfigs_configs() -> list[Config]:
+    return [pixel_shuffle, pixel_unshuffle, upsample_nearest, adaptive_avg_pool, channel_shuffle]

@@ -1,0 +1,53 @@
+import torch
+from executorch.runtime import Runtime
+from torch import nn
+
+import xnnconfigs
+from xnnconfigs._private import deserialize_pte_binary
+
+
+class Net(nn.Module):
+    """Runs function(self, *inputs). Keywords become submodules or buffers."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part if isinstance(part, nn.Module) else nn.Buffer(part))
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def export(function, *inputs, dynamic=None):
+    module = function if isinstance(function, Net) else Net(lambda m, *x: m.f(*x))
+    if module is not function:
+        module.f = function
+    return torch.export.export(module.eval(), inputs, dynamic_shapes=dynamic and (dynamic,))
+
+
+def runner(buffer, method="forward"):
+    program = Runtime.get().load_program(buffer)
+    return lambda *inputs, name=method: program.load_method(name).execute(list(inputs))
+
+
+def kernels(buffer):
+    """The name of the kernel of each instruction that is not a delegate call."""
+    plan = deserialize_pte_binary(buffer).program.execution_plan[0]
+    calls = (instruction.instr_args for instruction in plan.chains[0].instructions)
+    return [plan.operators[call.op_index].name for call in calls if hasattr(call, "op_index")]
+
+
+def plugin(*configs):
+    class Plugin:
+        @xnnconfigs.hookimpl
+        def xnnconfigs_configs(self):
+            return configs
+
+    return Plugin()
+
+
+def registry(*configs):
+    result = xnnconfigs.Registry(autoload=False)
+    result.register(plugin(*configs), "mine")
+    return result

@@ -1,0 +1,39 @@
+"""The kit must fail what is wrong."""
+
+import pytest
+import torch
+from torch import randn
+
+from tests.helpers import registry
+from xnnconfigs import Cause, lowering
+from xnnconfigs.testing import Case, check, tests_for, traps
+
+sine = lowering(torch.ops.aten.tan.default, name="sine")(lambda b, x: b.sin(x))
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        (Case(torch.tan, randn(8)), "differs from eager"),
+        (Case(torch.tan, randn(8) / 100, extreme=True), "differs from eager"),
+        (Case(torch.erf, randn(8)), "stayed outside"),
+        (Case(torch.sin, randn(8), nodes={"Cos": 1}), "not 1 Cos"),
+        (Case(torch.erf, randn(8), refused=Cause.RANK), "nothing was refused"),
+    ],
+)
+def test_a_false_claim_fails(case, words):
+    with pytest.raises(AssertionError, match=words):
+        check(case, registry=registry(sine))
+
+
+def test_a_config_without_cases_fails():
+    test = tests_for(sine)
+    (parameters,) = test.pytestmark[0].args[1]
+    with pytest.raises(AssertionError, match="declares no cases"):
+        test(*parameters.values)
+
+
+def test_the_traps_come_unasked():
+    variants = dict(traps.variants(Case(torch.sin, randn(2, 3, 4, 5))))
+    assert list(variants) == ["after-convolution", "float16", "data-dependent-batch"]
+    assert any(not keep.any() for keep, _ in variants["data-dependent-batch"].more)
