@@ -1,4 +1,4 @@
-"""Attention over a cache, alone: the same program with llama::custom_sdpa kept, and lowered by us."""
+"""Attention over a cache, alone: one program, lowered by us and with llama::custom_sdpa kept."""
 
 from functools import partial
 from pathlib import Path

@@ -47,7 +47,9 @@ def main() -> None:
 
     parser = arguments(__doc__, engines.ENGINES)
     parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    parser.add_argument("--without", nargs="+", default=[], help="also ours with a config off")
     options = parser.parse_args()
+    options.engines += [f"without-{config}" for config in options.without]
     ratios = [compare(name, options) for name in options.models]
     for engine in [] if options.build_only else options.engines[1:]:
         mean = statistics.geometric_mean(r[engine] for r in ratios)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,11 @@ ENGINES = ("ours", "stock", "tuned", "onnxruntime", "eager")
 Recipe = Callable[[str], "Model"]
 
 
-def _ours(path: Path, recipe: Recipe) -> dict[str, Any]:
+def _ours(path: Path, recipe: Recipe, disable: Sequence[str] = ()) -> dict[str, Any]:
     import xnnconfigs
 
     program, lower = recipe("sdpa").export(), xnnconfigs.lower
-    return saved(path, lambda: lower(program))
+    return saved(path, lambda: lower(program, disable=disable))
 
 
 def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> dict[str, Any]:
@@ -77,7 +78,10 @@ def _load_eager(threads: int, recipe: Recipe) -> Run:
 def build(engine: str, name: str, recipe: Recipe, options: Any) -> dict[str, Any]:
     if engine == "eager":
         return {}
-    builder = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}[engine]
+    builder: Any = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}.get(
+        engine
+    )
+    builder = builder or partial(_ours, disable=[engine.removeprefix("without-")])
     return dict(built(_file(engine, name, options), engine in options.reuse, builder, recipe))
 
 

@@ -1,5 +1,6 @@
 """What each package in plugins/ gains on a model that uses its ops. Install both first."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,27 @@ def _activations() -> tuple[nn.Module, torch.Tensor]:
     widths = 3, 32, 64, 64, 128
     blocks = [
         nn.Sequential(nn.Conv2d(a, b, 3, 2 if a != b else 1, 1), nn.Mish())
-        for a, b in zip(widths, widths[1:], strict=False)
+        for a, b in pairwise(widths)
     ]
-    return nn.Sequential(*blocks, nn.Conv2d(128, 21, 1), nn.LogSoftmax(1)), torch.randn(1, 3, 256, 256)
+    return nn.Sequential(*blocks, nn.Conv2d(128, 21, 1), nn.LogSoftmax(1)), torch.randn(
+        1, 3, 256, 256
+    )
 
 
 def _vision() -> tuple[nn.Module, torch.Tensor]:
     """A super-resolution network in the style of ESPCN."""
-    layers = [nn.PixelUnshuffle(2), nn.Conv2d(12, 32, 3, 1, 1), nn.ReLU(), nn.Upsample(scale_factor=2)]
-    layers += [nn.Conv2d(32, 32, 3, 1, 1), nn.ReLU(), nn.Conv2d(32, 12, 3, 1, 1), nn.PixelShuffle(2)]
+    layers = [
+        nn.PixelUnshuffle(2),
+        nn.Conv2d(12, 32, 3, 1, 1),
+        nn.ReLU(),
+        nn.Upsample(scale_factor=2),
+    ]
+    layers += [
+        nn.Conv2d(32, 32, 3, 1, 1),
+        nn.ReLU(),
+        nn.Conv2d(32, 12, 3, 1, 1),
+        nn.PixelShuffle(2),
+    ]
     return nn.Sequential(*layers), torch.randn(1, 3, 192, 192)
 
 

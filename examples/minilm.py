@@ -42,7 +42,10 @@ def main() -> None:
     wanted = model(batch.input_ids, batch.attention_mask).detach()
 
     methods: dict[str, Any] = {}
-    for name, partitioner in (("ours", ExtendedXnnpackPartitioner()), ("stock", XnnpackPartitioner())):
+    for name, partitioner in (
+        ("ours", ExtendedXnnpackPartitioner()),
+        ("stock", XnnpackPartitioner()),
+    ):
         print(f"lowering with {name}...", flush=True)
         manager = to_edge_transform_and_lower(program, partitioner=[partitioner]).to_executorch()
         loaded = Runtime.get().load_program(manager.buffer)
@@ -58,7 +61,9 @@ def main() -> None:
         got = torch.cat([method.execute(call)[0] for call in calls])
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
         error, latency = (got - wanted).abs().max(), statistics.median(times) * 1e3
-        print(f"{name:6}{delegates:3} delegates  {latency:6.1f} ms  error against eager {error:.0e}")
+        print(
+            f"{name:6}{delegates:3} delegates  {latency:6.1f} ms  error against eager {error:.0e}"
+        )
     for sentence, score in zip(SENTENCES, torch.cosine_similarity(got[:1], got), strict=True):
         print(f"{score:5.2f}  {sentence}")
 

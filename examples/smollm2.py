@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct answers through ExecuTorch's LLM runner: python examples/smollm2.py [PROMPT]"""
+"""SmolLM2-135M-Instruct answers through ExecuTorch's LLM runner. Arguments: the prompt."""
 
 import sys
 import tempfile
@@ -46,7 +46,9 @@ def main() -> None:
         "enable_dynamic_shape": True,
     }
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner()
-    manager = xnnconfigs.lower(program, partitioner, constant_methods=for_the_runner, progress=print)
+    manager = xnnconfigs.lower(
+        program, partitioner, constant_methods=for_the_runner, progress=print
+    )
     print(partitioner.report)
 
     pieces: list[str] = []

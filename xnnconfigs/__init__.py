@@ -56,6 +56,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("fx", "testing"):
+        return importlib.import_module(f"xnnconfigs.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'xnnconfigs' has no attribute {name!r}")
     from xnnconfigs.versions import require_supported

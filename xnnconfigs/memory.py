@@ -41,25 +41,41 @@ class PrefixSharingPlanner(MemoryPlanningPass):
     The copy becomes `empty.out`, which sets a tensor's sizes and leaves its memory alone.
     """
 
+    def __init__(self, share_mutable_buffers: bool = False) -> None:
+        super().__init__(share_mutable_buffers=share_mutable_buffers)
+        self._late: list[tuple[Any, Any, int]] = []
+
+    def run_multimethod(self) -> None:
+        super().run_multimethod()  # Only now do buffers that methods share have their places.
+        for spec, base, offset in self._late:
+            spec.mem_id, spec.mem_offset = base.mem_id, base.mem_offset + offset
+        self._late.clear()
+
     def run(self, graph_module: GraphModule, graph_signature: Any = None) -> Any:
         graph = graph_module.graph
         sizes: dict[Any, Node] = {}
+        specs = graph_signature.output_specs if graph_signature else ()
+        last_writes = {
+            result
+            for spec, result in zip(specs, graph.output_node().args[0], strict=False)  # type: ignore[arg-type]
+            if spec.target and fx.base_name(result) == "index_put_"
+        }
         for node in list(graph.nodes):
             if isinstance(node.meta.get("val"), torch.SymInt):
                 sizes.setdefault(size_of(node.meta["val"]), node)
-            elif node.target is aten.slice_copy.Tensor_out and self.alloc_mutable_buffers:
-                self._share(node, sizes)
+            elif node.target is aten.slice_copy.Tensor_out:
+                self._share(node, sizes, last_writes)
         graph_module.recompile()
         return super().run(graph_module, graph_signature)
 
-    def _share(self, node: Node, sizes: dict[Any, Node]) -> None:
+    def _share(self, node: Node, sizes: dict[Any, Node], last_writes: set[Any]) -> None:
         named = fx.arguments(node)
         source, start = named["self"], named["start"] or 0
         written = source.args[0] if source.target is memory.view else source
         whole, dim = fx.shape(source), named["dim"] % len(fx.shape(source))
         shape = [sizes.get(size) if fx.is_dynamic(size) else size for size in fx.shape(node)]
         if (
-            not _is_last_write(written)
+            written not in last_writes
             or not all(fx.base_name(user) == "executorch_call_delegate" for user in node.users)
             or not isinstance(start, int)
             or start < 0
@@ -73,15 +89,10 @@ class PrefixSharingPlanner(MemoryPlanningPass):
         spec, base = node.meta["spec"], written.meta["spec"]
         if offset % self.alignment or offset + spec.allocated_memory > base.allocated_memory:
             return
-        spec.storage_base, spec.storage_base_offset = base, offset
+        if self.share_mutable_buffers:
+            self._late.append((spec, base, offset))
+        else:
+            spec.storage_base, spec.storage_base_offset = base, offset
         node.target, node.args, node.kwargs = aten.empty.out, (shape,), {"out": node.kwargs["out"]}
         if source is not written and not source.users:
             source.graph.erase_node(source)
-
-
-def _is_last_write(node: Node) -> bool:
-    """Whether a node writes state in place, and nothing overwrites it later in the call."""
-    writers = ("index_put_", "copy_")
-    return fx.base_name(node) == "index_put_" and not any(
-        fx.base_name(user) in writers for user in node.users
-    )

@@ -29,6 +29,8 @@ from xnnconfigs.selection import Selection, names
 class ExtendedXnnpackPartitioner(XnnpackPartitioner):
     """XnnpackPartitioner with the configs of a Registry. docs/usage.md lists the arguments."""
 
+    _last_specs: list[Any]
+
     def __init__(
         self,
         configs: list[type] | None = None,
@@ -120,6 +122,8 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
                 else:
                     outside += stretch.nodes
             tags.let_planner_order_strides([*outside, graph.output_node()], graph.nodes)
+        if constants.state:
+            tags.drop_gradients(exported_program.graph)
         weights = {**exported_program.constants, **exported_program.state_dict}
         tags.keep_initial_state(constants, weights, self._zero_state - self._filled_state)
         self._report.fired.update(judge.swayed)
@@ -131,7 +135,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
     def _begin(self) -> None:
         versions = {plugin.name: plugin.version for plugin in self.registry.plugins}
         self._report = Report(plugins=versions)
-        self._last_specs: list[Any] = []
+        self._last_specs = []
         self._zero_state: set[str] = set()
         self._filled_state: set[str] = set()
         self._names: set[str] = set()
@@ -146,7 +150,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         return [op for op in (instance.get_original_aten() for instance in instances) if op]
 
     def _needs_ops_kept_whole(self, program: Any) -> bool:
-        """Whether it holds work for an upstream config, whose op plain `to_edge` would decompose."""
+        """Whether it holds work for an upstream config, which plain `to_edge` would decompose."""
         pairs = {op for config in self._selection.active("upstream") for op in config.ops}
         nodes = program.graph.nodes if isinstance(program, ExportedProgram) else ()
         return any(

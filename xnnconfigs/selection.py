@@ -46,7 +46,7 @@ class Selection:
                 raise InputError(unknown("config", name, by_name))
             if name in enable and name in disable:
                 raise InputError(f"Config {name!r} is both enabled and disabled.")
-        self._off = {name: "it is in disable=" for name in disable}
+        self._off = dict.fromkeys(disable, "it is in disable=")
         for config in self.configs:
             if not config.default and config.name not in enable:
                 self._off.setdefault(config.name, "it is off unless named in enable=")

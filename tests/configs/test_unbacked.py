@@ -6,7 +6,7 @@ from torch.export import Dim
 
 import xnnconfigs
 from tests.helpers import Net, export, runner
-from tests.quantizers import eight_by_four, pt2e
+from tests.quantizers import pt2e
 from xnnconfigs.configs import unbacked
 from xnnconfigs.testing import Case, check, tests_for
 
@@ -40,18 +40,16 @@ def test_stock_configs_take_bounded_sizes_too():
 
 def test_a_stock_config_that_fails_on_no_rows_stays_outside():
     first, *more = selections(3, 4, 4)
-    case = Case(
-        lambda x, keep: nn.AvgPool2d(2)(x[keep]), first, more=more, refused=xnnconfigs.Cause.EMPTY
-    )
-    check(case, disable=["pooling"])
+    case = Case(lambda x, keep: x[keep].max(1)[0], first, more=more, refused=xnnconfigs.Cause.EMPTY)
+    check(case)
 
 
-@pytest.mark.parametrize("scheme", ["static linear", "static convolution", "8da4w"])
+@pytest.mark.parametrize("scheme", ["static linear", "static convolution", "dynamic linear"])
 def test_quantized(scheme):
     layer = nn.Conv2d(32, 4, 3) if "conv" in scheme else nn.Linear(32, 4)
     calls = selections(32, 4, 4) if "conv" in scheme else selections(32)
     net = Net(lambda m, x, keep: m.layer(x[keep]), layer=layer)
-    model = eight_by_four(net) if scheme == "8da4w" else pt2e(net, calls[0])
+    model = pt2e(net, calls[0], is_dynamic="dynamic" in scheme)
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(strict=["linear", "conv2d", "convolution"])
     run = runner(xnnconfigs.lower(torch.export.export(model, calls[0]), partitioner).buffer)
     everything = model(*calls[0])
@@ -61,13 +59,14 @@ def test_quantized(scheme):
         )
 
 
-def ramp(x, n):
-    count = n.item()
-    return torch.arange(count, dtype=torch.float32)[:, None] * x
+class Ramp(nn.Module):
+    def forward(self, x, n):
+        count = n.item()
+        return torch.arange(count, dtype=torch.float32)[:, None] * x
 
 
 def test_a_size_with_no_bound_names_its_symbol_its_line_and_the_cure():
-    program = export(ramp, randn(4), torch.tensor(3))
+    program = export(Ramp(), randn(4), torch.tensor(3))
     xnnconfigs.lower(program, size_bounds={"u0": 5})  # It must leave no bound behind.
     with pytest.raises(
         xnnconfigs.LoweringError, match=r"u0.*test_unbacked.py:\d+: count = n.item.*torch._check"
@@ -99,7 +98,7 @@ def test_a_size_past_its_bound_is_an_error():
 
 def test_an_unknown_size_name_is_an_error():
     with pytest.raises(ValueError, match=r"'u7'.*u0"):
-        xnnconfigs.lower(export(ramp, randn(4), torch.tensor(3)), size_bounds={"u7": 5})
+        xnnconfigs.lower(export(Ramp(), randn(4), torch.tensor(3)), size_bounds={"u7": 5})
 
 
 def test_a_saved_program_with_a_split_by_sample(tmp_path):

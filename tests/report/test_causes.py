@@ -76,13 +76,18 @@ def test_an_unknown_cause_is_called_so():
     assert (node.cause, node.config) == (Cause.UNKNOWN, "Silent")
 
 
-def selecting(m, x, keep):
-    rows = x[keep]
-    return m.layer(rows)
+class Selecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x, keep):
+        rows = x[keep]
+        return self.layer(rows)
 
 
 def test_stock_is_stopped_by_the_size_and_not_the_dtype():
-    program = export(Net(selecting, layer=nn.Linear(4, 4)), randn(6, 4), randn(6) > 0)
+    program = torch.export.export(Selecting(), (randn(6, 4), randn(6) > 0))
     node = leftover(explain_stock(program)[0], "addmm")
     assert node.cause is Cause.DATA_DEPENDENT_SIZE
     assert "u0" in node.reason and "rows = x[keep]" in node.reason

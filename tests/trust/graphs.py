@@ -185,7 +185,7 @@ def _fits(graph, samples):
 
 
 def random_case(seed, count):
-    """`count` graphs in one program. Over consecutive seeds, each step comes first in some graph."""
+    """`count` graphs in one program. Over consecutive seeds, each step gets to come first."""
     r, kind = random.Random(seed), KINDS[seed % len(KINDS)]
     torch.manual_seed(seed)
     rest = r.choice(

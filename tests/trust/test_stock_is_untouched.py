@@ -17,9 +17,10 @@ def digest(partitioner):
 
 def ours():
     import xnnconfigs
-    return digest(xnnconfigs.ExtendedXnnpackPartitioner(registry=xnnconfigs.Registry(autoload=True)))
+    registry = xnnconfigs.Registry(autoload=True)
+    return digest(xnnconfigs.ExtendedXnnpackPartitioner(registry=registry))
 
-results = {name: ours() if name == "ours" else digest(XnnpackPartitioner()) for name in sys.argv[1:]}
+results = {n: ours() if n == "ours" else digest(XnnpackPartitioner()) for n in sys.argv[1:]}
 print(results["stock"], results["ours"])
 """
 

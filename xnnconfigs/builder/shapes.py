@@ -194,7 +194,7 @@ class Shapes(Core):
 
     def _reshape_dynamic(self, x: Value, shape: Shape, groups: Groups | None) -> Value:
         refusal = Refusal(
-            f"XNNPACK infers one size in a reshape, and {list(x.shape)} to {list(shape)} needs more",
+            f"XNNPACK's reshape infers one size, and {list(x.shape)} to {list(shape)} needs more",
             Cause.DYNAMIC_SHAPE,
         )
         if groups is None:

@@ -125,7 +125,7 @@ class Spatial(Reductions):
     def avg_pool2d(
         self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
     ) -> Value:
-        """The mean of each window. Padding does not count."""
+        """The mean of each window. Padding does not count, and NaN is dropped."""
         wide = self.cast(x, torch.float32)
         return self.cast(self._pool("AvgPooling2d", wide, kernel, stride, before, after), x.dtype)
 

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
 _FILLS = {"ones": 1, "zeros": 0, "full": None}
 _KEEP_A_FILL = frozenset(
-    "reshape permute transpose unsqueeze squeeze expand select slice unfold clone alias index".split()
+    "reshape permute transpose unsqueeze squeeze expand select slice unfold clone index".split()
 )
 
 
@@ -115,9 +115,7 @@ def _fill_folding() -> Iterator[Case]:
         return x * (seen > 1) + seen
 
     rows = {0: Dim("rows", max=9)}
-    yield Case(
-        patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows
-    )
+    yield Case(patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows)
 
 
 @rewrite()

@@ -65,7 +65,7 @@ def layer_norm(
 @layer_norm.cases
 def _layer_norm() -> Iterator[Case]:
     norm = _with_weights(nn.LayerNorm(8))
-    yield Case(_with_weights(nn.LayerNorm((4, 5))), randn(2, 3, 4, 5))
+    yield Case(_with_weights(nn.LayerNorm([4, 5])), randn(2, 3, 4, 5))
     yield Case(norm, **_batch_and_length())
     yield Case(norm, randn(3, 8).round() + 1024, traps=False)
     yield Case(nn.LayerNorm(8).half(), randn(3, 8).half() * 2000, traps=False)

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 @lowering(aten.max_pool2d.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default)
 def pooling(b: Builder, x: Value, *args: Any) -> Any:
-    """2-D max and average pooling, without indices. Max pooling drops NaN."""
+    """2-D max and average pooling, without indices.
+
+    As with stock, NaN does not come through.
+    """
     if x.ndim == 3:
         result = pooling.body(b, b.unsqueeze(x, 0), *args)
         return (b.squeeze(result[0], 0), None) if type(result) is tuple else b.squeeze(result, 0)

@@ -56,7 +56,7 @@ def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
     product = node.all_input_nodes[0]
     if fx.op(product) not in (aten.addmm.default, aten.linear.default) or product.kwargs:
         return None
-    named = fx.arguments(product)
+    named: Any = fx.arguments(product)
     flat, bias = named.get("mat1", named.get("input")), named.get("self", named.get("bias"))
     if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
         return None

@@ -120,14 +120,14 @@ def _weight_bits(dequantize: Node) -> int | None:
 
 
 class _Exact(nn.Module):
-    """Two linears on one input. Their scales are powers of two, so no rounding tells kernels apart."""
+    """Two linears on one input, with scales that are powers of two, so nothing is rounded."""
 
     def __init__(self, bits: int, group: int) -> None:
         from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
         super().__init__()
         self.linears = nn.ModuleList(nn.Linear(64, 8) for _ in range(2))
-        for weight in (linear.weight.data for linear in self.linears):  # type: ignore[union-attr]
+        for weight in (p.data for p in self.parameters() if p.dim() == 2):
             weight.copy_(torch.randint(-7, 8, (8, 64)) / 64)
             weight[:, ::32] = (2 ** (bits - 1) - 0.5) / 64
         dtype = getattr(torch, f"int{bits}")

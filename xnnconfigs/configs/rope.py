@@ -20,7 +20,9 @@ def rope(graph: GraphEditor, node: Node) -> Node | None:
 
     With two dynamic axes, or in float16, it is lowered as it is spelled.
     """
-    terms = [term.args for term in node.all_input_nodes if fx.op(term) is aten.mul.Tensor]
+    terms: list[Any] = [
+        term.args for term in node.all_input_nodes if fx.op(term) is aten.mul.Tensor
+    ]
     if len(terms) != 2 or node.kwargs or fx.dtype(node) != torch.float32:
         return None
     shape = fx.shape(node)

@@ -18,7 +18,7 @@ _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 @lowering(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, keeps_half=True)
 def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: Any) -> Value:
     """scalar_tensor, full and full_like. A number that wraps a dynamic size stays outside."""
-    like, number = args if len(args) == 2 else ((), *args)
+    like, number = args[0] if len(args) == 2 else (), args[-1]
     b.fixed(number, "value")
     if isinstance(like, Value) and any(map(fx.is_dynamic, like.shape)):
         return b.full_like(like, number)
@@ -27,7 +27,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: Any
 
 @fill.cases
 def _fill() -> Iterator[Case]:
-    rows = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
+    rows: dict[str, Any] = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
     yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
     yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
     yield Case(

@@ -171,7 +171,7 @@ def _expand() -> Iterator[Case]:
 
 @rewrite(aten.expand.default)
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
-    """An expand to a dynamic size becomes a product with a row of ones, made before the delegate."""
+    """An expand to a dynamic size becomes a product with a row of ones made outside."""
     x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
     if fx.dtype(node) not in (torch.float32, torch.float16) or x.op == "placeholder":
         return None

@@ -123,10 +123,11 @@ class Judge:
     ) -> Claim | Denial:
         if denial := self.by_policy("node", node, upstream.size_refusal(node)):
             return Denial(denial.config or configs[0].name, denial.refusal)
-        denials, off = [], []
+        denials: list[Denial] = []
+        off: list[tuple[Config, Refusal]] = []
         for config in configs:
             if refusal := self._selection.switched_off(config, node):
-                off.append(Denial(config.name, refusal))
+                off.append((config, refusal))
                 continue
             if config.plugin == STOCK and any(d.refusal.cause is not Cause.DTYPE for d in denials):
                 continue  # What a lowering cannot get right, stock's visitor gets wrong.
@@ -137,14 +138,12 @@ class Judge:
             if not isinstance(answer, Refusal):
                 return Claim(config, node, answer)
             denials.append(Denial(config.name, answer))
-        # A config that is off is to blame only if it would have taken the node.
-        for denial, config in ((d, c) for d in off for c in configs if c.name == d.config):
-            if config.kind == "lowering" and isinstance(
-                why := self._dry_run(config, node), Refusal
-            ):
-                denials.append(Denial(config.name, why))
-            elif config.kind == "lowering" or not denials:
-                return denial
+        for config, refusal in off:  # One that is off is to blame only if it would take the node.
+            answer = self._dry_run(config, node) if config.kind == "lowering" else ()
+            if isinstance(answer, Refusal):
+                denials.append(Denial(config.name, answer))
+            elif not denials or (answer and not self._selection.is_on(config)):
+                return Denial(config.name, refusal)
         return denials[0]
 
     def _dry_run(self, config: Config, node: Node) -> Sequence[Node] | Refusal:

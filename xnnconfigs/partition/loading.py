@@ -38,7 +38,7 @@ def cut_for_loading(units: list[Unit], constants: Collection[Node]) -> None:
         target = (2**parts - 2 ** (parts - part)) / (2**parts - 1)
         places = [i for i, share in enumerate(shares) if _LEEWAY < share < 1 - _LEEWAY]
         misses = {i: max(abs(shares[i] - target), _LEEWAY) for i in places}
-        cuts |= {min(places, key=lambda i: (misses[i], widths[i]))} if places else set()  # noqa: B023
+        cuts |= {min(places, key=lambda i: (misses[i], widths[i]))} if places else set()
     for unit in units:
         unit.stage += len(cuts) * (unit.stage > stage)
     for index, unit in enumerate(members):

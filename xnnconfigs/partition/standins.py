@@ -6,7 +6,7 @@ treats both kinds alike.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ def standing_in(nodes: Iterable[Node]) -> Iterator[None]:
     }
     ranges = {node: fx.ranges(node) for node in originals}
     for node, fakes in originals.items():
-        known = ranges[node]
         node.meta["val"] = tree_map_only(
-            torch.Tensor, lambda t, known=known: stand_ins.tensor(t, known), fakes
+            torch.Tensor, partial(stand_ins.tensor, ranges=ranges[node]), fakes
         )
     try:
         yield

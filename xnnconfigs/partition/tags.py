@@ -6,13 +6,14 @@ from collections.abc import Iterable
 import torch
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant, tag_as_implicit_q_dq
 from executorch.exir.backend.partitioner import DelegationSpec
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from xnnconfigs import fx
 from xnnconfigs._private import FakeTensor
 from xnnconfigs.constants import Constants
 from xnnconfigs.partition.claims import Claim
 from xnnconfigs.partition.operands import SHARED
+from xnnconfigs.partition.stages import merged
 from xnnconfigs.serialize.backend import delegation_spec
 from xnnconfigs.serialize.emit import STEP, Step
 from xnnconfigs.sizes import data_symbols, size_of
@@ -21,10 +22,13 @@ from xnnconfigs.sizes import data_symbols, size_of
 def tag_delegate(
     tag: str, nodes: list[Node], claim_of: dict[Node, Claim], constants: Constants
 ) -> DelegationSpec:
+    claims = dict.fromkeys(claim_of[node] for node in nodes)
+    groups = merged([n for n in claim.nodes if n.op == "call_function"] for claim in claims)
+    group_of = {node: index for index, group in enumerate(groups) for node in group}
     for node in nodes:
         claim = claim_of[node]
         node.meta["delegation_tag"] = tag
-        node.meta[STEP] = Step(claim.config, id(claim), node is claim.node)
+        node.meta[STEP] = Step(claim.config, group_of[node], node is claim.node)
         wanted = claim.nodes if claim.config.kind == "upstream" else node.all_input_nodes
         for constant in (n for n in wanted if n in constants.data):
             constant.meta.setdefault("delegation_tag", tag)
@@ -50,6 +54,13 @@ def keep_initial_state(
         data = stored.get(name)
         if data is not None and (name not in zero if isinstance(data, FakeTensor) else data.any()):
             node.meta["et_init_buffer"] = True
+
+
+def drop_gradients(graph: Graph) -> None:
+    """to_executorch cannot write a value that requires gradients back into a buffer."""
+    for node in graph.find_nodes(op="placeholder"):
+        if getattr(node.meta.get("val"), "requires_grad", False):
+            node.meta["val"] = node.meta["val"].detach()
 
 
 def let_planner_order_strides(outside: list[Node], graph_nodes: Iterable[Node]) -> None:

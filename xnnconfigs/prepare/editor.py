@@ -149,7 +149,7 @@ class GraphEditor:
     def promise(
         self, node: Node, least: int | None = None, most: int | None = None, symbol: Any = None
     ) -> None:
-        """Declares the range of a size, or of a `symbol` in a tensor's shape, as torch._check does."""
+        """As torch._check, for the range of a size, or of a `symbol` in a tensor's shape."""
 
         def after(earlier: Node, op: Any, *args: Any) -> Node:
             with self._graph.inserting_after(earlier):
@@ -190,7 +190,7 @@ class GraphEditor:
         self._stale |= "unbacked_bindings" in old.meta
 
     def _results(self) -> list[Any]:
-        return list(self._graph.output_node().args[0])  # type: ignore[arg-type]
+        return list(self._graph.output_node().args[0])
 
     def _state_index(self, state: Node) -> int:
         targets = [spec.target for spec in self._program.graph_signature.output_specs]
@@ -210,7 +210,7 @@ class GraphEditor:
         return node.meta.get("val")
 
     def _refresh(self) -> None:
-        """Infers all data-dependent shapes anew, with new symbols. The old ones are the caller's."""
+        """Infers data-dependent shapes anew, with new symbols. The old ones are the caller's."""
         changed: set[Node] = set()
         for node in self._graph.nodes:
             forget_unbacked_sizes(node.meta.get("val"))
@@ -225,6 +225,16 @@ class GraphEditor:
         asserted = set()
         for node in self._graph.find_nodes(op="call_function", target=assert_scalar):
             self._graph.erase_node(node) if node.args[0] in asserted else asserted.add(node.args[0])
+        needed = {node for node in self._graph.nodes if "unbacked_bindings" in node.meta}
+        for node in reversed(self._graph.nodes):
+            if node.target is not assert_scalar and (node.is_impure(False) or node in needed):
+                needed.update([node, *node.all_input_nodes])
+        doomed: dict[Node, None] = {}  # An assertion must not keep an unused tensor alive.
+        for node in self._graph.nodes:
+            if node not in needed and (fx.tensors(node) or doomed.keys() & node.all_input_nodes):
+                doomed[node] = None
+        for node in reversed(doomed):
+            self._graph.erase_node(node)
         for node in reversed(self._graph.nodes):
             if node.op == "call_function" and not node.users and not node.is_impure(False):
                 self._graph.erase_node(node)

@@ -13,6 +13,7 @@ from xnnconfigs import fx
 from xnnconfigs.config import Config
 from xnnconfigs.errors import InputError, blamed_on, unknown
 from xnnconfigs.partition.claims import Claim, Denial
+from xnnconfigs.partition.tags import drop_gradients
 from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.twins import needs_twin, twin_of
 from xnnconfigs.refusal import Refusal
@@ -29,7 +30,7 @@ def rewritten(
     unshielded: Collection[Any],
     fired: Counter[str],
 ) -> ExportedProgram:
-    graph = GraphEditor(_functional_copy(original), selection, size_bounds)
+    graph = GraphEditor(functional_copy(original), selection, size_bounds)
     _normalize(graph)
     for config in selection.configs:
         if config.kind == "rewrite" and selection.is_on(config):
@@ -45,12 +46,16 @@ def rewritten(
     return graph._finish()
 
 
-def _functional_copy(original: ExportedProgram) -> ExportedProgram:
-    """A graph of our own, which shares the caller's weights."""
+def functional_copy(original: ExportedProgram) -> ExportedProgram:
+    """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
     functional = original.run_decompositions({})
+    for node in functional.graph.nodes:
+        if bound := node.meta.get("unbacked_bindings"):
+            names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
+            node.meta["custom"] = names | node.meta.get("custom", {})
     return ExportedProgram(
         root=functional.graph_module,
-        graph=copy.deepcopy(functional.graph) if functional is original else functional.graph,
+        graph=functional.graph,
         graph_signature=copy.deepcopy(functional.graph_signature),
         state_dict=dict(functional.state_dict),
         range_constraints=functional.range_constraints,
@@ -69,11 +74,7 @@ def _normalize(graph: GraphEditor) -> None:
             node.target = aten.reshape.default  # A rewrite may change the strides before it.
         elif node.op == "output":  # A loaded program repeats bindings here, and they go stale.
             node.meta.pop("unbacked_bindings", None)
-        elif bound := node.meta.get("unbacked_bindings"):
-            names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
-            node.meta["custom"] = names | node.meta.get("custom", {})
-        elif node.op == "placeholder" and getattr(node.meta.get("val"), "requires_grad", False):
-            node.meta["val"] = node.meta["val"].detach()
+    drop_gradients(graph._graph)
 
 
 def check_bounds(size_bounds: Any, programs_sizes: set[str]) -> None:

@@ -83,7 +83,7 @@ def _types(node: Node) -> list[str]:
     def spelled(size: object) -> str:
         size = size_of(size)
         names = {s: type(s)(fx.origin(node, s)[0]) for s in fx.data_symbols([size])}
-        return str(size.xreplace(names) if names else size)  # type: ignore[attr-defined]
+        return str(size.xreplace(names) if names else size)
 
     return [
         f"{dtype_name(t.dtype)}[{', '.join(map(spelled, t.shape))}]" for t in fx.tensors(node)

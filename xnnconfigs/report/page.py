@@ -9,7 +9,7 @@ from xnnconfigs.report.text import counted, groups, printable, short_op, summary
 
 _STYLE = """
 :root { color-scheme: light dark; --in: #2f7fc1; --out: #d9730d; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 70rem; margin: auto; padding: 1rem; }
 h1 { font-size: 1.4rem; } h2 { font-size: 1.1rem; margin-top: 2.5rem; } h3 { font-size: 1rem; }
 h1, td, summary, p { overflow-wrap: anywhere; }
 .bar { display: flex; height: 3rem; overflow-x: auto; margin: .5rem 0; }
@@ -71,7 +71,8 @@ def _stretch(stretch: Stretch, anchor: str, total: float) -> tuple[str, str]:
 def page(title: str, reports: Sequence[Report]) -> str:
     body = [
         f"<h1>{_text(title)}</h1><p class=aside>The program from left to right, sized by cost. "
-        'Click a stretch.<span class="key in"></span>XNNPACK<span class="key out"></span>fallback</p>'
+        'Click a stretch.<span class="key in"></span>XNNPACK'
+        '<span class="key out"></span>fallback</p>'
     ]
     for number, report in enumerate(reports):
         total = sum(stretch.cost_us for stretch in report.stretches) or 1
@@ -83,11 +84,13 @@ def page(title: str, reports: Sequence[Report]) -> str:
             f'<div class="bar">{"".join(segment for segment, _ in parts)}</div>',
             *(panel for _, panel in parts),
             _causes(report.leftovers, total, False),
-            f"<p class=aside>Fired: {_text(counted(fired, len(fired)))}<br>Plugins: {_text(plugins)}</p>",
+            f"<p class=aside>Fired: {_text(counted(fired, len(fired)))}<br>",
+            f"Plugins: {_text(plugins)}</p>",
         ]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{_text(title)}</title><style>{_STYLE}</style>{''.join(body)}</html>\n"
     )

@@ -16,6 +16,7 @@ from xnnconfigs.partition import upstream
 from xnnconfigs.partition.claims import Denial
 from xnnconfigs.partition.lowerings import shape_refusal
 from xnnconfigs.partition.stages import staged
+from xnnconfigs.prepare.run import functional_copy
 from xnnconfigs.refusal import Cause, Refusal
 from xnnconfigs.report import collect
 from xnnconfigs.report.model import Report, Stretch
@@ -30,6 +31,9 @@ class _Watched(XnnpackPartitioner):
         super().__init__()
         self._serialize = serialize
         self.report = Report("stock", plugins={"stock": metadata.version("executorch")})
+
+    def transform_for_pre_decomposition(self, program: ExportedProgram) -> ExportedProgram:
+        return functional_copy(program)
 
     def partition(self, exported_program: ExportedProgram) -> Any:
         result = super().partition(exported_program)

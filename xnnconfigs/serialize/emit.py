@@ -31,7 +31,7 @@ class Step:
     """What a node is to the config that claimed it."""
 
     config: Config
-    claim: int
+    group: int  # The nodes of a group are serialized together.
     leads: bool
 
 
@@ -63,7 +63,7 @@ def serialize(program: ExportedProgram) -> tuple[bytes, Any]:
             values |= results
 
     outputs: dict[Tensor, int] = {}
-    for node in program.graph.output_node().args[0]:  # type: ignore[union-attr]
+    for node in program.graph.output_node().args[0]:
         assert isinstance(node, Node)
         tensor = builder._dense(values[node], _memory_order(node))
         if not tensor.producer or tensor in outputs:
@@ -95,12 +95,14 @@ def _runs(nodes: list[Node], steps: dict[Node, Step]) -> list[list[Node]]:
 
     A plugin's visitor gets an island of its own, where no convolution changes its layout.
     """
-    stock, own = [], defaultdict(list)
+    groups = defaultdict(list)
     for node, step in steps.items():
         if step.config.kind == "upstream":
-            own[step.claim].append(node) if step.config.ops else stock.append([node])
-    runs = defaultdict(list)
-    for index, unit in enumerate(staged(nodes, stock, own.values())):
+            groups[step.group].append(node)
+    stock = [group for group in groups.values() if not steps[group[0]].config.ops]
+    own = [group for group in groups.values() if steps[group[0]].config.ops]
+    runs: dict[tuple[int, bool, int], list[Node]] = defaultdict(list)
+    for index, unit in enumerate(staged(nodes, stock, own)):
         if unit.nodes[0] in steps:
             runs[unit.stage, unit.inside, 0 if unit.inside else index] += unit.nodes
     return [runs[key] for key in sorted(runs)]

@@ -93,7 +93,7 @@ class _Writer:
         self.graph.xnodes.append(schema.XNode(node, op.debug_handle, limits))
 
     def _veiled(self, tensor: Tensor | None, user: Op) -> Tensor | None:
-        """XNNPACK takes `x * 0` for the number 0, and loses its shape and NaNs. Floor hides the 0."""
+        """XNNPACK takes `x * 0` for the number 0, losing its shape and NaNs. Floor hides it."""
         if not tensor or tensor.data is None or tensor.data.numel() != 1 or tensor.data.item() != 0:
             return tensor
         zero = Tensor(tensor.shape, tensor.dtype)

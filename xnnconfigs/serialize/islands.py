@@ -41,7 +41,7 @@ class Island:
         weights = {n: constants[n].contiguous() for n in sources if n in constants}
         program = self._program(nodes, weights)
         results = program.graph.output_node().args[0]
-        self._channels_last = [not n.meta["val"].is_contiguous() for n in results]  # type: ignore
+        self._channels_last = [not n.meta["val"].is_contiguous() for n in results]
         self._graph = self._visit(XNNPACKPassManager(program).transform(), visitor, store)
 
     def splice(self, builder: Builder, operands: Operands) -> dict[Node, Value]:
@@ -74,8 +74,8 @@ class Island:
     def _copy(self, builder: Builder, xnode: Any, operand: Any, values: dict[int, Value]) -> None:
         node = xnode.xnode_union
         kind = type(node).__name__.removeprefix("XNN")
-        reads, writes = ([getattr(node, f) for f in names] for names in id_fields(type(node)))
-        sources = [operand(index) if index != NO_ID else None for index in reads]
+        reads, writes = ([getattr(node, f) for f in names] for names in id_fields(node.__class__))
+        sources: list[Any] = [operand(index) if index != NO_ID else None for index in reads]
         if kind == "StaticTranspose":
             values[writes[0]] = builder.permute(sources[0], node.perm)
             return

@@ -1,4 +1,4 @@
-"""Keeps the command line's output clean: results on stdout, progress and one-line errors on stderr."""
+"""The command line's output: results on stdout, progress and one-line errors on stderr."""
 
 import contextlib
 import logging

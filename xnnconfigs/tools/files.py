@@ -97,7 +97,7 @@ def _why_not_loaded(path: Path, error: BaseException) -> str:
         return f"{path} uses the type {kind[1]}, which is not registered. {hint}"
     version = _saved_by(path)
     if version and not version.startswith(f"{SUPPORTED['torch']}."):
-        return f"{path} was saved by torch {version}, and torch {SUPPORTED['torch']} cannot load it. Export it again."
+        return f"{path} was saved by torch {version}. Export it again with {SUPPORTED['torch']}."
     return f"cannot load {path}: {type(chain[-1]).__name__}: {chain[-1]}"
 
 

@@ -20,7 +20,8 @@ def measure(report: Report, manager: Any, inputs: list[Any]) -> None:
     handles = manager.debug_handle_map["forward"]
     owners: dict[Any, Any] = {n.debug_handle: n for n in report.leftovers}
     delegates = {h: s for s in report.stretches if s.delegated for h in s.debug_handles}
-    for record in (*report.stretches, *report.leftovers):
+    records: list[Any] = [*report.stretches, *report.leftovers]
+    for record in records:
         record.cost_us = 0.0
     for name, instruction in {key for run in runs for key in run}:
         handle = handles.get(instruction)

@@ -77,7 +77,10 @@ def verify(
     def attempt(off: list[str]) -> tuple[Verification, ExtendedXnnpackPartitioner]:
         progress(f"lowering and running{f' with {len(off)} configs off' * bool(off)}")
         enable = [name for name in names(options.get("enable")) if name not in off]
-        changed = {"disable": [*names(options.get("disable")), *off], "enable": enable}
+        changed: dict[str, Any] = {
+            "disable": [*names(options.get("disable")), *off],
+            "enable": enable,
+        }
         partitioner = ExtendedXnnpackPartitioner(**options | changed)
         results = child.run(lower(program, partitioner).buffer, list(calls.values()))
         pairs = zip(wanted.items(), results, strict=False)
@@ -134,7 +137,7 @@ def _check(label: str, result: child.Result, wanted: list[Any], tolerance: float
 
 
 def _error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative to the largest ordinary value. Fill values such as finfo.min stand for themselves."""
+    """Relative to the largest ordinary value. Fills such as finfo.min count on their own."""
     differs = (got != expected) & ~(got.isnan() & expected.isnan())
     if not differs.any():
         return 0.0

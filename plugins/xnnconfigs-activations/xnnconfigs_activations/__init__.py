@@ -54,7 +54,7 @@ def log_softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
     rows = b.transpose(x, dim, -1)
     width, largest = rows.shape[-1], rows
     if width > 1:  # Pooling is XNNPACK's only maximum.
-        image = b.reshape(rows, (1, 1, -1, width))
+        image = b.reshape(rows, (-1, 1, 1, width))
         largest = b.reshape(b.max_pool2d(image, (1, width), (1, width)), (*rows.shape[:-1], 1))
     shifted = rows - largest
     return b.transpose(shifted - b.log(b.sum(b.exp(shifted), [-1])), dim, -1)

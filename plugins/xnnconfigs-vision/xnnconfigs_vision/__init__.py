@@ -66,9 +66,10 @@ def adaptive_avg_pool(b: Builder, x: Value, size: Sequence[int]) -> Value:
         "its size is dynamic",
         Cause.DYNAMIC_SHAPE,
     )
-    window = [old // new for old, new in zip(x.shape[2:], size, strict=True)]
-    if all(old % new == 0 for old, new in zip(x.shape[2:], size, strict=True)):
-        return b.avg_pool2d(x, window, window) if max(window) > 1 else x
+    (batch, channels, height, width), (rows, columns) = x.shape, size
+    if height % rows == width % columns == 0:  # XNNPACK's average pooling would drop NaN.
+        cells = (batch, channels, rows, height // rows, columns, width // columns)
+        return b.mean(b.reshape(x, cells), [3, 5], keepdim=False)
     for dim, new in zip((2, 3), size, strict=True):
         old = x.shape[dim]
         spans = ((i * old // new, -(-(i + 1) * old // new)) for i in range(new))
@@ -101,7 +102,8 @@ def _adaptive_avg_pool() -> Iterator[Case]:
     yield Case(nn.AdaptiveAvgPool2d((3, 6)), randn(2, 3, 7, 5), extreme=True)
 
 
-pixel_unshuffle.cases(lambda: [Case(nn.PixelUnshuffle(2), randn(2, 3, 4, 6), extreme=True)])
+# One image, since eager itself gives the wrong shape for none.
+pixel_unshuffle.cases(lambda: [Case(nn.PixelUnshuffle(2), randn(1, 3, 4, 6), extreme=True)])
 channel_shuffle.cases(lambda: [Case(nn.ChannelShuffle(2), randn(2, 6, 3, 5), extreme=True)])
 
 

@@ -192,7 +192,7 @@ def test_a_transformers_decoder_is_cut_only_by_its_cache_writes():
         "num_key_value_heads": 2,
     }
     model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(50, num_hidden_layers=2, **sizes)
+        transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
     )
     model.generation_config = transformers.GenerationConfig(
         use_cache=True,

@@ -79,12 +79,20 @@ def test_between_quantized_linears(scheme, second):
     wanted = model(x)
     error = (runner(edge.to_executorch().buffer)(x)[0] - wanted).abs().max()
     assert error < 0.03 * wanted.abs().max()  # A few steps of an 8-bit output.
-    assert (partitioner.report.delegates, partitioner.report.leftovers) == (1, [])
+    assert partitioner.report.fired["tiled_attention"] == 1
+    if not (second and scheme == "static"):  # Stock's first partitioner takes those linears too.
+        assert (partitioner.report.delegates, partitioner.report.leftovers) == (1, [])
 
 
 @pytest.mark.parametrize("flow", ["transform_and_lower", "prepared"])
 def test_an_encoder_with_dynamic_batch_and_length_is_one_delegate(flow):
-    config = transformers.BertConfig(50, 32, 2, 4, 48)
+    config = transformers.BertConfig(
+        vocab_size=50,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=48,
+    )
     bert = Net(
         lambda m, i, k: m.bert(i, k)[0],
         bert=transformers.BertModel(config, add_pooling_layer=False),

@@ -16,7 +16,7 @@ from xnnconfigs.configs.attention import kernels, masks, prefix, sdpa, writes
 from xnnconfigs.testing import Case
 
 aten = torch.ops.aten
-_PLAIN = (0, 1, 2, 3)
+_PLAIN: tuple[int, ...] = (0, 1, 2, 3)
 _MOST_HEADS = 128
 
 

@@ -13,7 +13,7 @@ _LEAST_ROWS = 256
 _LIBRARY = torch.library.Library("xnnconfigs", "FRAGMENT")
 _LIBRARY.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, float scale) -> Tensor")
 _LIBRARY.define(
-    "cached_attention(Tensor q, Tensor[] keys, Tensor[] values, Tensor? bias, float scale) -> Tensor"
+    "cached_attention(Tensor q, Tensor[] k, Tensor[] v, Tensor? bias, float scale) -> Tensor"
 )
 ATTENTION = torch.ops.xnnconfigs.attention.default
 CACHED_ATTENTION = torch.ops.xnnconfigs.cached_attention.default

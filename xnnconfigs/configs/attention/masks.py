@@ -66,15 +66,18 @@ def _counts_up(node: Any) -> bool:
 
 
 def causal_bias(graph: GraphEditor, q: Node, k: Node) -> Node:
-    rows, columns = (
-        graph.call(aten.arange.default, graph.size(x, -2), dtype=torch.float32) for x in (q, k)
-    )
+    def counted(size: Any) -> Node:
+        if isinstance(size, int):
+            return graph.once(size, lambda: graph.constant(torch.arange(float(size))))
+        return graph.call(aten.arange.default, size, dtype=torch.float32)
+
+    rows, columns = (counted(graph.size(x, -2)) for x in (q, k))
     ahead = graph.call(aten.sub.Tensor, graph.call(aten.unsqueeze.default, rows, 1), columns)
     return graph.call(aten.mul.Scalar, graph.call(aten.clamp.default, ahead, -1, 0), _HIDDEN)
 
 
 def _as_numbers(graph: GraphEditor, mask: Any) -> Node:
-    """A mask in float32. Comparisons with column numbers move into the delegate, which is faster."""
+    """A mask in float32. Comparisons with column numbers are faster inside the delegate."""
     call, name, sides = graph.call, fx.base_name(mask), mask.all_input_nodes
     if fx.dtype(mask) == torch.float32:
         return mask

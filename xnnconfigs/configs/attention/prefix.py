@@ -51,9 +51,9 @@ def _first_column(graph: GraphEditor, node: Any, capacity: int) -> int | None:
         return None
     known = graph.value(node)
     if known is not None:
-        first = known.flatten()[0].item()
-        counts = not known.is_floating_point() and (known == torch.arange(capacity) + first).all()
-        return int(first) if counts else None
+        start = known.flatten()[0].item()
+        counts = not known.is_floating_point() and (known == torch.arange(capacity) + start).all()
+        return int(start) if counts else None
     if fx.op(node) is aten.arange.default and fx.dtype(node) == torch.int64:
         return 0
     if fx.op(node) is aten.add.Tensor and type(node.args[1]) is int and not node.kwargs:
@@ -113,10 +113,9 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
     if (
         fx.dtype(node) == torch.int64
         and (first := _first_column(graph, node, capacity)) is not None
-    ):
-        if set(fx.shape(node)[:-1]) <= {1}:
-            columns = graph.call(aten.add.Scalar, graph.call(aten.arange.default, length), first)
-            return graph.call(aten.reshape.default, columns, [*[1] * (rank - 1), -1])
+    ) and set(fx.shape(node)[:-1]) <= {1}:
+        columns = graph.call(aten.add.Scalar, graph.call(aten.arange.default, length), first)
+        return graph.call(aten.reshape.default, columns, [*[1] * (rank - 1), -1])
     leading = name == "unsqueeze" and node.args[1] % rank != rank - 1  # type: ignore[operator]
     if leading or name in AND or (fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags):
         args, kwargs = map_arg((node.args, node.kwargs), lambda n: _cut(graph, n, length, capacity))
@@ -125,7 +124,7 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
 
 
 def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None:
-    """Rows picked from a constant table, each one visible run, become limits picked the same way."""
+    """Rows of a constant table, each one visible run, become limits picked the same way."""
     picks, node = [], mask
     while fx.base_name(node) in _PICK_ROWS and _spares_last_axis(node):
         picks.append(node)

@@ -27,7 +27,7 @@ def state_behind(graph: GraphEditor, node: Node) -> Node | None:
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
     if fx.op(node) is aten.slice_scatter.default and fx.shape(named["src"]) == fx.shape(cache):
-        return _copied(named["src"])
+        return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
         return None
     place = _place(graph, node, named, fx.shape(cache))
@@ -38,12 +38,11 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     wanted[dim] = fx.shape(index)[0]
     if list(fx.shape(values)) != wanted or fx.dtype(values) != fx.dtype(cache):
         return None
-    if dim == 1 and _is_read_heads_first(node) and _can_reshape(graph, node, cache):
-        if graph.reshape_state(cache, lambda data: data.permute(_HEADS_FIRST)):
-            turned = graph.call(aten.permute.default, values, _HEADS_FIRST)
-            write = _put(graph, cache, 2, index, turned)
-            graph.set_state(cache, write)
-            return graph.call(aten.permute.default, write, _HEADS_FIRST)
+    turns = dim == 1 and _is_read_heads_first(node) and _can_reshape(graph, node, cache)
+    if turns and graph.reshape_state(cache, lambda data: data.permute(_HEADS_FIRST)):
+        write = _put(graph, cache, 2, index, graph.call(aten.permute.default, values, _HEADS_FIRST))
+        graph.set_state(cache, write)
+        return graph.call(aten.permute.default, write, _HEADS_FIRST)
     return _put(graph, cache, dim, index, values)
 
 
@@ -54,12 +53,18 @@ def _put(graph: GraphEditor, cache: Node, dim: int, index: Node, values: Node) -
     return graph.allow_in_place(write)
 
 
-def _copied(node: Node) -> Node:
-    """An assignment's right side."""
-    if fx.op(node) is aten.copy.default and isinstance(source := node.args[1], Node):
-        if fx.dtype(source) == fx.dtype(node) and fx.shape(source) == fx.shape(node):
-            return source
-    return node
+def _copied(graph: GraphEditor, node: Node) -> Node:
+    """An assignment's right side, if it fills the left side without broadcasting."""
+    source: Any = node.args[1] if fx.op(node) is aten.copy.default else node
+    source = source.args[0] if fx.op(source) is aten.expand.default else source
+    if fx.dtype(source) != fx.dtype(node) or len(fx.shape(source)) > len(fx.shape(node)):
+        return node
+    while len(fx.shape(source)) < len(fx.shape(node)):
+        source = graph.call(aten.unsqueeze.default, source, 0)
+    # Export has asserted that two dynamic sizes here are equal, however it spells them.
+    pairs = zip(fx.shape(source), fx.shape(node), strict=True)
+    fits = all(a == b or (fx.is_dynamic(a) and fx.is_dynamic(b)) for a, b in pairs)
+    return source if fits else node
 
 
 def _place(
@@ -82,12 +87,14 @@ def _place(
         return (
             (dim, named["index"], named["source"]) if len(fx.shape(named["index"])) == 1 else None
         )
-    values, start = _copied(named["src"]), named.get("start", named.get("index")) or 0
+    values, start = _copied(graph, named["src"]), named.get("start", named.get("index")) or 0
     if fx.op(node) is aten.select_scatter.default:
         values = call(aten.unsqueeze.default, values, dim)
-    elif named["step"] != 1 or (isinstance(start, int) and start < 0):
-        return None
-    elif isinstance(start, Node) and fx.size_range(start, start.meta["val"].node.expr)[0] < 0:
+    elif (
+        named["step"] != 1
+        or (isinstance(start, int) and start < 0)
+        or (isinstance(start, Node) and fx.size_range(start, start.meta["val"].node.expr)[0] < 0)
+    ):
         return None
     index = call(aten.add.Scalar, call(aten.arange.default, graph.size(values, dim)), start)
     if fx.op(node) is aten.select_scatter.default:
