@@ -56,7 +56,7 @@ _UNARY = [
         torch.relu,
         torch.clone,
     ),
-    *(F.gelu, F.silu, F.elu, F.selu, F.hardswish, F.hardtanh, F.leaky_relu, nn.GELU("tanh"), _rope),
+    *(F.gelu, F.silu, F.elu, F.selu, F.hardswish, F.hardtanh, F.leaky_relu, nn.GELU("tanh")),
     lambda x: x.tanh().exp(),
     lambda x: (x.abs() + 1).log(),
     lambda x: (x.abs() + 1).sqrt() + (x * x + 1).rsqrt() + (x.abs() + 1).reciprocal(),
@@ -83,6 +83,7 @@ _BINARY = [
 # Each takes the generator, an example of the operand, and its fixed axes. Misfits are drawn again.
 STEPS = [
     *(lambda r, x, fixed, f=f: f for f in _UNARY),
+    lambda r, x, fixed: _rope if fixed[-1] == x.dim() - 1 else torch.sin,
     lambda r, x, fixed: lambda t, d=_axis(r, x): t.softmax(d),
     lambda r, x, fixed: lambda t, d=_axis(r, x), k=r.random() < 0.5: t.sum(d, k).tanh(),
     lambda r, x, fixed: lambda t, d=r.sample(range(x.dim()), 2), k=r.random() < 0.5: t.mean(d, k),
@@ -123,6 +124,7 @@ STEPS = [
     lambda r, x, fixed: nn.AvgPool2d(3, r.choice([1, 2]), 1, r.random() < 0.3, r.random() < 0.5),
     lambda r, x, fixed: nn.Upsample((3, 5), mode="bilinear", align_corners=r.random() < 0.5),
 ]
+_EXPORTED_TOGETHER = 2
 KINDS = ("static", "dynamic", "two dynamic", "unbacked")
 
 
@@ -166,7 +168,7 @@ def _graph(r, samples, wanted):
                 step = wanted if not graph and attempt < 4 else r.choice(STEPS)
                 function = step(r, values[0][index], fixed)
             results = [function(*(v[i] for i in operands)) for v in values]
-        except (RuntimeError, IndexError, ValueError, AssertionError):
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
             continue
         if all(1 <= y.dim() <= 5 and 0 < y.numel() < 50_000 for y in results):
             graph.append((function, operands))
@@ -204,26 +206,27 @@ def random_case(seed, count):
         inputs = [(randn(7, *rest), torch.randperm(7) < n) for n in (5, 7, 3, 1, 0, 2)]
     graphs, shapes = [], dynamic and (dynamic,)
     while len(graphs) < count:
-        graph = _graph(
-            r,
-            samples,
-            STEPS[(seed * count + len(graphs)) % len(STEPS)]
-            if r.random() < 0.9
-            else r.choice(STEPS),
-        )
-        if _fits(graph, inputs) and _exports(graph, inputs, shapes):
-            graphs.append(graph)
+        drawn = []
+        while len(drawn) < min(_EXPORTED_TOGETHER, count - len(graphs)):
+            turn = seed * count + len(graphs) + len(drawn)
+            graph = _graph(
+                r, samples, STEPS[turn % len(STEPS)] if r.random() < 0.9 else r.choice(STEPS)
+            )
+            drawn += [graph] if _fits(graph, inputs) else []
+        graphs += drawn if kind == "static" or _exports(drawn, inputs, shapes) else []
     return Case(
         Graphs(graphs), inputs[0], more=inputs[1:], dynamic=dynamic, delegates=None, may_stay=None
     )
 
 
-def _exports(graph, inputs, shapes):
-    """Whether PyTorch itself exports the graph, for all of the sizes that will be run."""
+def _exports(graphs, inputs, shapes):
+    """Whether the graphs export for all sizes that will run. ExecuTorch cannot square a size."""
     try:
-        module = torch.export.export(Graphs([graph]), inputs[0], dynamic_shapes=shapes).module()
+        program = torch.export.export(Graphs(graphs), inputs[0], dynamic_shapes=shapes)
+        module = program.module()
         for sample in inputs:
             module(*sample)
     except Exception:
         return False
-    return True
+    fakes = (node.meta.get("val") for node in program.graph.nodes)
+    return not any("**" in str(fake.shape) for fake in fakes if isinstance(fake, torch.Tensor))
