@@ -58,8 +58,8 @@ def record(nodes: list[Node], delegated: bool, denial: Callable[[Node], Denial])
     leftovers = [] if delegated else [_leftover(node, denial(node)) for node in nodes]
     costs = (estimate(n, True) for n in nodes) if delegated else (n.cost_us for n in leftovers)
     ops = dict(Counter(map(fx.op_name, nodes)))
-    handles = [node.meta["debug_handle"] for node in nodes if "debug_handle" in node.meta]
-    return [Stretch(delegated, sum(costs), ops, handles, leftovers)] if nodes else []
+    names = [node.name for node in nodes]
+    return [Stretch(delegated, sum(costs), ops, names, leftovers)] if nodes else []
 
 
 def _leftover(node: Node, denial: Denial) -> Leftover:
@@ -75,7 +75,6 @@ def _leftover(node: Node, denial: Denial) -> Leftover:
         reason=denial.refusal.reason,
         advice=denial.refusal.advice,
         cost_us=estimate(node, False),
-        debug_handle=node.meta.get("debug_handle"),
     )
 
 

@@ -24,7 +24,6 @@ class Leftover:
     reason: str
     advice: str
     cost_us: float
-    debug_handle: int | None
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Stretch:
     delegated: bool
     cost_us: float
     ops: dict[str, int]
-    debug_handles: list[int]
+    nodes: list[str]
     leftovers: list[Leftover] = field(default_factory=list)
 
 

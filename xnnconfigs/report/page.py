@@ -22,6 +22,7 @@ h1, td, summary, p { overflow-wrap: anywhere; }
 details { border-top: 1px solid #8884; padding: .4rem 0; } summary { cursor: pointer; }
 summary b { display: inline-block; width: 4em; } small, .aside { opacity: .75; }
 table { border-collapse: collapse; width: 100%; font-size: .85rem; table-layout: fixed; }
+th:nth-child(4) { width: 38%; } th:first-child, th:last-child { width: 11%; }
 td, th { text-align: left; vertical-align: top; padding: .2rem .6rem .2rem 0; }
 """
 

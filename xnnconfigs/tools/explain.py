@@ -24,18 +24,18 @@ def reports_on(
     inputs = example(program)
     if profile and inputs is None:
         raise InputError("the program has no example inputs, which --profile needs")
-    lowered: list[tuple[Report, Callable[[], Any]]] = []
+    lowered: list[tuple[Report, Any, Callable[[], Any]]] = []
     if ours:
         partitioner = ExtendedXnnpackPartitioner(**options)
         edge = delegated(program, partitioner, progress=say)
-        lowered.append((partitioner.report, lambda: planned(edge, partitioner)))
+        lowered.append((partitioner.report, edge, lambda: planned(edge, partitioner)))
     if stock:
         say("partitioning as stock does")
         report, stock_edge = explain_stock(program, serialize=profile)
-        lowered.append((report, lambda: stock_edge.to_executorch()))
-    for report, finish in lowered if profile else ():
+        lowered.append((report, stock_edge, lambda: stock_edge.to_executorch()))
+    for report, program_edge, finish in lowered if profile else ():
         from xnnconfigs.tools.profile import measure  # Its imports are slow.
 
         say(f"profiling {report.partitioner}")
-        measure(report, finish(), inputs or [])
-    return [report for report, _ in lowered]
+        measure(report, program_edge, finish, inputs or [])
+    return [report for report, *_ in lowered]

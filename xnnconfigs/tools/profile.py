@@ -2,38 +2,59 @@
 
 import statistics
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
+from xnnconfigs import fx
 from xnnconfigs.errors import LoweringError
-from xnnconfigs.report.model import Report
+from xnnconfigs.report.model import Leftover, Report
 from xnnconfigs.tools import child
 
+_FIRST_HANDLE = 2**24
 _RUNS = 4  # The first one is a warm-up.
 
 
-def measure(report: Report, manager: Any, inputs: list[Any]) -> None:
-    runs = _microseconds(manager.buffer, inputs)[1:]
-    handles = manager.debug_handle_map["forward"]
-    owners: dict[Any, Any] = {n.debug_handle: n for n in report.leftovers}
-    delegates = {h: s for s in report.stretches if s.delegated for h in s.debug_handles}
-    records: list[Any] = [*report.stretches, *report.leftovers]
-    for record in records:
+def measure(report: Report, edge: Any, finish: Callable[[], Any], inputs: list[Any]) -> None:
+    """`finish` turns the lowered `edge` program into a program manager."""
+    records = _numbered(report, edge.exported_program())
+    manager = finish()
+    runs, handles = _microseconds(manager.buffer, inputs)[1:], manager.debug_handle_map["forward"]
+    for record in records.values():
         record.cost_us = 0.0
-    for name, instruction in {key for run in runs for key in run}:
-        handle = handles.get(instruction)
-        if name == "DELEGATE_CALL":  # It maps to the handles of all its nodes.
-            owner = next((delegates[h] for h in handle or () if h in delegates), None)
-        else:
-            owner = None if isinstance(handle, list) else owners.get(handle)
-        if owner:
-            owner.cost_us += statistics.median(run[name, instruction] for run in runs)
+    for key in {key for run in runs for key in run}:
+        handle = handles.get(key[1])
+        # A delegate call maps to the handles of all its nodes.
+        candidates = handle if isinstance(handle, list) else [handle]
+        if record := next((records[h] for h in candidates if h in records), None):
+            record.cost_us += statistics.median(run[key] for run in runs)
     for stretch in report.stretches:
-        stretch.cost_us += sum(leftover.cost_us for leftover in stretch.leftovers)
+        if not stretch.delegated:
+            stretch.cost_us = sum(leftover.cost_us for leftover in stretch.leftovers)
     report.measured = True
+
+
+def _numbered(report: Report, program: Any) -> dict[int, Any]:
+    """Gives each leftover and delegate a debug handle of its own. Decomposed ops share theirs."""
+    records: list[Any] = [*report.leftovers, *(s for s in report.stretches if s.delegated)]
+    numbered = dict(enumerate(records, _FIRST_HANDLE))
+    waiting = defaultdict(list)  # Names repeat in branches.
+    for handle, record in numbered.items():
+        waiting[record.name if isinstance(record, Leftover) else record.nodes[0]].append(handle)
+    for graph in fx.graphs(program):
+        for node in graph.nodes:
+            members = [node]
+            if fx.base_name(node) == "executorch_call_delegate":
+                inner = getattr(graph.owning_module, node.args[0].target).original_module.graph
+                members = [n for n in inner.nodes if n.op == "call_function"]
+            if name := next((n.name for n in members if waiting[n.name]), None):
+                handle = waiting[name].pop(0)
+                for member in members:
+                    member.meta["debug_handle"] = handle
+    return numbered
 
 
 def _microseconds(buffer: bytes, inputs: list[Any]) -> list[Any]:
