@@ -48,14 +48,13 @@ def leftover(report, op):
     return next(node for node in report.leftovers if f".{op}" in node.op)
 
 
-@pytest.mark.parametrize("stock", [False, True])
-@pytest.mark.parametrize("cause", PROGRAMS)
+@pytest.mark.parametrize(
+    ("cause", "stock"),  # Our lowering takes the mixed dtypes that stock's config refuses.
+    [(c, stock) for c in PROGRAMS for stock in (False, True) if stock or c != Cause.MIXED_DTYPES],
+)
 def test_the_cause_is_the_true_one(cause, stock):
     op, build = PROGRAMS[cause]
     report = explain_stock(build())[0] if stock else ours(build())
-    if cause is Cause.MIXED_DTYPES and not stock:  # Our lowering widens both sides.
-        report = ours(build(), disable=["extremum"], configs=None)
-        cause = Cause.SWITCHED_OFF
     assert leftover(report, op).cause is cause
     assert all(node.reason and node.advice for node in report.leftovers)
 
