@@ -1,4 +1,4 @@
-"""Runs the cases that configs declare on the real runtime. docs/testing.md has the details."""
+"""Runs the cases that configs declare on the real runtime. docs/plugins.md has the details."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
