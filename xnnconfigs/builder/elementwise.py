@@ -110,9 +110,15 @@ class Elementwise(Shapes):
         """e ** x"""
         return self._keeping_nan(self._unary("Exp", torch.exp, x), x)
 
-    def log(self, x: Value) -> Value:
-        """The natural logarithm."""
-        return self._unary("Log", torch.log, x)
+    def log(self, x: Value, ordinary: bool = False) -> Value:
+        """The natural logarithm. `ordinary` promises that x is below 2e38, and is not NaN."""
+        if ordinary or x.is_constant:
+            return self._unary("Log", torch.log, x)
+        # Without AVX-512, the kernel gives about 88 for NaN and for anything above 2e38.
+        wide = self.cast(x, torch.float32)
+        factors = self.clamp(wide, max=2.0**100), self.clamp(wide * 2.0**-100, 1, 2.0**28)
+        first, second = (self.log(factor, ordinary=True) for factor in factors)
+        return self.cast(first + second - self.clamp(_MAX - wide, max=0), x.dtype)
 
     def sin(self, x: Value) -> Value:
         """The sine."""

@@ -33,6 +33,7 @@ def _unary() -> Iterator[Case]:
     functions = [getattr(aten, name) for name in _UNARY if name not in ("sin", "cos")]
     yield Case(lambda x: (x.sin(), x.cos()), randn(8, 4), more=[randn(8, 4) * 1e5])
     yield Case(lambda x: [f(x) for f in functions], randn(8, 4), extreme=True, traps=False)
+    yield Case(torch.log, randn(8), more=[torch.logspace(-37, 38.5, 8)])
     yield Case(lambda x: x.sigmoid().log().exp(), randn(2, 3, 4, 5))
 
 

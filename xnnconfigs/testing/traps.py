@@ -50,7 +50,8 @@ def variants(case: Case) -> Iterator[tuple[str, Case]]:
         yield "after-convolution", replace(plain, model=Wrapped(case.model, _Convolved(x.shape[1])))
     halves = tuple(t.half() if t.is_floating_point() else t for t in inputs)
     yield "float16", replace(plain, model=Wrapped(copy.deepcopy(case.model)).half(), inputs=halves)
-    if x.dim() >= 2 and len(x) > 1 and x.is_contiguous():  # The fallback cannot index others.
+    in_order = list(x.dim_order()) == list(range(x.dim()))  # The fallback cannot index others.
+    if x.dim() >= 2 and len(x) > 1 and x.is_contiguous() and in_order:
         model, rows = Wrapped(case.model, _select_rows), torch.arange(len(x))
         some, every, none = ((keep, *inputs) for keep in (rows > 0, rows >= 0, rows < 0))
         selected = replace(plain, model=model, inputs=every, more=[some])

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def _log1p_of_fraction(b: Builder, x: Value) -> Value:
     """log(1 + x) for x in [0, 1]. The second term gives back what the sum rounds away."""
     total = x + 1
-    return b.log(total) - (total - 1 - x) / total
+    return b.log(total, ordinary=True) - (total - 1 - x) / total
 
 
 def _softplus(b: Builder, x: Value) -> Value:
