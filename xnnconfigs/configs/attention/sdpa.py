@@ -35,8 +35,6 @@ def parsed(graph: GraphEditor, node: Node) -> Call:
     q, k, v, mask, dropout, is_causal, scale, _ = fx.arguments(node).values()
     if dropout:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
-    if isinstance(scale, Node) or (scale is None and fx.is_dynamic(fx.shape(q)[-1])):
-        raise Refusal("its scale is known only at run time", Cause.SYMBOLIC_ARGUMENT)
     if len({len(fx.shape(x)) for x in (q, k, v)}) > 1 or any(
         size not in (1, wanted)
         for x in (k, v)
@@ -50,8 +48,22 @@ def parsed(graph: GraphEditor, node: Node) -> Call:
     (queries,), (keys,), (values,) = heads
     if keys != values or (queries != keys and (fx.is_dynamic(queries) or queries % keys)):
         raise Refusal(f"it has {queries} query, {keys} key and {values} value heads")
-    scale = fx.shape(q)[-1] ** -0.5 if scale is None else scale
+    q, scale = _with_fixed_scale(graph, q, scale)
     return Call(q, k, v, masks.lean(graph, mask), is_causal, scale)
+
+
+def _with_fixed_scale(
+    graph: GraphEditor, q: Node, scale: Node | float | None
+) -> tuple[Node, float]:
+    """A scale that is known only at run time goes into the queries."""
+    width = fx.shape(q)[-1]
+    if scale is None and not fx.is_dynamic(width):
+        return q, width**-0.5
+    if isinstance(scale, int | float):
+        return q, scale
+    factor = graph.call(aten.scalar_tensor.default, scale or graph.size(q, -1), dtype=torch.float32)
+    factor = factor if scale else graph.call(aten.rsqrt.default, factor)
+    return graph.call(aten.mul.Tensor, q, factor), 1.0
 
 
 def _unrepeated(graph: GraphEditor, x: Node) -> Node:
@@ -133,6 +145,13 @@ def _attention() -> Iterator[Case]:
     sizes = [{0: Dim("batch", min=1, max=4), 2: Dim(n, min=1, max=16)} for n in ("q", "k", "k")]
     more = [_qkv(16, 3, batch=4), _qkv(1, 9, batch=1)]
     yield Case(partial(grouped, is_causal=True), _qkv(), more=more, dynamic=sizes)
+    yield Case(
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        randn(2, 3, 4, 8),
+        more=[randn(2, 3, 4, 5)],
+        dynamic={3: Dim("width", min=2, max=8)},
+        may_stay=["scalar_tensor"],
+    )
 
 
 @kernels.tiled_attention.cases
