@@ -15,6 +15,7 @@ test_cases = tests_for(
     unbacked.size_bounds,
     unbacked.nonzero,
     unbacked.dynamic_split,
+    unbacked.clamped_slice,
     unbacked.bucketize,
 )
 

@@ -44,8 +44,8 @@ def pytest_runtest_call(item):
         runner._flow = stock
         try:
             item.runtest()
-        except (Exception, pytest.skip.Exception):
-            pytest.skip("it does not pass with stock either")
+        except (Exception, pytest.skip.Exception) as with_stock:
+            pytest.skip(f"it does not pass with stock either: {str(with_stock)[:100]}")
         raise AssertionError("it passes with stock, and not with ours") from with_ours
 
 

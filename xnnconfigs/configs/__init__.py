@@ -35,6 +35,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         llama.llama_ops,
         cache.kv_cache,
         sdpa.attention,
+        unbacked.clamped_slice,
         norms.spelled_rms_norm,
         activations.spelled_gelu,
         rope.rope,

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,12 @@ def _bounded_sizes() -> Iterator[Case]:
     yield Case(lambda x, keep: block.requires_grad_(False)(x[keep]), **_selections(3, 6, 6))
     yield Case(lambda x, keep: (x[keep] @ x[~keep].T).softmax(-1), **_selections(8))
 
+    def scores_outside(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        heads = x[keep].transpose(0, 1)
+        return (heads @ heads.mT).cumsum(-1)
+
+    yield Case(scores_outside, may_stay=["cumsum"], **_selections(2, 4))
+
 
 @rewrite()
 def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
@@ -63,7 +70,7 @@ def nonzero(graph: GraphEditor, node: Node) -> Node | None:
         mask, *others = fx.arguments(node)["indices"]
         if others or fx.dtype(mask) != torch.bool or len(fx.shape(mask)) != 1:
             return None
-        return graph.call(aten.index_select.default, x, 0, _places(graph, mask, node)[0])
+        return _picked(graph, x, 0, _places(graph, mask, node)[0])
     if not fx.shape(x):
         return None
     places = _places(graph, x, node)
@@ -94,6 +101,7 @@ def _nonzero() -> Iterator[Case]:
 
     yield Case(lambda x, keep: x[torch.where(keep)[0]].sin(), **_selections(8))
     yield Case(pairs, **_selections(8))
+    yield Case(lambda x, keep: x[keep][x[keep][:, 0] > 0].sin(), **_selections(8), delegates=None)
 
 
 @rewrite(aten.split_with_sizes.default, aten.split.Tensor)
@@ -127,6 +135,67 @@ def _dynamic_split() -> Iterator[Case]:
         return x[keep].sin().split(keep.view(2, 3).sum(1).tolist())
 
     yield Case(by_sample, **_selections(8))
+
+
+@rewrite(aten.slice.Tensor)
+def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
+    """A slice whose limits may lie outside its axis, as in `x[mask][:5]`, picks its rows by number.
+
+    ExecuTorch cannot trace a slice unless it can decide whether the limits are clamped.
+    """
+    call, (x, dim, start, end, step) = graph.call, fx.arguments(node).values()
+    length = fx.shape(node)[dim]
+    clamps = (
+        fx.data_sizes(node) and length != fx.shape(x)[dim] and re.search("Min|Max", str(length))
+    )
+    if not clamps and not node.meta.get("unbacked_bindings"):
+        return None
+    size = call(aten.scalar_tensor.default, call(aten.sym_size.int, x, dim), dtype=torch.int64)
+
+    def place(limit: Any) -> Node:
+        given = call(aten.scalar_tensor.default, limit, dtype=torch.int64)
+        wrapped = call(aten.clamp.default, call(aten.add.Tensor, given, size), 0)
+        inside = call(aten.minimum.default, given, size)
+        return call(aten.where.self, call(aten.lt.Scalar, given, 0), wrapped, inside)
+
+    first, last = place(start or 0), size if end is None else place(end)
+
+    def counted() -> Node:
+        span = call(aten.add.Scalar, call(aten.sub.Tensor, last, first), step - 1)
+        rows = call(aten.div.Scalar_mode, span, step, rounding_mode="floor")
+        count = call(aten.item.default, call(aten.clamp.default, rows, 0))
+        count.meta.setdefault("custom", node.meta.get("custom", {}))
+        graph.promise(count, 0, _longest_slice(fx.size_range(x, fx.shape(x)[dim])[1], start, end))
+        return count
+
+    count = graph.once(("count", length), counted) if fx.is_dynamic(length) else length
+    steps = call(aten.arange.default, count)
+    return _picked(graph, x, dim, call(aten.add.Tensor, call(aten.mul.Scalar, steps, step), first))
+
+
+def _picked(graph: GraphEditor, x: Node, dim: int, rows: Node) -> Node:
+    """index_select is the faster kernel, but it fails on an empty axis."""
+    if fx.size_range(x, fx.shape(x)[dim])[0] > 0:
+        return graph.call(aten.index_select.default, x, dim, rows)
+    return graph.call(aten.index.Tensor, x, [*[None] * (dim % len(fx.shape(x))), rows])
+
+
+def _longest_slice(size: int | None, start: Any, end: Any) -> int | None:
+    limits = [] if size is None else [size]
+    limits += [-start] if isinstance(start, int) and start < 0 else []
+    limits += [end] if isinstance(end, int) and 0 <= end < 2**31 else []
+    return max(min(limits), 3) if limits else None  # Planning would take a lower bound as fixed.
+
+
+@clamped_slice.cases
+def _clamped_slice() -> Iterator[Case]:
+    def pieces(x: torch.Tensor, keep: torch.Tensor) -> Any:
+        rows = x[keep]
+        return [part.sin() for part in (rows[:2], rows[1:], rows[-2:], rows[-5:-1:2])]
+
+    yield Case(pieces, delegates=None, **_selections(8))
+    first, *more = ((randn(6, 8), torch.tensor(n)) for n in (3, 9, 0, -2, -9))
+    yield Case(lambda x, n: x[:, : n.item()].sin(), first, more=more)
 
 
 @rewrite(aten.bucketize.Tensor)

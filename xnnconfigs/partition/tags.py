@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant, tag_as_implicit_q_dq
@@ -16,7 +17,7 @@ from xnnconfigs.partition.operands import SHARED
 from xnnconfigs.partition.stages import merged
 from xnnconfigs.serialize.backend import delegation_spec
 from xnnconfigs.serialize.emit import STEP, Step
-from xnnconfigs.sizes import data_symbols, size_of
+from xnnconfigs.sizes import data_symbols, dynamic_count, size_of
 
 
 def tag_delegate(
@@ -66,13 +67,18 @@ def drop_gradients(graph: Graph) -> None:
 def let_planner_order_strides(outside: list[Node], graph_nodes: Iterable[Node]) -> None:
     """Memory planning cannot order the strides of a tensor whose inner size may be 0.
 
-    So the size's `>= 0` assertion becomes `>= 1`. Every rewrite and claim is made by now, and
-    assertions are not emitted, so 0 still arrives and is handled.
+    So the size's `>= 0` assertion becomes `>= 1`, or `>= 2` if a dynamic axis follows. Every
+    rewrite and claim is made by now, and assertions are not emitted, so 0 and 1 still arrive.
     """
     planned = [t for node in outside for n in (node, *node.all_input_nodes) for t in fx.tensors(n)]
-    inner = set(data_symbols(size_of(size) for tensor in planned for size in tensor.shape[1:]))
-    for node in graph_nodes if inner else ():
-        if node.target is operator.ge and node.args[1] == 0 and isinstance(node.args[0], Node):
+    least: dict[Any, int] = {}
+    for shape in {tuple(map(size_of, tensor.shape)) for tensor in planned}:
+        for dim in range(1, len(shape)):
+            needed = 2 if dynamic_count(shape[dim + 1 :]) else 1
+            for symbol in data_symbols([shape[dim]]):
+                least[symbol] = max(needed, least.get(symbol, 0))
+    for node in graph_nodes if least else ():
+        if node.target is operator.ge and node.args[1] in (0, 1) and isinstance(node.args[0], Node):
             asserted = all(fx.base_name(user) == "_assert_scalar" for user in node.users)
-            if asserted and size_of(node.args[0].meta["val"]) in inner:
-                node.update_arg(1, 1)
+            if asserted and (size := size_of(node.args[0].meta["val"])) in least:
+                node.update_arg(1, least[size])
