@@ -9,6 +9,7 @@ from xnnconfigs import fx
 from xnnconfigs.builder.core import SMALL_CONSTANT_BYTES
 from xnnconfigs.sizes import dynamic_count, size_of
 
+SHARED_STATE = "xnnconfigs.shared_state"
 _LIFTED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
@@ -28,8 +29,15 @@ class Constants:
             name = spec.target or spec.arg.name
             if name in mutated:
                 self.state[node] = name
-            elif spec.kind in _LIFTED and not signature.backward_signature:
+            elif spec.kind in _LIFTED and not (
+                signature.backward_signature or is_shared_state(node)
+            ):
                 self.data[node] = stored(program, name)
+
+
+def is_shared_state(node: Node) -> bool:
+    """Whether one method writes this buffer, and another only reads it."""
+    return SHARED_STATE in (node.meta.get("custom") or {})
 
 
 def stored(program: ExportedProgram, name: str) -> torch.Tensor:

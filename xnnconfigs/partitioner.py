@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.constants import Constants, stored
+from xnnconfigs.constants import Constants
 from xnnconfigs.errors import InputError, unknown
 from xnnconfigs.partition import tags
 from xnnconfigs.partition.claims import Judge
 from xnnconfigs.partition.delegates import stretches
-from xnnconfigs.prepare.run import check_bounds, rewritten
+from xnnconfigs.prepare.run import check_bounds, functional_copy, rewritten
+from xnnconfigs.prepare.sharing import StateLedger
 from xnnconfigs.registry import Registry
 from xnnconfigs.report import collect, strict, text
 from xnnconfigs.report.model import Report, Stretch
@@ -125,7 +126,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         if constants.state:
             tags.drop_gradients(exported_program.graph)
         weights = {**exported_program.constants, **exported_program.state_dict}
-        tags.keep_initial_state(constants, weights, self._zero_state - self._filled_state)
+        tags.keep_initial_state(constants, weights, self._state.zero)
         self._report.fired.update(judge.swayed)
         self._report.methods.append(records)
         self._last_specs = list(specs.values())
@@ -136,8 +137,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         versions = {plugin.name: plugin.version for plugin in self.registry.plugins}
         self._report = Report(plugins=versions)
         self._last_specs = []
-        self._zero_state: set[str] = set()
-        self._filled_state: set[str] = set()
+        self._state = StateLedger()
         self._names: set[str] = set()
         self._sizes: set[str] = set()
 
@@ -166,11 +166,12 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         for node in program.graph.nodes:
             self._names |= strict.names_of(node) if self._strict else set()
             self._sizes |= set(map(str, node.meta.get("unbacked_bindings") or ()))
+        functional = functional_copy(program)
+        self._state.before_rewrites(functional)
         result = rewritten(
-            program, self._selection, self._size_bounds, set(unshielded), self._report.fired
+            functional, self._selection, self._size_bounds, set(unshielded), self._report.fired
         )
-        for name in result.graph_signature.buffers_to_mutate.values():
-            (self._filled_state if stored(result, name).any() else self._zero_state).add(name)
+        self._state.after_rewrites(result)
         return result
 
     def _conclude(

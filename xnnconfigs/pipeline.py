@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from xnnconfigs.errors import LoweringError
 from xnnconfigs.memory import PrefixSharingPlanner, write_state_in_place
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.prepare.run import functional_copy
+from xnnconfigs.prepare.sharing import share_state
 from xnnconfigs.refusal import Cause
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
@@ -71,13 +73,15 @@ def delegated(
     progress: Callable[[str], object] = lambda step: None,
 ) -> Any:
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
+    if len(programs) > 1 and all(isinstance(p, ExportedProgram) for p in programs.values()):
+        programs = {name: functional_copy(method) for name, method in programs.items()}
+        share_state(programs)
     config = EdgeCompileConfig(_check_ir_validity=False)
     if any(map(partitioner._needs_ops_kept_whole, programs.values())):
         progress("rewriting, partitioning and serializing")
         return to_edge_transform_and_lower(programs, None, [partitioner], constant_methods, config)
     progress("rewriting")
     prepared = {name: partitioner.prepare(method) for name, method in programs.items()}
-    _check_shared_state(prepared)
     progress("converting to the edge dialect")
     edge = to_edge(prepared, constant_methods, config)
     progress("partitioning and serializing")
@@ -89,6 +93,7 @@ def planned(edge: Any, partitioner: ExtendedXnnpackPartitioner, **settings: Any)
         if leftover.cause is Cause.UNBOUNDED_SIZE:
             raise LoweringError(f"Cannot plan {leftover.op}: {leftover.reason}. {leftover.advice}")
     methods = [edge.exported_program(name) for name in edge.methods]
+    _check_shared_state({name: edge.exported_program(name) for name in sorted(edge.methods)})
     for method in methods:
         write_state_in_place(method)
     stateful = any(method.graph_signature.buffers_to_mutate for method in methods)

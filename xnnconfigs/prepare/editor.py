@@ -19,7 +19,7 @@ from xnnconfigs._private import (
     enable_python_dispatcher,
     forget_unbacked_sizes,
 )
-from xnnconfigs.constants import Constants, stored
+from xnnconfigs.constants import Constants, is_shared_state, stored
 from xnnconfigs.memory import IN_PLACE
 from xnnconfigs.partition.claims import Claim, Judge
 from xnnconfigs.selection import Selection
@@ -101,12 +101,12 @@ class GraphEditor:
         return node in self._constants.state
 
     def reshape_state(self, buffer: Node, change: Callable[[torch.Tensor], torch.Tensor]) -> bool:
-        """Stores a mutable buffer in another shape; False for an input, which the caller owns.
+        """Stores a mutable buffer in another shape; False if a caller or method relies on it.
 
         The rewrite must then adapt the buffer's users, and call `set_state`.
         """
         spec = self._specs[buffer]
-        if spec.kind != InputKind.BUFFER or not spec.target:
+        if spec.kind != InputKind.BUFFER or not spec.target or is_shared_state(buffer):
             return False
         data = change(stored(self._program, spec.target)).contiguous()
         home = self._program.state_dict if spec.persistent else self._program.constants

@@ -24,13 +24,13 @@ aten = torch.ops.aten
 
 
 def rewritten(
-    original: ExportedProgram,
+    functional: ExportedProgram,
     selection: Selection,
     size_bounds: int | Mapping[str, int] | None,
     unshielded: Collection[Any],
     fired: Counter[str],
 ) -> ExportedProgram:
-    graph = GraphEditor(functional_copy(original), selection, size_bounds)
+    graph = GraphEditor(functional, selection, size_bounds)
     _normalize(graph)
     for config in selection.configs:
         if config.kind == "rewrite" and selection.is_on(config):

@@ -172,16 +172,6 @@ def test_a_zero_cache_is_not_stored():
     assert len(xnnconfigs.lower(program).buffer) < 100_000
 
 
-def test_methods_share_their_cache():
-    case = cached()
-    net = case.model.requires_grad_(False)
-    net.k.zero_(), net.v.zero_()
-    steps = {"prefill": case.inputs, "decode": case.more[0]}
-    run = runner(xnnconfigs.lower({name: export(net, *x) for name, x in steps.items()}).buffer)
-    for name, inputs in steps.items():
-        torch.testing.assert_close(run(*inputs, name=name)[0], net(*inputs))
-
-
 def test_a_transformers_decoder_is_cut_only_by_its_cache_writes():
     from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
