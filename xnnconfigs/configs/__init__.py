@@ -13,6 +13,7 @@ from xnnconfigs.configs import (
     quantized,
     reductions,
     rope,
+    rows,
     scalars,
     shapes,
     unbacked,
@@ -42,6 +43,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         products.flattened_linear,
         shapes.dynamic_expand,
         shapes.early_sizes,
+        rows.early_row,
         scalars.scalar_folding,
         # Lowerings.
         kernels.tiled_attention,

@@ -1,0 +1,121 @@
+"""Work on rows that nothing reads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn, randn
+from torch.export import Dim
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from xnnconfigs import GraphEditor, fx, rewrite
+from xnnconfigs.configs.quantized import QUANTIZED_LINEAR
+from xnnconfigs.testing import Case
+
+aten = torch.ops.aten
+_LINEARS = (aten.linear.default, QUANTIZED_LINEAR)
+_NORMS = (aten.layer_norm.default, aten.rms_norm.default)
+_COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default)
+
+
+@rewrite(aten.select.int, aten.slice.Tensor)
+def early_row(graph: GraphEditor, node: Node) -> Node | None:
+    """When one token alone is read, as for the next word or a class, it is picked early.
+
+    The linears and norms after the last attention then run on that row alone.
+    """
+    x, dim, *place = fx.arguments(node).values()
+    axis = dim % len(fx.shape(x)) - len(fx.shape(x))
+    one_row = fx.op(node) is aten.select.int or fx.shape(node)[axis] == 1
+    if not one_row or fx.shape(x)[axis] == 1 or len(node.all_input_nodes) > 1:
+        return None
+    steps = _read_only_by(node, axis)
+    if not any(fx.op(step) in _LINEARS for step in steps):
+        return None
+    moved: dict[Node, Node] = {}
+
+    def picked(operand: Node) -> Node:
+        if operand in moved or not fx.dtype(operand) or len(fx.shape(operand)) < -axis:
+            return moved.get(operand, operand)
+        if fx.shape(operand)[axis] != 1:
+            return graph.call(fx.op(node), operand, axis, *place)
+        drops_axis = fx.op(node) is aten.select.int
+        return graph.call(aten.squeeze.dim, operand, axis) if drops_axis else operand
+
+    for step in steps:
+        first, *rest = step.args
+        others = rest if fx.op(step) in _LINEARS else map_arg(rest, picked)
+        moved[step] = graph.call(fx.op(step), map_arg(first, picked), *others, **step.kwargs)
+        moved[step].meta |= {key: value for key, value in step.meta.items() if "stack" in key}
+    return moved[x]
+
+
+def _read_only_by(pick: Node, axis: int) -> list[Node]:
+    """The calls that work row by row and lead to `pick` alone, in the order in which they run."""
+    found, size = {pick: None}, fx.shape(pick.all_input_nodes[0])[axis]
+    waiting = list(pick.all_input_nodes)
+    for node in waiting:
+        is_weight = any(fx.op(user) in _LINEARS and node in user.args[1:] for user in node.users)
+        if node in found or is_weight or not node.users.keys() <= found.keys():
+            continue
+        if _works_by_row(node, axis, size):
+            found[node] = None
+            waiting += node.all_input_nodes[: 1 if fx.op(node) in _LINEARS else None]
+    return list(found)[:0:-1]
+
+
+def _works_by_row(node: Node, axis: int, size: Any) -> bool:
+    if not fx.dtype(node) or len(fx.shape(node)) < -axis or fx.shape(node)[axis] != size:
+        return False
+    operands = [n for n in node.all_input_nodes if fx.dtype(n)]
+    # A quantized kernel needs its dequantize next to it.
+    if fx.data_sizes(node) or any(map(fx.is_quantization, operands)) or _has_settings(node):
+        return False
+    if fx.op(node) in _LINEARS:
+        named = fx.arguments(node)
+        plain_bias = not named["bias"] or len(fx.shape(named["bias"])) == 1
+        return axis < -1 and plain_bias and len(fx.shape(named["weight"])) == 2
+    if fx.op(node) in _NORMS:
+        return axis < -len(fx.arguments(node)["normalized_shape"])
+    elementwise = fx.op(node) in _COPIES or (
+        fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags
+    )
+    # A pick of integers would cut the delegate.
+    return elementwise and all(
+        fx.tensors(n)[0].is_floating_point() and fx.shape(n)[axis] in (1, size)
+        for n in operands
+        if len(fx.shape(n)) >= -axis
+    )
+
+
+def _has_settings(node: Node) -> bool:
+    """Whether a keyword holds a tensor, or a layout that depends on the rank."""
+    layouts = (torch.channels_last, torch.channels_last_3d)
+    return any(isinstance(value, Node) or value in layouts for value in node.kwargs.values())
+
+
+class _Tail(nn.Module):
+    def __init__(self, pick: Any) -> None:
+        super().__init__()
+        self.pick, self.gain = pick, nn.Parameter(randn(1, 1, 8))
+        self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.softmax(1)
+        return self.pick(x + self.mlp(x) * self.gain)
+
+
+@early_row.cases
+def _early_row() -> Iterator[Case]:
+    sizes = {"more": [randn(2, 9, 8), randn(2, 2, 8)], "dynamic": {1: Dim("length", min=2, max=9)}}
+    yield Case(_Tail(lambda x: x[:, 0]), randn(2, 3, 8))
+    yield Case(_Tail(lambda x: x[:, 1:2]), randn(2, 3, 8), traps=False, **sizes)
+    yield Case(
+        _Tail(lambda x: x[:, -1]),
+        randn(2, 3, 8),
+        may_stay=["select"],
+        delegates=2,
+        traps=False,
+        **sizes,
+    )
