@@ -15,6 +15,10 @@ from xnnconfigs.sizes import Size, dynamic_count, is_dynamic, size_of
 
 _NHWC = (0, 2, 3, 1)
 _ALIGN_CORNERS = 0x8
+_WIDE, _MOST_TAPS = (
+    256,
+    3,
+)  # Within these, unfolding costs little time and memory beside the product.
 Pair = Sequence[int]
 
 
@@ -55,6 +59,10 @@ class Spatial(Reductions):
         tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1
         if tiles and inputs < 8 < kernel[0] * kernel[1] and not dynamic_count(sizes):
             return self._patches(x, weight, bias, sizes)
+        line = x.shape[2] == kernel[0] == max(dilation) == groups == 1 and not padding[0]
+        heavy = min(channels, sizes[1]) >= _WIDE if line and not dynamic_count(x.shape) else False
+        if heavy and 1 < kernel[1] <= _MOST_TAPS and stride[1] <= kernel[1]:
+            return self._unfolded(x, weight, bias, stride[1], padding[1], sizes[1])
         depthwise = groups > 1 and inputs == 1
         filters = self._dense(weight, (1, 2, 3, 0) if depthwise else _NHWC)
         return self._window_op(
@@ -153,6 +161,23 @@ class Spatial(Reductions):
         flat = self.reshape(self.permute(tiles, (0, 2, 4, 1, 3, 5)), (x.shape[0], *sizes, -1))
         result = self.linear(flat, self.reshape(weight, (channels, -1)), bias)
         return self.permute(result, (0, 3, 1, 2))
+
+    def _unfolded(
+        self, x: Value, weight: Value, bias: Value | None, stride: int, padding: int, count: int
+    ) -> Value:
+        """A line's windows as rows of a product. With AVX2, a convolution runs at half its rate."""
+        channels, inputs, _, taps = weight.shape
+        shifts = range(-(-taps // stride))
+        length = (count + shifts[-1]) * stride
+        x = self.pad(x, 3, padding, max(length - padding - x.shape[3], 0))
+        line = self.permute(self.slice(x, 3, 0, length), (0, 2, 3, 1))
+        steps = self.reshape(line, (x.shape[0], 1, -1, stride * inputs))
+        parts = [
+            self.slice(self.slice(steps, 3, 0, (taps - n * stride) * inputs), 2, n, n + count)
+            for n in shifts
+        ]
+        rows = self.reshape(self.permute(weight, _NHWC), (channels, -1))
+        return self.permute(self.linear(self.concat(parts, 3), rows, bias), (0, 3, 1, 2))
 
     def _pool(
         self,

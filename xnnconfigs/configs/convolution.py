@@ -58,4 +58,6 @@ def _convolution() -> Iterator[Case]:
         more=[randn(4, 2, 20), randn(1, 2, 6)],
         dynamic={0: Dim("batch", min=1, max=4), 2: Dim("length", min=6, max=20)},
     )
+    wide = nn.Conv1d(3, 256, 3, 2, 1)
+    yield Case(wide, randn(2, 3, 513), nodes={"FullyConnected": 1}, traps=False)
     yield Case(nn.Conv3d(1, 2, 2), randn(1, 1, 3, 3, 3), refused="3-D")
