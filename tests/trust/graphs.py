@@ -109,6 +109,9 @@ STEPS = [
     lambda r, x, fixed: lambda t, m=r.random() < 0.5, c=r.random() < 0.5: _attention(t, m, c),
     lambda r, x, fixed: lambda t, w=randn(x.shape[-1], 4) / 2: t @ w,
     lambda r, x, fixed: _module(nn.Linear(x.shape[-1], r.choice([1, 4, 6]))),
+    lambda r, x, fixed: (
+        lambda t, w=randn(3, x.shape[-1]) / 2, d=r.choice(fixed): F.linear(t, w).select(d, -1)
+    ),
     lambda r, x, fixed: _module(nn.LayerNorm(x.shape[-r.choice([1, 2]) :], 0.1)),
     lambda r, x, fixed: _module(nn.RMSNorm(x.shape[-1], 0.1)),
     lambda r, x, fixed: _module(nn.GroupNorm(2, x.shape[1], 0.1)),

@@ -98,7 +98,7 @@ class Elementwise(Shapes):
             return self._unary("SquareRoot", torch.sqrt, x)
         wide = self.cast(x, torch.float32)
         root = self.sqrt(self.clamp(wide * 0.0625, max=_MAX / 16), ordinary=True) * 4
-        return self.cast(root - self.clamp(_MAX - wide, max=0), x.dtype)
+        return self.cast(self._keeping_inf(root, wide), x.dtype)
 
     def rsqrt(self, x: Value, ordinary: bool = False) -> Value:
         """1 / sqrt(x). `ordinary` promises that x is above 0 and below 8e37."""
@@ -118,7 +118,7 @@ class Elementwise(Shapes):
         wide = self.cast(x, torch.float32)
         factors = self.clamp(wide, max=2.0**100), self.clamp(wide * 2.0**-100, 1, 2.0**28)
         first, second = (self.log(factor, ordinary=True) for factor in factors)
-        return self.cast(first + second - self.clamp(_MAX - wide, max=0), x.dtype)
+        return self.cast(self._keeping_inf(first + second, wide), x.dtype)
 
     def sin(self, x: Value) -> Value:
         """The sine."""
@@ -167,6 +167,10 @@ class Elementwise(Shapes):
         for source in sources:
             result += self.clamp(source, 0, 0)
         return result
+
+    def _keeping_inf(self, result: Value, source: Value) -> Value:
+        """The result, or the source where that is +inf or NaN."""
+        return result - self.clamp(_MAX - source, max=0)
 
     def _unary(
         self, kind: str, compute: Compute, x: Value, exact: bool = False, **attributes: Any

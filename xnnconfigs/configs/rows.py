@@ -16,7 +16,7 @@ from xnnconfigs.testing import Case
 aten = torch.ops.aten
 _LINEARS = (aten.linear.default, QUANTIZED_LINEAR)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
-_COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default)
+_COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default, aten.type_as.default)
 
 
 @rewrite(aten.select.int, aten.slice.Tensor)

@@ -2,10 +2,10 @@
 
 import math
 import operator
-import re
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch import nn, randn
 from torch.fx import Node
@@ -145,9 +145,7 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     """
     call, (x, dim, start, end, step) = graph.call, fx.arguments(node).values()
     length = fx.shape(node)[dim]
-    clamps = (
-        fx.data_sizes(node) and length != fx.shape(x)[dim] and re.search("Min|Max", str(length))
-    )
+    clamps = fx.data_sizes(node) and length != fx.shape(x)[dim] and _is_clamped(length)
     if not clamps and not node.meta.get("unbacked_bindings"):
         return None
     size = call(aten.scalar_tensor.default, call(aten.sym_size.int, x, dim), dtype=torch.int64)
@@ -171,6 +169,11 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     count = graph.once(("count", length), counted) if fx.is_dynamic(length) else length
     steps = call(aten.arange.default, count)
     return _picked(graph, x, dim, call(aten.add.Tensor, call(aten.mul.Scalar, steps, step), first))
+
+
+def _is_clamped(size: Any) -> bool:
+    """torch has Min and Max classes of its own, beside sympy's."""
+    return any(type(part).__name__ in ("Min", "Max") for part in sympy.preorder_traversal(size))
 
 
 def _picked(graph: GraphEditor, x: Node, dim: int, rows: Node) -> Node:

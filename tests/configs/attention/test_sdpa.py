@@ -100,3 +100,23 @@ def test_an_encoder_with_dynamic_batch_and_length_is_one_delegate(flow):
     first, *more = ((torch.randint(50, s), torch.randint(2, s)) for s in ((2, 5), (4, 16), (1, 2)))
     sizes = {0: Dim("batch", max=4), 1: Dim("length", max=16)}
     check(Case(bert, first, more=more, dynamic=[sizes, sizes]), flow=flow)
+
+
+@pytest.mark.parametrize(
+    ("visible", "products"),
+    [
+        (lambda columns, rows: columns <= rows, 2),
+        (lambda columns, rows: rows + 1 > columns, 2),
+        (lambda columns, rows: columns < rows, 3),
+        (lambda columns, rows: columns <= rows + -1, 3),
+        (lambda columns, rows: columns <= rows + (rows.shape[0] - 2), 3),
+    ],
+)
+def test_rows_are_checked_unless_each_surely_sees_a_key(visible, products):
+    def step(x):
+        places = torch.arange(x.shape[2])
+        return attend(x, x, x, visible(places[None], places[:, None]))
+
+    first, *more = (randn(1, 2, n, 8) for n in (3, 1, 6))
+    length, nodes = {2: Dim("length", min=1, max=6)}, {"BatchMatrixMultiply": products}
+    check(Case(step, first, more=more, dynamic=length, nodes=nodes))

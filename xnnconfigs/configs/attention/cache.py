@@ -109,13 +109,12 @@ def _by_head(graph: GraphEditor, call: sdpa.Call, keys: Node, values: Node, leng
 
 def _folded(graph: GraphEditor, bias: Node, q: Node, heads: int) -> Node:
     """The bias, for queries whose groups are folded into rows."""
-    while len(fx.shape(bias)) < 4:
-        bias = graph.call(aten.unsqueeze.default, bias, 0)
     group = fx.shape(q)[1] // heads
-    if fx.shape(bias)[1:3] == (1, 1):
+    if set(fx.shape(bias)[-3:-1]) <= {1}:
         return bias
-    if fx.shape(bias)[1] == 1:
-        return graph.call(aten.cat.default, [bias] * group, 2)
+    if set(fx.shape(bias)[-3:-2]) <= {1}:
+        return graph.call(aten.cat.default, [bias] * group, -2)
+    bias = writes.with_rank(graph, bias, 4)
     bias = graph.call(aten.expand.default, bias, [-1, -1, graph.size(q, 2), -1])
     each = [graph.call(aten.slice.Tensor, bias, 1, n, n + 1) for n in range(heads * group)]
     groups = [

@@ -12,6 +12,7 @@ from xnnconfigs.configs.folding import fill_value
 aten = torch.ops.aten
 AND = ("__and__", "bitwise_and", "logical_and")
 NOT = ("bitwise_not", "logical_not")
+PICKS = ("slice", "narrow", "select", "index", "index_select", "unsqueeze", "clone", "alias")
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
 
 
@@ -96,18 +97,51 @@ def _is_exact_in_float(node: Node) -> bool:
     return _counts_up(node) and all(size is not None and size < 2**22 for size in most)
 
 
+def _shows_first_column(graph: GraphEditor, mask: Node) -> bool:
+    """Whether a mask is `columns <= positions` or its like, with no position before column 0."""
+    name, sides = fx.base_name(mask), mask.all_input_nodes
+    if name not in ("le", "lt", "ge", "gt") or len(sides) != 2:
+        return False
+    columns, positions = sides[:: 1 if name[0] == "l" else -1]
+    while fx.base_name(columns) in ("unsqueeze", "reshape") and set(fx.shape(columns)[:-1]) <= {1}:
+        columns = columns.all_input_nodes[0]
+    return fx.op(columns) is aten.arange.default and _least(graph, positions) >= (name[1] == "t")
+
+
+def _least(graph: GraphEditor, node: Any) -> float:
+    """A proven lower limit of a size, or of a tensor of positions."""
+    if not isinstance(node, Node):
+        return node
+    if isinstance(size := node.meta.get("val"), torch.SymInt):
+        # Export takes a length to be at least 2, though 1 arrives, so only a sign is trusted.
+        signed = size.node.expr.is_Symbol and fx.size_range(node, size.node.expr)[0] >= 0
+        return 0 if signed else -math.inf
+    if fx.dtype(node) != torch.int64:
+        return -math.inf
+    if (known := graph.value(node)) is not None and known.numel():
+        return known.min().item()
+    if fx.base_name(node) == "add" and len(node.args) == 2 and not node.kwargs:
+        return sum(_least(graph, term) for term in node.args)
+    if fx.base_name(node) in (*PICKS, "reshape", "expand"):
+        return _least(graph, node.args[0])
+    return 0 if fx.op(node) is aten.arange.default else -math.inf
+
+
 def bias_and_rows(graph: GraphEditor, mask: Node | None) -> tuple[Node | None, Node | None]:
     """The bias, and 1 or 0 for each row that sees something or nothing. Eager zeroes the latter."""
     if mask is None:
         return None, None
     call, is_bool, known = graph.call, fx.dtype(mask) == torch.bool, graph.value(mask)
+    sees_something = _shows_first_column(graph, mask)
+    if known is not None:
+        sees_something = bool((known if is_bool else known > -math.inf).any(-1).all())
     mask = _as_numbers(graph, mask)
     if is_bool:
         visible, bias = mask, call(aten.mul.Scalar, call(aten.sub.Scalar, mask, 1), _HIDDEN)
     else:  # The lowest finite number counts as visible, so it is halved to stay apart from -inf.
         lifted = call(aten.add.Scalar, call(aten.mul.Scalar, mask, 0.5), 2e38)
         visible, bias = call(aten.clamp.default, lifted, 0, 1), mask
-    if known is not None and (known if is_bool else known > -math.inf).any(-1).all():
+    if sees_something:
         return bias, None
     rows = call(aten.clamp.default, call(aten.sum.dim_IntList, visible, [-1], True), None, 1)
     if not is_bool:  # The floor is -inf under a row that sees something, and 0 under the others.

@@ -11,14 +11,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import GraphEditor, fx
-from xnnconfigs.configs.attention.masks import AND, NOT
+from xnnconfigs.configs.attention.masks import AND, NOT, PICKS
 
 aten = torch.ops.aten
 # For "columns OP positions": how many columns past the position itself are visible.
 _REACH = {"le": 1, "lt": 0, "eq": 1}
 _MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt", "eq": "eq"}
 _NEGATED = {"ge": "lt", "gt": "le"}
-_PICK_ROWS = ("slice", "narrow", "select", "index", "index_select", "unsqueeze", "clone", "alias")
 # A weight this far below another in its row is 0 after softmax, whatever the scores.
 _VISIBLE, _INVISIBLE = -1e7, -1e8
 # XNNPACK plans its memory anew whenever a size grows, so the length grows in steps.
@@ -114,7 +113,8 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
         fx.dtype(node) == torch.int64
         and (first := _first_column(graph, node, capacity)) is not None
     ) and set(fx.shape(node)[:-1]) <= {1}:
-        columns = graph.call(aten.add.Scalar, graph.call(aten.arange.default, length), first)
+        columns = graph.call(aten.arange.default, length)
+        columns = graph.call(aten.add.Scalar, columns, first) if first else columns
         return graph.call(aten.reshape.default, columns, [*[1] * (rank - 1), -1])
     leading = name == "unsqueeze" and node.args[1] % rank != rank - 1  # type: ignore[operator]
     if leading or name in AND or (fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags):
@@ -126,7 +126,7 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
 def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None:
     """Rows of a constant table, each one visible run, become limits picked the same way."""
     picks, node = [], mask
-    while fx.base_name(node) in _PICK_ROWS and _spares_last_axis(node):
+    while fx.base_name(node) in PICKS and _spares_last_axis(node):
         picks.append(node)
         node = node.all_input_nodes[0]
     table = graph.value(node)

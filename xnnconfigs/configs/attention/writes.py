@@ -59,15 +59,15 @@ def _copied(graph: GraphEditor, node: Node) -> Node:
     source = source.args[0] if fx.op(source) is aten.expand.default else source
     if fx.dtype(source) != fx.dtype(node) or len(fx.shape(source)) > len(fx.shape(node)):
         return node
-    source = _with_rank(graph, source, len(fx.shape(node)))
+    source = with_rank(graph, source, len(fx.shape(node)))
     # Export has asserted that two dynamic sizes here are equal, however it spells them.
     pairs = zip(fx.shape(source), fx.shape(node), strict=True)
     fits = all(a == b or (fx.is_dynamic(a) and fx.is_dynamic(b)) for a, b in pairs)
     return source if fits else node
 
 
-def _with_rank(graph: GraphEditor, values: Node, rank: int) -> Node:
-    """Assignment drops its right side's leading axes of size 1; this restores them."""
+def with_rank(graph: GraphEditor, values: Node, rank: int) -> Node:
+    """Adds leading axes of size 1, such as those that assignment drops from its right side."""
     while len(fx.shape(values)) < rank:
         values = graph.call(aten.unsqueeze.default, values, 0)
     return values
@@ -87,7 +87,7 @@ def _place(
             or fx.dtype(index) in (torch.bool, torch.uint8)
         ):
             return None
-        values = _with_rank(graph, named["values"], len(shape))
+        values = with_rank(graph, named["values"], len(shape))
         return dim, _not_negative(graph, index, graph.size(node, dim)), values
     dim = named["dim"] % len(shape)
     if fx.op(node) is aten.index_copy.default:
@@ -170,7 +170,7 @@ def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
         ),
     )
     rows = graph.call(aten.index.Tensor, numbers, indices)
-    values = _with_rank(graph, values, len(fx.shape(rows)) + 1)
+    values = with_rank(graph, values, len(fx.shape(rows)) + 1)
     if fx.shape(values) != (*fx.shape(rows), shape[-1]) or fx.dtype(values) != fx.dtype(cache):
         return None
     if not graph.reshape_state(cache, lambda data: data.reshape(-1, shape[-1])):
