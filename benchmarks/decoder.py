@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Worker, arguments, built, load_pte, race, relative_error, saved, show
+from benchmarks.profile import show_profile
 
 SMOLLM2 = {
     "dim": 576,
@@ -93,6 +94,7 @@ def main() -> None:
     parser.add_argument("--fp32", action="store_true", help="instead of 8da4w")
     parser.add_argument("--prefill", type=int, nargs="*", default=[128, 500])
     parser.add_argument("--filled", type=int, nargs="+", default=[128, 512, 1024, 1536, 2000])
+    parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()
 
     stem = f"decoder-{options.layers}x{options.capacity}-{'fp32' if options.fp32 else '8da4w'}"
@@ -131,6 +133,8 @@ def main() -> None:
     )
     decode = {e: [rate[e, f"decode at {n}"] for n in options.filled] for e in workers}
     _plot(options.folder / f"{stem}.png", options.filled, decode)
+    if options.profile:
+        show_profile(paths["ours"], {name: _step(*step) for name, step in steps.items()})
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks import engines, gemm
 from benchmarks.harness import arguments, race, relative_error, show
+from benchmarks.profile import show_profile
 
 
 def compare(name: str, options: Any) -> dict[str, float]:
@@ -39,6 +40,8 @@ def compare(name: str, options: Any) -> dict[str, float]:
     )
     for worker, _ in entrants.values():
         worker.close()
+    if options.profile:
+        show_profile(engines.file_of("ours", name, options), {"forward": model.inputs})
     return ratios
 
 
@@ -48,6 +51,7 @@ def main() -> None:
     parser = arguments(__doc__, engines.ENGINES)
     parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
     parser.add_argument("--without", nargs="+", default=[], help="also ours with a config off")
+    parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()
     options.engines += [f"without-{config}" for config in options.without]
     ratios = [compare(name, options) for name in options.models]

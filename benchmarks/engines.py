@@ -82,15 +82,15 @@ def build(engine: str, name: str, recipe: Recipe, options: Any) -> dict[str, Any
         engine
     )
     builder = builder or partial(_ours, disable=[engine.removeprefix("without-")])
-    return dict(built(_file(engine, name, options), engine in options.reuse, builder, recipe))
+    return dict(built(file_of(engine, name, options), engine in options.reuse, builder, recipe))
 
 
 def start(engine: str, name: str, recipe: Recipe, options: Any) -> Worker:
     if engine == "eager":
         return Worker(_load_eager, options.threads, recipe)
     load = _load_onnx if engine == "onnxruntime" else load_pte
-    return Worker(load, options.threads, _file(engine, name, options))
+    return Worker(load, options.threads, file_of(engine, name, options))
 
 
-def _file(engine: str, name: str, options: Any) -> Path:
+def file_of(engine: str, name: str, options: Any) -> Path:
     return Path(options.folder, f"{name}-{engine}.{'onnx' if engine == 'onnxruntime' else 'pte'}")

@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks import engines
 from benchmarks.harness import arguments, race, relative_error, show
+from benchmarks.profile import show_profile
 
 
 def main() -> None:
@@ -14,6 +15,7 @@ def main() -> None:
     parser.add_argument("--slots", type=int, default=3)
     parser.add_argument("--real", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--no-static", action="store_true", help="skip the fixed-batch peers")
+    parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()
 
     name, recipe = f"smolvlm{options.slots}", partial(models.smolvlm, slots=options.slots)
@@ -54,6 +56,9 @@ def main() -> None:
             }
         )
     show(rows)
+    if options.profile:
+        steps = {f"{n} real": [models.images(options.slots, n)] for n in options.real[:1]}
+        show_profile(engines.file_of("ours", name, options), steps)
 
 
 if __name__ == "__main__":
