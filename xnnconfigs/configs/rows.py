@@ -1,6 +1,7 @@
 """Work on rows that nothing reads."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -108,14 +109,8 @@ class _Tail(nn.Module):
 
 @early_row.cases
 def _early_row() -> Iterator[Case]:
-    sizes = {"more": [randn(2, 9, 8), randn(2, 2, 8)], "dynamic": {1: Dim("length", min=2, max=9)}}
+    more, length = [randn(2, 9, 8), randn(2, 2, 8)], {1: Dim("length", min=2, max=9)}
+    varied = partial(Case, inputs=randn(2, 3, 8), more=more, dynamic=length, traps=False)
     yield Case(_Tail(lambda x: x[:, 0]), randn(2, 3, 8))
-    yield Case(_Tail(lambda x: x[:, 1:2]), randn(2, 3, 8), traps=False, **sizes)
-    yield Case(
-        _Tail(lambda x: x[:, -1]),
-        randn(2, 3, 8),
-        may_stay=["select"],
-        delegates=2,
-        traps=False,
-        **sizes,
-    )
+    yield varied(_Tail(lambda x: x[:, 1:2]))
+    yield varied(_Tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2)
