@@ -19,6 +19,7 @@ from xnnconfigs.errors import InputError, unknown
 from xnnconfigs.partition import tags
 from xnnconfigs.partition.claims import Judge
 from xnnconfigs.partition.delegates import stretches
+from xnnconfigs.prepare.dynamism import dynamic_inputs, warn_of_fixed
 from xnnconfigs.prepare.run import check_bounds, functional_copy, rewritten
 from xnnconfigs.prepare.sharing import StateLedger
 from xnnconfigs.registry import Registry
@@ -140,6 +141,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         self._state = StateLedger()
         self._names: set[str] = set()
         self._sizes: set[str] = set()
+        self._dynamic: list[Any] = []
 
     def _is_finished(self) -> bool:
         """ExecuTorch partitions every method before it serializes any."""
@@ -166,6 +168,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         for node in program.graph.nodes:
             self._names |= strict.names_of(node) if self._strict else set()
             self._sizes |= set(map(str, node.meta.get("unbacked_bindings") or ()))
+        self._dynamic += dynamic_inputs(program)
         functional = functional_copy(program)
         self._state.before_rewrites(functional)
         result = rewritten(
@@ -181,6 +184,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         if self._verbose:
             print(self._report, file=sys.stderr)
         check_bounds(self._size_bounds, self._sizes)
+        warn_of_fixed(self._dynamic)
         if isinstance(self._strict, list):
             self._names.update(name for n in program.graph.nodes for name in strict.names_of(n))
             strict.check_names(self._strict, self._names)

@@ -14,6 +14,8 @@ from xnnconfigs.config import Config
 from xnnconfigs.errors import InputError, blamed_on, unknown
 from xnnconfigs.partition.claims import Claim, Denial
 from xnnconfigs.partition.tags import drop_gradients
+from xnnconfigs.prepare.copies import with_graph
+from xnnconfigs.prepare.dynamism import with_results_apart
 from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.twins import needs_twin, twin_of
 from xnnconfigs.refusal import Refusal
@@ -43,27 +45,17 @@ def rewritten(
                 remember_denial(node, verdict)
             elif isinstance(verdict, Claim) and fx.op(node) not in unshielded:
                 node.target = twin_of(fx.op(node))
-    return graph._finish()
+    return with_results_apart(graph._finish())
 
 
 def functional_copy(original: ExportedProgram) -> ExportedProgram:
     """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
-    functional = original.run_decompositions({})
+    functional = with_results_apart(original).run_decompositions({})
     for node in functional.graph.nodes:
         if bound := node.meta.get("unbacked_bindings"):
             names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
             node.meta["custom"] = names | node.meta.get("custom", {})
-    return ExportedProgram(
-        root=functional.graph_module,
-        graph=functional.graph,
-        graph_signature=copy.deepcopy(functional.graph_signature),
-        state_dict=dict(functional.state_dict),
-        range_constraints=functional.range_constraints,
-        module_call_graph=functional.module_call_graph,
-        example_inputs=functional.example_inputs,
-        constants=dict(functional.constants),
-        verifiers=functional.verifiers,
-    )
+    return with_graph(functional, functional.graph, copy.deepcopy(functional.graph_signature))
 
 
 def _normalize(graph: GraphEditor) -> None:
