@@ -39,11 +39,12 @@ def _microseconds(run: Any) -> Counter[str]:
 def _shares(path: Path, inputs: Sequence[torch.Tensor]) -> dict[str, float]:
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
-    from xnnconfigs.tools import child
+    from xnnconfigs.runtime.calls import Call
+    from xnnconfigs.runtime.host import Host
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Host(poisoned=False) as host:
         dump = Path(folder, "etdump")
-        for result in child.run(path.read_bytes(), [list(inputs)] * _RUNS, dump):
+        for result in host.run(path.read_bytes(), [Call(list(inputs))] * _RUNS, dump):
             if result.error:
                 raise RuntimeError(result.error)
         runs = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data[-_RUNS:]

@@ -1,9 +1,12 @@
+import importlib
+import tempfile
+
 import torch
 from executorch.runtime import Runtime
 from torch import nn
 
 import xnnconfigs
-from xnnconfigs._private import deserialize_pte_binary
+from xnnconfigs.compat.names import deserialize_pte_binary
 
 
 class Net(nn.Module):
@@ -27,7 +30,14 @@ def export(function, *inputs, dynamic=None):
 
 
 def runner(buffer, method="forward"):
-    program = Runtime.get().load_program(buffer)
+    """Loads as a phone does: from a file, with the weight cache on."""
+    runtime = Runtime.get()
+    importlib.import_module("executorch.kernels.quantized")
+    runtime.backend_registry.set_option("XnnpackBackend", {"weight_cache_enabled": True})
+    with tempfile.NamedTemporaryFile(suffix=".pte") as file:
+        file.write(buffer)
+        file.flush()
+        program = runtime.load_program(file.name)
     return lambda *inputs, name=method: program.load_method(name).execute(list(inputs))
 
 

@@ -11,7 +11,7 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 
 import xnnconfigs
 from tests.helpers import kernels, runner
-from xnnconfigs._private import llama_exporter_steps
+from xnnconfigs.compat.llama import build_manager
 from xnnconfigs.llama import lower_llama
 
 PARAMS = {
@@ -34,7 +34,7 @@ def test_stories(tmp_path, custom_op):
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner()
     buffer = lower_llama(config, partitioner).buffer
 
-    run, eager = runner(buffer), llama_exporter_steps()[1](config).model
+    run, eager = runner(buffer), build_manager(config).model
     for start, count in ((0, 9), (9, 20), (29, 1), (30, 1)):
         tokens, at = torch.randint(512, (1, count)), torch.tensor([start])
         with torch.no_grad():

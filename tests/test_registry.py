@@ -9,8 +9,9 @@ from torch import randn
 
 import xnnconfigs
 from tests.helpers import export, plugin, registry
-from xnnconfigs import PluginError, Registry, hooks, lowering, rewrite
-from xnnconfigs.registry import BUILTIN
+from xnnconfigs import PluginError, Registry, lowering, rewrite
+from xnnconfigs.core import hooks
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.testing import Case, check
 
 aten = torch.ops.aten

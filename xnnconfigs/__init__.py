@@ -6,61 +6,67 @@ Names load on first use, so that importing the package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from xnnconfigs.core.version import VERSION
+
 if TYPE_CHECKING:
     from xnnconfigs.builder import Builder as Builder
     from xnnconfigs.builder import Value as Value
-    from xnnconfigs.config import Config as Config
-    from xnnconfigs.config import lowering as lowering
-    from xnnconfigs.config import policy as policy
-    from xnnconfigs.config import rewrite as rewrite
-    from xnnconfigs.config import upstream_pair as upstream_pair
-    from xnnconfigs.errors import LoweringError as LoweringError
-    from xnnconfigs.errors import PluginError as PluginError
-    from xnnconfigs.errors import StrictError as StrictError
-    from xnnconfigs.hooks import hookimpl as hookimpl
+    from xnnconfigs.core.case import Case as Case
+    from xnnconfigs.core.composite import composite as composite
+    from xnnconfigs.core.config import Config as Config
+    from xnnconfigs.core.config import lowering as lowering
+    from xnnconfigs.core.config import policy as policy
+    from xnnconfigs.core.config import rewrite as rewrite
+    from xnnconfigs.core.config import upstream_pair as upstream_pair
+    from xnnconfigs.core.errors import LoweringError as LoweringError
+    from xnnconfigs.core.errors import PluginError as PluginError
+    from xnnconfigs.core.errors import StrictError as StrictError
+    from xnnconfigs.core.hooks import hookimpl as hookimpl
+    from xnnconfigs.core.refusal import Cause as Cause
+    from xnnconfigs.core.refusal import Refusal as Refusal
     from xnnconfigs.partitioner import ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner
     from xnnconfigs.pipeline import lower as lower
     from xnnconfigs.pipeline import recipe as recipe
     from xnnconfigs.prepare.editor import GraphEditor as GraphEditor
-    from xnnconfigs.refusal import Cause as Cause
-    from xnnconfigs.refusal import Refusal as Refusal
-    from xnnconfigs.registry import Registry as Registry
+    from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 _HOMES = {
     "Builder": "builder",
-    "Cause": "refusal",
-    "Config": "config",
+    "Case": "core.case",
+    "Cause": "core.refusal",
+    "Config": "core.config",
     "ExtendedXnnpackPartitioner": "partitioner",
     "GraphEditor": "prepare.editor",
-    "LoweringError": "errors",
-    "PluginError": "errors",
-    "Refusal": "refusal",
-    "Registry": "registry",
+    "LoweringError": "core.errors",
+    "PluginError": "core.errors",
+    "Refusal": "core.refusal",
+    "Registry": "registry.plugins",
     "Report": "report.model",
-    "StrictError": "errors",
+    "StrictError": "core.errors",
     "Value": "builder",
-    "hookimpl": "hooks",
+    "composite": "core.composite",
+    "hookimpl": "core.hooks",
     "lower": "pipeline",
-    "lowering": "config",
-    "policy": "config",
+    "lowering": "core.config",
+    "policy": "core.config",
     "recipe": "pipeline",
-    "rewrite": "config",
-    "upstream_pair": "config",
+    "rewrite": "core.config",
+    "upstream_pair": "core.config",
     "verify": "tools.verify",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("fx", "testing"):
+    if name in ("errors", "fx", "match", "testing"):
         return importlib.import_module(f"xnnconfigs.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'xnnconfigs' has no attribute {name!r}")
-    from xnnconfigs.versions import require_supported
+    from xnnconfigs.compat.versions import require_supported
 
     require_supported()
     return getattr(importlib.import_module(f"xnnconfigs.{_HOMES[name]}"), name)

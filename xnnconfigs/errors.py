@@ -1,40 +1,21 @@
 """What users and plugin authors may catch."""
 
-import difflib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from xnnconfigs.core.errors import (
+    InputError,
+    LoweringError,
+    LoweringWarning,
+    PluginError,
+    StrictError,
+    blamed_on,
+    unknown,
+)
 
-
-class InputError(ValueError):
-    """What the user gave is wrong: a name, a number, a file."""
-
-
-class LoweringError(RuntimeError):
-    """The program cannot be lowered as asked."""
-
-
-class StrictError(LoweringError):
-    """An op or module named in `strict=` fell outside the delegate."""
-
-
-class PluginError(LoweringError):
-    """A plugin is broken, or clashes with another."""
-
-
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """A sentence that rejects `name` and suggests what was meant."""
-    by_lower_case = {k.lower(): k for k in sorted(known)}
-    near = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    hint = f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""
-    return f"Unknown {kind} {name!r}.{hint}"
-
-
-@contextmanager
-def blamed_on(who: str, doing: object) -> Iterator[None]:
-    """Names the plugin whose code raised."""
-    try:
-        yield
-    except LoweringError:
-        raise
-    except Exception as error:
-        raise PluginError(f"{who} failed {doing}: {type(error).__name__}: {error}") from error
+__all__ = [
+    "InputError",
+    "LoweringError",
+    "LoweringWarning",
+    "PluginError",
+    "StrictError",
+    "blamed_on",
+    "unknown",
+]

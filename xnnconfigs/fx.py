@@ -1,13 +1,15 @@
 """Questions about graph nodes, for rewrites and policies. They hold for ATen and edge graphs."""
 
+import operator
 import re
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from xnnconfigs._private import OpOverload, aten_op, schema_of, tree_leaves
-from xnnconfigs.sizes import LARGEST, Ranges, Shape, Size, data_symbols, is_dynamic, size_of
+from xnnconfigs.compat.names import OpOverload, aten_op, schema_of, tree_leaves
+from xnnconfigs.core import marks
+from xnnconfigs.core.sizes import LARGEST, Ranges, Shape, Size, data_symbols, is_dynamic, size_of
 
 __all__ = [
     "arguments",
@@ -27,18 +29,39 @@ __all__ = [
     "tensors",
 ]
 
-ORIGINAL_OF_TWIN: dict[Any, Any] = {}
-SIZE_NAMES = "xnnconfigs.sizes"
+aten = torch.ops.aten
+ORIGINAL_OF_TWIN: dict[object, OpOverload] = {}
 RESHAPES = frozenset(
-    "view reshape _unsafe_view squeeze unsqueeze alias detach clone _clone_dim_order".split()
+    {
+        *(aten.view.default, aten.view_copy.default, aten._unsafe_view.default),
+        *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+        *(aten.squeeze_copy.default, aten.squeeze_copy.dim, aten.squeeze_copy.dims),
+        *(aten.unsqueeze.default, aten.unsqueeze_copy.default, aten.reshape.default),
+        *(aten.alias.default, aten.alias_copy.default),
+        *(aten.detach.default, aten.detach_copy.default),
+        *(aten.clone.default, torch.ops.dim_order_ops._clone_dim_order.default),
+    }
 )
-_MOVES = RESHAPES | frozenset(
-    "permute slice select split_with_sizes cat expand constant_pad_nd slice_scatter "
-    "select_scatter copy full full_like scalar_tensor getitem".split()
+CASTS = frozenset({aten._to_copy.default, torch.ops.dim_order_ops._to_dim_order_copy.default})
+_MOVES = RESHAPES | {
+    *(aten.permute.default, aten.permute_copy.default, aten.cat.default),
+    *(aten.slice.Tensor, aten.slice_copy.Tensor, aten.slice_scatter.default),
+    *(aten.select.int, aten.select_copy.int, aten.select_scatter.default),
+    *(aten.split_with_sizes.default, aten.split_with_sizes_copy.default, operator.getitem),
+    *(aten.expand.default, aten.expand_copy.default, aten.constant_pad_nd.default),
+    *(aten.copy.default, aten.full.default, aten.full_like.default, aten.scalar_tensor.default),
+}
+_QUANTIZERS = ("quantized_decomposed", "torchao")
+_UNINITIALIZED = frozenset(
+    {
+        *(aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default),
+        *(aten.empty_permuted.default, aten.new_empty.default, aten.new_empty_strided.default),
+        torch.ops.dim_order_ops._empty_dim_order.default,
+    }
 )
 
 
-def op(node: Any) -> Any:
+def op(node: object) -> Any:
     """The ATen op that a node calls, or None for anything that is not a call."""
     if not isinstance(node, Node) or node.op != "call_function":
         return None
@@ -56,25 +79,28 @@ def op_name(node: Node) -> str:
     return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", node.op)
 
 
-def base_name(node: Any) -> str:
-    """Such as "add". Views and their copying forms have one name."""
-    name = getattr(op(node), "__name__", "").split(".")[0]
-    return name if name.startswith("_to") else name.removesuffix("_copy")
+def base_name(node: object) -> str:
+    """Such as "add", for messages. Views and their copying forms have one name.
+
+    To match an op, compare `op(node)` with an overload: `div` also names floor division.
+    """
+    target = op(node)
+    name = getattr(target, "__name__", "").split(".")[0]
+    copies_a_view = torch.Tag.view_copy in getattr(target, "tags", ())
+    return name.removesuffix("_copy") if copies_a_view else name
 
 
 def arguments(node: Node) -> dict[str, Any]:
     """A call's arguments by their names in the op's schema, with defaults filled in."""
-    return {
-        formal.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(formal.name, formal.default_value)
-        for index, formal in enumerate(schema_of(op(node)).arguments)
-    }
+    formals = schema_of(op(node)).arguments
+    named = {formal.name: node.kwargs.get(formal.name, formal.default_value) for formal in formals}
+    named.update(zip(named.copy(), node.args, strict=False))
+    return named
 
 
 def skip_copies(node: Node) -> Node:
     """Looks through clones, aliases and reshapes that change nothing."""
-    while base_name(node) in RESHAPES and shape(node.all_input_nodes[0]) == shape(node):
+    while op(node) in RESHAPES and shape(node.all_input_nodes[0]) == shape(node):
         node = node.all_input_nodes[0]
     return node
 
@@ -90,6 +116,7 @@ def shape(node: Node) -> Shape:
 
 
 def dtype(node: Node) -> torch.dtype | None:
+    """None for a node that is not one tensor, such as a size."""
     return getattr(node.meta.get("val"), "dtype", None)
 
 
@@ -119,10 +146,12 @@ def origin(node: Node, symbol: Size) -> tuple[str, str]:
     """A data-dependent symbol's name in the user's program, and the source line that made it."""
     for maker in node.graph.nodes:
         bound = list(maker.meta.get("unbacked_bindings") or ())
-        if symbol in bound:  # Each retrace renames the symbols, so their first names are kept.
-            names = (maker.meta.get("custom") or {}).get(SIZE_NAMES, bound)
-            name = names[bound.index(symbol)] if len(names) == len(bound) else symbol
-            return str(name), source_line(maker)
+        if symbol not in bound:
+            continue
+        names = marks.SIZE_NAMES.of(maker) or []
+        if len(names) == len(bound):
+            return names[bound.index(symbol)], source_line(maker)
+        return str(symbol), source_line(maker)
     return str(symbol), ""
 
 
@@ -130,9 +159,10 @@ def source_line(node: Node) -> str:
     """The innermost line outside torch that made a node, as "file:line: code"."""
     trace = node.meta.get("stack_trace") or ""
     frames = re.findall(r'File "(.+?)", line (\d+)[^\n]*(?:\n(?! *File ") *([^\n]*))?', trace)
-    outside = [f for f in frames if not re.search(r"[/\\]torch(ao)?[/\\]", f[0])]
-    outside = [f for f in outside if not f[0].startswith("<eval_with_key>")]
-    return "{}:{}: {}".format(*outside[-1]).rstrip(": ") if outside else ""
+    for file, line, code in reversed(frames):
+        if not re.search(r"[/\\]torch(ao)?[/\\]|^<eval_with_key>", file):
+            return f"{file}:{line}: {code}".rstrip(": ")
+    return ""
 
 
 def is_pure(node: Node) -> bool:
@@ -140,31 +170,27 @@ def is_pure(node: Node) -> bool:
     target = op(node)
     return (
         isinstance(target, OpOverload)
-        and target.namespace in ("aten", "dim_order_ops", "quantized_decomposed", "torchao")
+        and target.namespace in ("aten", "dim_order_ops", *_QUANTIZERS)
         and torch.Tag.nondeterministic_seeded not in target.tags
         and not schema_of(target).is_mutable
         and bool(schema_of(target).returns)
-        and "empty" not in target.__name__
+        and target not in _UNINITIALIZED
     )
 
 
 def is_quantization(node: Node) -> bool:
     """Whether a call quantizes, dequantizes, or chooses how to."""
-    return base_name(node).startswith(("quantize_", "dequantize_", "choose_qparams"))
+    from_a_quantizer = getattr(op(node), "namespace", None) in _QUANTIZERS
+    return from_a_quantizer and base_name(node).startswith(("quantize_", "dequantize_", "choose_"))
 
 
 def moves_data(node: Node) -> bool:
     """Whether a call only copies, rearranges or fills."""
     if is_twin(node):
         return False  # No fallback kernel stands behind it.
-    if base_name(node) in ("_to_copy", "_to_dim_order_copy"):
+    if op(node) in CASTS:
         return dtype(node) == dtype(node.all_input_nodes[0])
-    return base_name(node) in _MOVES
-
-
-def external_file(node: Node) -> str | None:
-    """The .ptd file that ExecuTorch's tagging passes chose for a constant."""
-    return (node.meta.get("custom") or {}).get("delegate_constant_tag")
+    return op(node) in _MOVES
 
 
 def graphs(program: torch.export.ExportedProgram) -> list[Graph]:
@@ -173,3 +199,8 @@ def graphs(program: torch.export.ExportedProgram) -> list[Graph]:
     for module in modules:
         modules += [child for child in module.children() if isinstance(child, GraphModule)]
     return [module.graph for module in modules]
+
+
+def results(graph: Graph) -> list[Any]:
+    """What a graph returns: nodes, and maybe numbers or None."""
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]

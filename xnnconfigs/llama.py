@@ -4,13 +4,13 @@
 """
 
 from pathlib import Path
-from typing import Any
 
 from executorch.examples.models.llama import export_llama_lib
+from executorch.exir import ExecutorchProgramManager
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 
-from xnnconfigs._private import llama_exporter_steps
-from xnnconfigs.errors import LoweringError
+from xnnconfigs.compat import llama as exporter
+from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import delegated, planned
 from xnnconfigs.tools.files import write_atomically
@@ -18,7 +18,9 @@ from xnnconfigs.tools.files import write_atomically
 __all__ = ["lower_llama"]
 
 
-def lower_llama(config: Any, partitioner: ExtendedXnnpackPartitioner | None = None) -> Any:
+def lower_llama(
+    config: LlmConfig, partitioner: ExtendedXnnpackPartitioner | None = None
+) -> ExecutorchProgramManager:
     """Builds, quantizes and lowers what an LlmConfig describes. Returns the program manager."""
     hub_only = config.base.model_class.value in export_llama_lib.HUGGING_FACE_REPO_IDS
     unsupported = {
@@ -28,16 +30,16 @@ def lower_llama(config: Any, partitioner: ExtendedXnnpackPartitioner | None = No
         or config.export.lora_weights_file,
         "a hub model without --checkpoint": hub_only and not config.base.checkpoint,
     }
-    for feature in (name for name, wanted in unsupported.items() if wanted):
-        raise LoweringError(f"This route does not handle {feature}.")
-    validate, build, export = llama_exporter_steps()
-    validate(config)
+    for feature, wanted in unsupported.items():
+        if wanted:
+            raise LoweringError(f"This route does not handle {feature}.")
+    exporter.validate(config)
     _, quantizers, _ = export_llama_lib.get_quantizer_and_quant_params(config)
-    manager = build(config)
+    manager = exporter.build_manager(config)
     if quantizers:
         manager.export().pt2e_quantize(quantizers)
     partitioner = partitioner or ExtendedXnnpackPartitioner()
-    edge = delegated(export(manager), partitioner, manager.metadata)
+    edge = delegated(exporter.export_module(manager), partitioner, manager.metadata)
     # A quantized embedding has a kernel only once it is fused.
     fuse = bool(config.quantization.embedding_quantize)
     return planned(edge, partitioner, do_quant_fusion_and_const_prop=fuse)

@@ -1,24 +1,31 @@
 """From an exported program to a .pte in one call."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from executorch.exir import (
     EdgeCompileConfig,
+    EdgeProgramManager,
     ExecutorchBackendConfig,
+    ExecutorchProgramManager,
     to_edge,
     to_edge_transform_and_lower,
 )
 from torch.export import ExportedProgram
 
-from xnnconfigs.errors import LoweringError
-from xnnconfigs.memory import PrefixSharingPlanner, write_state_in_place
+from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.job import require_program
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.prepare.run import functional_copy
-from xnnconfigs.prepare.sharing import share_state
-from xnnconfigs.refusal import Cause
+from xnnconfigs.plan.prefixes import PrefixSharingPlanner
+from xnnconfigs.plan.writes import write_state_in_place
+
+if TYPE_CHECKING:
+    from executorch.export import ExportRecipe, QuantizationRecipe
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
+Progress = Callable[[str], object]
 
 
 def lower(
@@ -26,9 +33,9 @@ def lower(
     partitioner: ExtendedXnnpackPartitioner | None = None,
     *,
     constant_methods: dict[str, Any] | None = None,
-    progress: Callable[[str], object] = lambda step: None,
+    progress: Progress = lambda step: None,
     **options: Any,
-) -> Any:
+) -> ExecutorchProgramManager:
     """Lowers a program, or one for each method, with the fastest settings.
 
     Returns ExecuTorch's ExecutorchProgramManager, whose `buffer` is the .pte. `options` go to a
@@ -43,7 +50,7 @@ def lower(
     return planned(edge, partitioner)
 
 
-def recipe(quantization: Any = None, **options: Any) -> Any:
+def recipe(quantization: "QuantizationRecipe | None" = None, **options: Any) -> "ExportRecipe":
     """An ExportRecipe for executorch.export.export, with an optional QuantizationRecipe."""
     from executorch.export import ExportRecipe, LoweringRecipe
 
@@ -60,7 +67,7 @@ def recipe(quantization: Any = None, **options: Any) -> Any:
     )
 
 
-def _write_in_place_later(edge: Any) -> list[Any]:
+def _write_in_place_later(edge: EdgeProgramManager) -> list[object]:
     for name in edge.methods:
         write_state_in_place(edge.exported_program(name))
     return []
@@ -70,25 +77,27 @@ def delegated(
     program: Programs,
     partitioner: ExtendedXnnpackPartitioner,
     constant_methods: dict[str, Any] | None = None,
-    progress: Callable[[str], object] = lambda step: None,
-) -> Any:
+    progress: Progress = lambda step: None,
+) -> EdgeProgramManager:
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
-    if len(programs) > 1 and all(isinstance(p, ExportedProgram) for p in programs.values()):
-        programs = {name: functional_copy(method) for name, method in programs.items()}
-        share_state(programs)
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    if any(map(partitioner._needs_ops_kept_whole, programs.values())):
-        progress("rewriting, partitioning and serializing")
-        return to_edge_transform_and_lower(programs, None, [partitioner], constant_methods, config)
+    for method in programs.values():
+        require_program(method)
+    job, config = partitioner.new_job(), EdgeCompileConfig(_check_ir_validity=False)
+    keep_whole = any(map(job.needs_ops_kept_whole, programs.values()))
     progress("rewriting")
-    prepared = {name: partitioner.prepare(method) for name, method in programs.items()}
+    prepared = job.prepare_together(programs, keep_whole)
+    if keep_whole:
+        progress("partitioning and serializing")
+        return to_edge_transform_and_lower(prepared, None, [partitioner], constant_methods, config)
     progress("converting to the edge dialect")
     edge = to_edge(prepared, constant_methods, config)
     progress("partitioning and serializing")
     return edge.to_backend(partitioner)
 
 
-def planned(edge: Any, partitioner: ExtendedXnnpackPartitioner, **settings: Any) -> Any:
+def planned(
+    edge: EdgeProgramManager, partitioner: ExtendedXnnpackPartitioner, **settings: bool
+) -> ExecutorchProgramManager:
     for leftover in partitioner.report.leftovers:
         if leftover.cause is Cause.UNBOUNDED_SIZE:
             raise LoweringError(f"Cannot plan {leftover.op}: {leftover.reason}. {leftover.advice}")
@@ -103,7 +112,7 @@ def planned(edge: Any, partitioner: ExtendedXnnpackPartitioner, **settings: Any)
 
 def _check_shared_state(programs: dict[str, ExportedProgram]) -> None:
     written = {n for p in programs.values() for n in p.graph_signature.buffers_to_mutate.values()}
-    shapes: dict[str, Any] = {}
+    shapes: dict[str, torch.Size] = {}
     for method, program in programs.items():
         for name, buffer in program.named_buffers():
             if name in written and shapes.setdefault(name, buffer.shape) != buffer.shape:

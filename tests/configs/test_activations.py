@@ -1,6 +1,6 @@
-from xnnconfigs.configs import activations
+from xnnconfigs.configs import activations, gelu
 from xnnconfigs.testing import tests_for
 
 test_cases = tests_for(
-    activations.unary, activations.clamp, activations.activation, activations.spelled_gelu
+    activations.unary, activations.clamp, activations.activation, gelu.spelled_gelu
 )

@@ -11,7 +11,7 @@ from torch.export import Dim
 import xnnconfigs
 from tests.helpers import Net, export
 from xnnconfigs import Cause, ExtendedXnnpackPartitioner
-from xnnconfigs.report.stock import explain_stock
+from xnnconfigs.tools.stock import explain_stock
 
 ROWS = ({0: Dim("rows", max=9)},)
 PROGRAMS = {

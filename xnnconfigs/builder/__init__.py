@@ -1,7 +1,7 @@
 """What a lowering writes its mathematics with."""
 
-from xnnconfigs.builder.core import Value
 from xnnconfigs.builder.spatial import Spatial
+from xnnconfigs.builder.value import Value
 
 __all__ = ["Builder", "Value"]
 

@@ -2,25 +2,32 @@
 
 import math
 import operator
-from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import zip_longest
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from xnnconfigs.builder.core import FLOATS, Operand, Value, dtype_refusal
+from xnnconfigs.builder.core import check
+from xnnconfigs.builder.layout import Compute
 from xnnconfigs.builder.shapes import Shapes
-from xnnconfigs.sizes import Shape, is_dynamic
+from xnnconfigs.builder.value import Operand, Value
+from xnnconfigs.core.dtypes import FLOATS, dtype_refusal
+from xnnconfigs.core.sizes import Shape, is_dynamic
 
 _MAX = torch.finfo(torch.float32).max
-Compute = Callable[..., torch.Tensor]
+_LARGEST_EXPONENT = 8
 
 
 def broadcast(first: Shape, second: Shape) -> Shape:
-    pairs = zip_longest(reversed(first), reversed(second), fillvalue=1)
-    return tuple(b if a == 1 or (is_dynamic(a) and b != 1) else a for a, b in pairs)[::-1]
+    sizes = []
+    for a, b in zip_longest(reversed(first), reversed(second), fillvalue=1):
+        fits = a == b or 1 in (a, b) or is_dynamic(a) or is_dynamic(b)
+        check(fits, f"{list(first)} and {list(second)} do not broadcast")
+        takes_b = a == 1 or (is_dynamic(a) and b != 1)
+        sizes.append(b if takes_b else a)
+    return tuple(reversed(sizes))
 
 
 class Elementwise(Shapes):
@@ -30,14 +37,18 @@ class Elementwise(Shapes):
             raise dtype_refusal(dtype)
         if x.dtype == dtype:
             return x
-        tensor = self._dense(x, x._order)
+        tensor = x.tensor
         if x.dtype not in (*FLOATS, torch.bool):
             if not x.is_constant:
                 raise dtype_refusal(x.dtype)
-            folded = self._derived(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
-            return self._value(folded, x._order)
-        cast = self._fold(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
-        return self._value(cast or self._add("Convert", [tensor], tensor.shape, dtype), x._order)
+            folded = self._layout.derived(
+                lambda data: data.to(dtype), [tensor], tensor.shape, dtype
+            )
+            return self._value(folded, x.order)
+        cast = self._layout.folded(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
+        return self._value(
+            cast or self._layout.node("Convert", [tensor], tensor.shape, dtype), x.order
+        )
 
     def add(self, a: Operand, b: Operand) -> Value:
         """a + b, with broadcasting, as in all binary ops."""
@@ -49,11 +60,31 @@ class Elementwise(Shapes):
 
     def mul(self, a: Operand, b: Operand) -> Value:
         """a * b"""
-        return self.square(a) if a is b and isinstance(a, Value) else self._multiply(a, b)
+        if a is b and isinstance(a, Value):
+            return self.square(a)
+        return self._binary("Multiply", operator.mul, a, b, neutral=1)
 
     def div(self, a: Operand, b: Operand) -> Value:
         """a / b"""
         return self._binary("Div", operator.truediv, a, b, neutral=1)
+
+    def pow(self, x: Value, exponent: float) -> Value:
+        """x ** exponent, for a multiple of 0.5 between -8 and 8."""
+        self.require(
+            abs(self.fixed(exponent, "exponent")) <= _LARGEST_EXPONENT and exponent % 0.5 == 0,
+            f"its exponent {exponent} is not a multiple of 0.5 between -8 and 8",
+        )
+        if exponent == 0:
+            return self.full_like(x, 1.0)
+        if exponent == -0.5:
+            return self.rsqrt(x)
+        factors = [self.sqrt(x)] if exponent % 1 else []
+        for bit in reversed(f"{int(abs(exponent)):b}"):
+            if bit == "1":
+                factors.append(x)
+            x = self.square(x)
+        result = reduce(operator.mul, factors)
+        return result if exponent > 0 else 1 / result
 
     def maximum(self, a: Value, b: Value) -> Value:
         """As torch.maximum."""
@@ -68,8 +99,8 @@ class Elementwise(Shapes):
         low = -math.inf if min is None else float(self.fixed(min, "lower limit"))
         high = math.inf if max is None else float(self.fixed(max, "upper limit"))
         self.require(not math.isnan(low) and not math.isnan(high), "a limit is NaN")
-        limits = torch.tensor([high if low > high else low, high], dtype=torch.float64).float()
-        low, high = limits.tolist()
+        limits = torch.tensor([low, high], dtype=torch.float64).clamp(max=high)
+        low, high = limits.float().tolist()
         return self._unary("Clamp", lambda data: data.clamp(low, high), x, clamp=(low, high))
 
     def neg(self, x: Value) -> Value:
@@ -160,9 +191,6 @@ class Elementwise(Shapes):
         compute = partial(F.leaky_relu, negative_slope=slope)
         return self._unary("LeakyReLU", compute, x, negative_slope=float(slope))
 
-    def _multiply(self, a: Operand, b: Operand) -> Value:
-        return self._binary("Multiply", operator.mul, a, b, neutral=1)
-
     def _keeping_nan(self, result: Value, *sources: Value) -> Value:
         for source in sources:
             result += self.clamp(source, 0, 0)
@@ -178,10 +206,10 @@ class Elementwise(Shapes):
         """Unless the kernel is `exact`, its float16 form is inaccurate or loses NaN."""
         self._floats(x)
         wide = x if exact else self.cast(x, torch.float32)
-        tensor = self._dense(wide, wide._order)
-        result = self._fold(compute, [tensor], tensor.shape)
-        result = result or self._add(kind, [tensor], tensor.shape, **attributes)
-        return self.cast(self._value(result, wide._order), x.dtype)
+        tensor = wide.tensor
+        result = self._layout.folded(compute, [tensor], tensor.shape)
+        result = result or self._layout.node(kind, [tensor], tensor.shape, **attributes)
+        return self.cast(self._value(result, wide.order), x.dtype)
 
     def _binary(
         self, kind: str, compute: Compute, a: Operand, b: Operand, neutral: int | None = None
@@ -199,12 +227,14 @@ class Elementwise(Shapes):
         operands = [self._as_operand(v, lead, dtype) for v in (a, b)]
         rank = max(v.ndim for v in operands)
         order = tuple(range(rank))
-        if any(v._order != tuple(range(v.ndim)) for v in operands if not v.is_constant):
+        if any(v.order != tuple(range(v.ndim)) for v in operands if not v.is_constant):
             operands = [self._raised(v, rank) for v in operands]
             order = self._shared_order(operands)
         tensors = [self._dense(v, order if v.ndim == rank else None) for v in operands]
         shape = broadcast(tensors[0].shape, tensors[1].shape)
-        result = self._fold(compute, tensors, shape) or self._add(kind, tensors, shape)
+        result = self._layout.folded(compute, tensors, shape) or self._layout.node(
+            kind, tensors, shape
+        )
         return self.cast(self._value(result, order), lead.dtype)
 
     def _as_operand(self, operand: Operand, lead: Value, dtype: torch.dtype) -> Value:

@@ -1,22 +1,37 @@
 """The XNNPACK graph before it has ids: tensors that point at the nodes that make them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
+    XNNDatatype,
+    XNNQuantParams,
+)
 
-from xnnconfigs.sizes import Shape
+from xnnconfigs.core.sizes import Shape
 
 
 @dataclass(frozen=True, eq=False)
-class WeightScales:
-    """Symmetric quantization of a [rows, columns] weight, by row or by group within a row."""
+class Quantization:
+    """How the integers of a tensor stand for numbers. Stored ones are symmetric."""
 
-    scales: torch.Tensor | None
-    bits: int
-    group_size: int | None
+    bits: int = 8
+    is_dynamic: bool = False  # XNNPACK chooses a scale and a zero point for each row as it runs.
+    scales: torch.Tensor | None = None  # By row, or by group within a row. A dry run has none.
+    group_size: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """A tensor in the schema's terms, as an upstream visitor wrote it."""
+
+    datatype: XNNDatatype
+    parameters: XNNQuantParams | None = None
+    data: bytes | None = None
+    scales: bytes | None = None
 
 
 @dataclass(eq=False)
@@ -26,11 +41,18 @@ class Tensor:
     producer: "Op | None" = None
     is_constant: bool = False
     data: torch.Tensor | None = None  # A dry run does not see the weights.
+    readable: bool = False  # A dry run sees this constant's data too.
     shared: bool = False  # Others read this constant, so a changed copy would add to the file.
+    normalized: bool = False  # A norm made it, so its elements are of the order of 1.
     external_file: str | None = None
-    weight_scales: WeightScales | None = None
-    row_quantized: bool = False
-    declaration: Any = None  # What an upstream visitor declared for it.
+    quantization: Quantization | None = None
+    declaration: Declaration | None = None
+
+    @property
+    def is_dynamically_quantized(self) -> bool:
+        if self.declaration:
+            return self.declaration.datatype == XNNDatatype.xnn_datatype_qdint8
+        return self.quantization is not None and self.quantization.is_dynamic
 
 
 @dataclass(eq=False)
@@ -49,8 +71,8 @@ class Graph:
     """Makes nodes, and hands back an earlier one when the same is asked for again."""
 
     debug_handle: int = 0
-    _made: dict[Any, Tensor] = field(default_factory=dict)
-    _turns: Any = field(default_factory=itertools.count)
+    _made: dict[Hashable, Tensor] = field(default_factory=dict)
+    _turns: Iterator[int] = field(default_factory=itertools.count)
 
     def add(
         self,
@@ -81,7 +103,7 @@ class Graph:
             output.producer = op
 
     def constant(self, data: torch.Tensor) -> Tensor:
-        tensor = Tensor(tuple(data.shape), data.dtype, is_constant=True, data=data)
+        tensor = Tensor(tuple(data.shape), data.dtype, is_constant=True, data=data, readable=True)
         if data.numel() != 1:
             return tensor
         return self._made.setdefault((repr(data.item()), data.dtype, data.dim()), tensor)

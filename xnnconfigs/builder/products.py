@@ -4,18 +4,29 @@ from dataclasses import replace
 
 import torch
 
-from xnnconfigs.builder.core import Value
+from xnnconfigs.builder.core import check
 from xnnconfigs.builder.elementwise import Elementwise, broadcast
-from xnnconfigs.builder.graph import Tensor, WeightScales
-from xnnconfigs.sizes import same
+from xnnconfigs.builder.graph import Quantization, Tensor
+from xnnconfigs.builder.value import Value
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.sizes import is_dynamic, same
 
 _TRANSPOSE_B = 0x1
+_GROUP_STEP = 32
+
+
+def _check_depth(left: Value, right: Value, dim: int) -> None:
+    problem = f"{list(left.shape)} and {list(right.shape)} have no product"
+    check(left.ndim and right.ndim, problem)
+    a, b = left.shape[-1], right.shape[dim]
+    check(a == b or is_dynamic(a) or is_dynamic(b), problem)
 
 
 class Products(Elementwise):
     def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
         """As F.linear. A constant weight is packed once, at load."""
-        self._floats(x, weight, *([bias] if bias else []))
+        self._floats(x, weight, bias)
+        _check_depth(x, weight, -1)
         if weight.ndim == 1:
             result = self.squeeze(self.linear(x, self.unsqueeze(weight, 0)), -1)
         elif not weight.is_constant:
@@ -34,19 +45,20 @@ class Products(Elementwise):
         Its values fit in `bits`, 8 or 4. `scales` is [outputs, groups]; groups need 4 bits.
         """
         self._floats(x)
-        constants = [weight, scales, *([bias] if bias else [])]
-        self.require(all(v.is_constant for v in constants), "its weight or bias is not a constant")
-        groups = scales.shape[1]
-        group_size = weight.shape[1] // groups if groups > 1 else None
-        form = WeightScales(self._dense(scales).data, bits, group_size)
-        offsets = self._dense(bias) if bias else None
-        if offsets:
-            offsets = self._derived(torch.Tensor.float, [offsets], offsets.shape, torch.float32)
-        return self._fully_connected(x, replace(self._dense(weight), weight_scales=form), offsets)
+        _check_depth(x, weight, -1)
+        fixed = all(v.is_constant for v in (weight, scales, bias) if v)
+        self.require(fixed, "its weight or bias is not a constant")
+        offsets = None
+        if bias:
+            check(bias.shape == weight.shape[:1], "the bias must have one entry for each output")
+            offsets = self._dense(bias)
+            offsets = self._layout.derived(torch.Tensor.float, [offsets], bias.shape, torch.float32)
+        return self._fully_connected(x, self._quantized_weight(weight, scales, bits), offsets)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """As torch.matmul."""
         self._floats(a, b)
+        _check_depth(a, b, -2 if b.ndim > 1 else -1)
         if b.is_constant and b.ndim <= 2:
             return self.linear(a, self.transpose(b, 0, -1))
         if a.ndim == 1:
@@ -73,19 +85,43 @@ class Products(Elementwise):
         left = self._dense(a)
         swapped = self.transpose(b, -1, -2)
         # XNNPACK mangles a product of one transpose with itself, unless the flag is set.
-        flagged = b._axes[-2] > b._axes[-1] or b._tensor is a._tensor
+        flagged = b.axes[-2] > b.axes[-1] or b.tensor is a.tensor
         right = self._dense(swapped if flagged else b)
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         flags = _TRANSPOSE_B if flagged else 0
-        return self._value(self._add("BatchMatrixMultiply", [left, right], shape, flags=flags))
+        return self._value(
+            self._layout.node("BatchMatrixMultiply", [left, right], shape, flags=flags)
+        )
+
+    def _quantized_weight(self, weight: Value, scales: Value, bits: int) -> Tensor:
+        check(weight.dtype == torch.int8 and bits in (4, 8), "a weight is int8, of 4 or 8 bits")
+        check(weight.ndim == scales.ndim == 2, "a weight and its scales are matrices")
+        (rows, columns), groups = weight.shape, scales.shape[1]
+        fits = scales.shape[0] == rows and columns % groups == 0
+        check(fits, f"scales {list(scales.shape)} do not fit a weight {list(weight.shape)}")
+        group_size = columns // groups if groups > 1 else None
+        if group_size:
+            self.require(
+                bits == 4 and group_size % _GROUP_STEP == 0,
+                f"it has {bits}-bit groups of {group_size}, and XNNPACK's groups have 4 bits "
+                f"and a multiple of {_GROUP_STEP} weights",
+                Cause.QUANTIZATION,
+                f"Quantize by row, or to 4 bits in groups of {_GROUP_STEP}.",
+            )
+        elif columns % 2:  # Two 4-bit values share a byte.
+            bits = 8
+        form = Quantization(bits, scales=self._dense(scales).data, group_size=group_size)
+        return replace(self._dense(weight), quantization=form)
 
     def _fully_connected(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
         if x.ndim == 1:
             return self.squeeze(self._fully_connected(self.unsqueeze(x, 0), weight, bias), 0)
-        order = x._order if x._order[-1] == x.ndim - 1 else tuple(range(x.ndim))
+        order = x.order if x.order[-1] == x.ndim - 1 else tuple(range(x.ndim))
         rows = self._dense(x, order)
-        if weight.weight_scales:
-            quantized = Tensor(rows.shape, torch.int8, row_quantized=True)
-            rows = self._graph.add("Convert", [rows], quantized)
+        if weight.quantization:
+            quantized = Tensor(rows.shape, torch.int8, quantization=Quantization(is_dynamic=True))
+            rows = self._layout.graph.add("Convert", [rows], quantized)
         shape = (*rows.shape[:-1], weight.shape[0])
-        return self._value(self._add("FullyConnected", [rows, weight, bias], shape, x.dtype), order)
+        return self._value(
+            self._layout.node("FullyConnected", [rows, weight, bias], shape, x.dtype), order
+        )

@@ -5,27 +5,30 @@ from collections.abc import Sequence
 
 import torch
 
-from xnnconfigs.builder.core import Value
+from xnnconfigs.builder.core import axis_of
 from xnnconfigs.builder.products import Products
-from xnnconfigs.sizes import dynamic_count, is_dynamic, product
+from xnnconfigs.builder.value import Value
+from xnnconfigs.core.sizes import dynamic_count, is_dynamic, product
 
 _LONGEST_ROW = 4096
+
+
+def _axes(x: Value, dims: Sequence[int]) -> list[int]:
+    return sorted({axis_of(dim, x.ndim) for dim in dims}) if x.ndim else []
 
 
 class Reductions(Products):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
         """The mean over some axes, accumulated in float32."""
         self._floats(x)
-        dims = sorted({dim % x.ndim for dim in dims}) if x.ndim else []
-        result = self.cast(x, torch.float32)
-        while pending := [d for d in result._order if d in dims and result.shape[d] != 1]:
-            result = self._mean_of_some(result, pending)
+        dims = _axes(x, dims)
+        result = self._rough_mean(self.cast(x, torch.float32), dims)
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
         """The sum over some axes, accumulated in float32. Sums of whole numbers are exact."""
         self._floats(x)
-        dims = sorted({dim % x.ndim for dim in dims}) if x.ndim else []
+        dims = _axes(x, dims)
         result = self.cast(x, torch.float32)
         for dim in reversed(dims):
             size = x.shape[dim]
@@ -43,17 +46,23 @@ class Reductions(Products):
         self._floats(x)
         if x.ndim == 0:
             return self.squeeze(self.softmax(self.unsqueeze(x, 0), 0), 0)
-        dim %= x.ndim
+        dim = axis_of(dim, x.ndim)
         spare = int(self._ranges.may_be_empty(x.shape[dim]))
         wide = self.pad(self.cast(x, torch.float32), dim, spare, 0, -math.inf)
-        order = [*(d for d in wide._order if d != dim), dim]
+        order = [*(d for d in wide.order if d != dim), dim]
         tensor = self._dense(wide, order)
-        result = self._value(self._add("Softmax", [tensor], tensor.shape), order)
+        result = self._value(self._layout.node("Softmax", [tensor], tensor.shape), order)
         return self.cast(self.slice(result, dim, spare), x.dtype)
+
+    def _rough_mean(self, x: Value, dims: Sequence[int]) -> Value:
+        """It multiplies by a rounded 1 / n, so the mean of 41 ones is not 1."""
+        while pending := [d for d in x.order if d in dims and x.shape[d] != 1]:
+            x = self._mean_of_some(x, pending)
+        return x
 
     def _mean_of_some(self, x: Value, dims: list[int]) -> Value:
         """Reduces at least one of the axes, which come in the order of memory."""
-        order, innermost = x._order, x._order[-1]
+        order, innermost = x.order, x.order[-1]
         if innermost in dims and not is_dynamic(x.shape[innermost]):
             # XNNPACK's mean is slow along the innermost axis, and a product with one row is not.
             if len(dims) > 1:
@@ -70,8 +79,10 @@ class Reductions(Products):
             return self._value(self._pool_axes(tensor, True), order)
         outer, reduced, inner = map(product, runs)
         if dynamic_count((outer, reduced, inner)) <= 1 and dynamic_count(kept) <= 1:
-            pooled = self._pool_axes(self._reshaped(tensor, (outer, 1, reduced, inner)), True)
-            return self._value(self._reshaped(pooled, kept), order)
+            pooled = self._pool_axes(
+                self._layout.reshaped(tensor, (outer, 1, reduced, inner)), True
+            )
+            return self._value(self._layout.reshaped(pooled, kept), order)
         dim, size = dims[-1], x.shape[dims[-1]]
         if not is_dynamic(size):
             return self._mean_by_product(x, dim)

@@ -1,19 +1,41 @@
 """Ops that move data. XNNPACK's reshape infers one size, so more dynamic axes need detours."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import sympy
 import torch
 import torch.nn.functional as F
 
-from xnnconfigs.builder.core import MAX_RANK, Core, Value, rank_refusal
+from xnnconfigs.builder.core import Core, axis_of, check
 from xnnconfigs.builder.graph import Tensor
-from xnnconfigs.refusal import Cause, Refusal
-from xnnconfigs.sizes import LARGEST, Shape, Size, dynamic_count, is_dynamic, product, same, size_of
+from xnnconfigs.builder.value import Value
+from xnnconfigs.core.dtypes import MAX_RANK, rank_refusal
+from xnnconfigs.core.refusal import Cause, Refusal
+from xnnconfigs.core.sizes import (
+    LARGEST,
+    Shape,
+    Size,
+    dynamic_count,
+    is_dynamic,
+    product,
+    same,
+    size_of,
+)
 
 _MAX_PIECES = 64
 _MAX_CONCAT = 5
-Groups = list[tuple[list[int], list[int]]]
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Axes before and after a reshape that hold the same elements."""
+
+    old: list[int]
+    new: list[int]
+
+
+Groups = list[_Group]
 
 
 def _groups(old: Shape, new: Shape) -> Groups | None:
@@ -24,7 +46,7 @@ def _groups(old: Shape, new: Shape) -> Groups | None:
         runs = ((i, j) for i in range(1, len(olds) + 1) for j in range(1, len(news) + 1))
         for i, j in runs:
             if same(product(old[d] for d in olds[:i]), product(new[d] for d in news[:j])):
-                groups.append((olds[:i], news[:j]))
+                groups.append(_Group(olds[:i], news[:j]))
                 olds, news = olds[i:], news[j:]
                 break
         else:
@@ -49,32 +71,51 @@ class Shapes(Core):
         shape = tuple(map(size_of, shape))
         if shape == x.shape:
             return x
+        fits = self._ranges.could_equal(product(x.shape), product(shape))
+        whole = all(is_dynamic(size) or isinstance(size, int) for size in shape)
+        check(fits and whole, f"{list(x.shape)} cannot be reshaped to {list(shape)}")
         groups = _groups(x.shape, shape)
         if dynamic_count(shape) > 1:
             return self._reshape_dynamic(x, shape, groups)
-        stored = [d for d in x._order if x.shape[d] != 1]
+        stored = [d for d in x.order if x.shape[d] != 1]
         if groups is not None:
-            groups.sort(key=lambda group: stored.index(group[0][0]))
-        if groups is None or stored != [d for old, _ in groups for d in old]:
-            return self._value(self._reshaped(self._dense(x), shape))
-        order = _around_units(shape, [d for _, new in groups for d in new])
-        tensor = self._reshaped(self._dense(x, x._order), tuple(shape[d] for d in order))
+            groups.sort(key=lambda group: stored.index(group.old[0]))
+        if groups is None or stored != [d for group in groups for d in group.old]:
+            return self._value(self._layout.reshaped(self._dense(x), shape))
+        order = _around_units(shape, [d for group in groups for d in group.new])
+        tensor = self._layout.reshaped(x.tensor, tuple(shape[d] for d in order))
         return self._value(tensor, order)
 
     def unsqueeze(self, x: Value, dim: int) -> Value:
         """Inserts an axis of size 1."""
-        dim %= x.ndim + 1
+        dim = axis_of(dim, x.ndim + 1)
         return self.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
 
     def squeeze(self, x: Value, *dims: int) -> Value:
         """Drops these axes, which have size 1."""
-        dropped = {dim % x.ndim for dim in dims}
+        dropped = {axis_of(dim, x.ndim) for dim in dims}
         return self.reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
 
-    def slice(self, x: Value, dim: int, start: int = 0, end: Size | None = None) -> Value:
-        """x[start:end] along one axis. A dynamic axis can be cut only from its front."""
+    def select(self, x: Value, dim: int, index: int) -> Value:
+        """As torch.select. Along a dynamic axis, the index counts from the front."""
+        dim = axis_of(dim, x.ndim)
+        size, index = x.shape[dim], self.fixed(index, "index")
+        check(is_dynamic(size) or -size <= index < size, f"there is no index {index} among {size}")
+        end = None if index == -1 else index + 1
+        piece = self.slice(x, dim, index, end)
+        return self.reshape(piece, x.shape[:dim] + x.shape[dim + 1 :])
+
+    def slice(
+        self, x: Value, dim: int, start: int = 0, end: Size | None = None, step: int = 1
+    ) -> Value:
+        """x[start:end:step] along one axis.
+
+        A dynamic axis can be cut only from its front, and with a step of 1.
+        """
         self._floats(x)
-        dim %= x.ndim
+        dim = axis_of(dim, x.ndim)
+        if self.fixed(step, "step") != 1:
+            return self._every(self.slice(x, dim, start, end), dim, step)
         size = x.shape[dim]
         start = self.fixed(start, "start")
         if end is None or same(end, size) or self.fixed(end, "end") >= self.upper_bound(size):
@@ -99,6 +140,8 @@ class Shapes(Core):
     def concat(self, parts: Sequence[Value], dim: int) -> Value:
         """As torch.cat."""
         self._floats(*parts)
+        for part in parts[1:]:
+            self._check_fit(parts[0], part, axis_of(dim, parts[0].ndim))
         if len(parts) == 1:
             return parts[0]
         if len(parts) > _MAX_CONCAT:
@@ -110,20 +153,23 @@ class Shapes(Core):
         axis = order.index(dim % len(order))
         shape = list(tensors[0].shape)
         shape[axis] = size_of(sum(t.shape[axis] for t in tensors))
-        tensor = self._fold(lambda *data: torch.cat(data, axis), tensors, shape) or self._add(
-            f"Concatenate{len(parts)}", tensors, shape, axis=axis
-        )
+        tensor = self._layout.folded(lambda *data: torch.cat(data, axis), tensors, shape)
+        tensor = tensor or self._layout.node(f"Concatenate{len(parts)}", tensors, shape, axis=axis)
         return self._value(tensor, order)
 
     def pad(self, x: Value, dim: int, before: int, after: int, value: float = 0.0) -> Value:
         """Adds constant elements at the ends of one axis."""
-        return self._pad(x, {dim % x.ndim: (before, after)}, value)
+        return self._pad(x, {axis_of(dim, x.ndim): (before, after)}, value)
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
         """As Tensor.expand, to fixed sizes."""
+        check(len(shape) >= x.ndim, f"{list(x.shape)} cannot expand to {list(shape)}")
         x = self._raised(x, len(shape))
         for dim, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
             if new != -1 and not same(old, new):
+                check(
+                    old == 1 or is_dynamic(old) or is_dynamic(new), f"{old} cannot expand to {new}"
+                )
                 sizes = [self.fixed(new, "size") if d == dim else 1 for d in range(x.ndim)]
                 x = x * self.constant(torch.ones(sizes), x.dtype)
         return x
@@ -146,6 +192,20 @@ class Shapes(Core):
             x = self._cut(x, dim, LARGEST - 1, 1, 0)
         return self._pad(x, {dim: (sizes[dim], 0) for dim in others}, value)
 
+    def _check_fit(self, first: Value, second: Value, dim: int) -> None:
+        pairs = enumerate(zip(first.shape, second.shape, strict=False))
+        differ = any(a != b and d != dim and not dynamic_count((a, b)) for d, (a, b) in pairs)
+        shapes = f"{list(first.shape)} and {list(second.shape)}"
+        check(first.ndim == second.ndim and not differ, f"{shapes} do not join along axis {dim}")
+
+    def _every(self, x: Value, dim: int, step: int) -> Value:
+        check(step > 0, "a step must be positive")
+        fixed = not is_dynamic(x.shape[dim])
+        self.require(fixed, "it steps along a dynamic axis", Cause.DYNAMIC_SHAPE)
+        x = self.pad(x, dim, 0, -x.shape[dim] % step)
+        runs = self.reshape(x, (*x.shape[:dim], x.shape[dim] // step, step, *x.shape[dim + 1 :]))
+        return self.squeeze(self.slice(runs, dim + 1, 0, 1), dim + 1)
+
     def _raised(self, x: Value, rank: int) -> Value:
         return self.reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
@@ -155,14 +215,13 @@ class Shapes(Core):
         computed = [v for v in values if not v.is_constant] or values
         weights = [product(map(self.upper_bound, v.shape)) for v in computed]
         largest = [v for v, weight in zip(computed, weights, strict=True) if weight == max(weights)]
-        return plain if any(v._order == plain for v in largest) else largest[0]._order
+        return plain if any(v.order == plain for v in largest) else largest[0].order
 
     def _cut(self, x: Value, dim: int, start: int, most: int, length: Size) -> Value:
-        tensor, axis = self._dense(x, x._order), x._axes[dim]
+        tensor, axis = x.tensor, x.axes[dim]
         shape = [length if a == axis else size for a, size in enumerate(tensor.shape)]
-        cut = self._fold(
-            lambda data: data.narrow(axis, start, length), [tensor], shape
-        ) or self._add(
+        cut = self._layout.folded(lambda data: data.narrow(axis, start, length), [tensor], shape)
+        cut = cut or self._layout.node(
             "StaticSlice",
             [tensor],
             shape,
@@ -170,19 +229,19 @@ class Shapes(Core):
             offsets=[start if a == axis else 0 for a in range(x.ndim)],
             sizes=[most if a == axis else 0 for a in range(x.ndim)],  # 0 means all.
         )
-        return self._value(cut, x._order)
+        return self._value(cut, x.order)
 
     def _pad(self, x: Value, amounts: dict[int, tuple[int, int]], value: float) -> Value:
         self._floats(x)
-        pairs = [amounts.get(dim, (0, 0)) for dim in x._order]
+        pairs = [amounts.get(dim, (0, 0)) for dim in x.order]
         flat = [self.fixed(n, "padding") for pair in reversed(pairs) for n in pair]
         self.require(min(flat, default=0) >= 0, "its padding is negative")
         if not any(flat):
             return x
-        tensor, value = self._dense(x, x._order), float(self.fixed(value, "fill value"))
+        tensor, value = x.tensor, float(self.fixed(value, "fill value"))
         shape = [size_of(size + sum(pair)) for size, pair in zip(tensor.shape, pairs, strict=True)]
-        padded = self._fold(lambda data: F.pad(data, flat, value=value), [tensor], shape)
-        padded = padded or self._add(
+        padded = self._layout.folded(lambda data: F.pad(data, flat, value=value), [tensor], shape)
+        padded = padded or self._layout.node(
             "StaticConstantPad",
             [tensor],
             shape,
@@ -190,7 +249,7 @@ class Shapes(Core):
             post_paddings=[pair[1] for pair in pairs],
             padding_value=value,
         )
-        return self._value(padded, x._order)
+        return self._value(padded, x.order)
 
     def _reshape_dynamic(self, x: Value, shape: Shape, groups: Groups | None) -> Value:
         refusal = Refusal(
@@ -199,7 +258,8 @@ class Shapes(Core):
         )
         if groups is None:
             raise refusal
-        for old, new in reversed(groups):  # From the back, so that earlier axes keep their places.
+        for group in reversed(groups):  # From the back, so that earlier axes keep their places.
+            old, new = group.old, group.new
             olds, news = [x.shape[d] for d in old], [shape[d] for d in new]
             if len(old) == len(new) == 1:
                 continue
@@ -225,10 +285,10 @@ class Shapes(Core):
             rank = max(len(shape), x.ndim + 1)
             if rank > MAX_RANK:
                 raise rank_refusal(rank)
-            tensor, added = self._dense(x, x._order), rank - x.ndim
-            ones = self._graph.constant(torch.ones((1,) * rank, dtype=x.dtype))
-            raised = self._add("Multiply", [tensor, ones], (1,) * added + tensor.shape)
-            x = self._value(raised, (*range(added), *(d + added for d in x._order)))
+            tensor, added = x.tensor, rank - x.ndim
+            ones = self._layout.graph.constant(torch.ones((1,) * rank, dtype=x.dtype))
+            raised = self._layout.node("Multiply", [tensor, ones], (1,) * added + tensor.shape)
+            x = self._value(raised, (*range(added), *(d + added for d in x.order)))
         while x.ndim > len(shape):  # A mean over two axes of size 1 drops them.
             units = [d for d in range(x.ndim) if x.shape[d] == 1][:2]
             rest = [d for d in range(x.ndim) if d not in units]
@@ -240,4 +300,4 @@ class Shapes(Core):
     def _pool_axes(self, tensor: Tensor, keep: bool) -> Tensor:
         """The mean over axes -3 and -2."""
         shape = (*tensor.shape[:-3], *((1, 1) if keep else ()), tensor.shape[-1])
-        return self._add("GlobalAvgPooling2d", [tensor], shape, flags=0x40 if keep else 0)
+        return self._layout.node("GlobalAvgPooling2d", [tensor], shape, flags=0x40 if keep else 0)

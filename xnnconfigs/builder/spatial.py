@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from xnnconfigs._private import FloorDiv
-from xnnconfigs.builder.core import Value
+from xnnconfigs.builder.core import check
 from xnnconfigs.builder.graph import Tensor
-from xnnconfigs.builder.reductions import Reductions
-from xnnconfigs.refusal import Cause
-from xnnconfigs.sizes import Size, dynamic_count, is_dynamic, size_of
+from xnnconfigs.builder.norms import Norms
+from xnnconfigs.builder.value import Value
+from xnnconfigs.compat.names import FloorDiv
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.sizes import Size, dynamic_count, is_dynamic, size_of
 
 _NHWC = (0, 2, 3, 1)
 _ALIGN_CORNERS = 0x8
-_WIDE, _MOST_TAPS = (
-    256,
-    3,
-)  # Within these, unfolding costs little time and memory beside the product.
+# Within these, unfolding costs little time and memory beside the product.
+_WIDE = 256
+_MOST_TAPS = 3
 Pair = Sequence[int]
 
 
@@ -40,7 +40,13 @@ def _pairs(**pairs: Pair) -> dict[str, int]:
     }
 
 
-class Spatial(Reductions):
+def _check_channels(x: Value, inputs: int, bias: Value | None, outputs: int) -> None:
+    fits = x.ndim == 4 and (is_dynamic(x.shape[1]) or x.shape[1] == inputs)
+    check(fits, f"a filter for {inputs} channels does not fit {list(x.shape)}")
+    check(not bias or bias.shape == (outputs,), f"the bias is not for {outputs} channels")
+
+
+class Spatial(Norms):
     def conv2d(
         self,
         x: Value,
@@ -54,13 +60,14 @@ class Spatial(Reductions):
         """As F.conv2d, with a constant weight and bias."""
         self._require_filter(x, weight, bias)
         channels, inputs, *kernel = weight.shape
+        _check_channels(x, inputs * groups, bias, channels)
         axes = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
         sizes = [_windows(size, k, s, 2 * p, d) for size, k, s, p, d in axes]
         tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1
         if tiles and inputs < 8 < kernel[0] * kernel[1] and not dynamic_count(sizes):
             return self._patches(x, weight, bias, sizes)
         line = x.shape[2] == kernel[0] == max(dilation) == groups == 1 and not padding[0]
-        heavy = min(channels, sizes[1]) >= _WIDE if line and not dynamic_count(x.shape) else False
+        heavy = line and not dynamic_count(x.shape) and min(channels, sizes[1]) >= _WIDE
         if heavy and 1 < kernel[1] <= _MOST_TAPS and stride[1] <= kernel[1]:
             return self._unfolded(x, weight, bias, stride[1], padding[1], sizes[1])
         depthwise = groups > 1 and inputs == 1
@@ -96,6 +103,7 @@ class Spatial(Reductions):
             "its output padding is not below its stride",
         )
         inputs, outputs, *kernel = weight.shape
+        _check_channels(x, inputs, bias, outputs * groups)
         axes = zip(x.shape[2:], kernel, stride, padding, dilation, output_padding, strict=True)
         sizes = [size_of((n - 1) * s - 2 * p + d * (k - 1) + o + 1) for n, k, s, p, d, o in axes]
         grouped = self.reshape(weight, (groups, inputs // groups, outputs, *kernel))
@@ -105,7 +113,10 @@ class Spatial(Reductions):
             "ConvTranspose2d",
             self.cast(x, torch.float32),
             (groups * outputs, *sizes),
-            *(t and self._derived(torch.Tensor.float, [t], t.shape, torch.float32) for t in wide),
+            *(
+                t and self._layout.derived(torch.Tensor.float, [t], t.shape, torch.float32)
+                for t in wide
+            ),
             group_input_channels=inputs // groups,
             group_output_channels=outputs,
             groups=groups,
@@ -149,9 +160,9 @@ class Spatial(Reductions):
         )
 
     def _require_filter(self, x: Value, weight: Value, bias: Value | None) -> None:
-        fixed = [weight, bias] if bias else [weight]
-        self._floats(x, *fixed)
-        self.require(all(v.is_constant for v in fixed), "its weight or bias is not a constant")
+        self._floats(x, weight, bias)
+        fixed = weight.is_constant and (not bias or bias.is_constant)
+        self.require(fixed, "its weight or bias is not a constant")
 
     def _patches(self, x: Value, weight: Value, bias: Value | None, sizes: list[int]) -> Value:
         """Windows that tile the image are rows of a matrix product, which is far faster."""
@@ -217,7 +228,7 @@ class Spatial(Reductions):
         spare = int(empty(x.shape[0]) and not relabel)
         images = self._dense(self.pad(x, 0, spare, 0), _NHWC)
         shape = (images.shape[0], *sizes[1:], sizes[0])
-        result = self._add(kind, [images, *weights], shape, **attributes)
+        result = self._layout.node(kind, [images, *weights], shape, **attributes)
         if relabel:
-            result = self._reshaped(result, shape, force=True)
+            result = self._layout.reshaped(result, shape, force=True)
         return self.slice(self._value(result, _NHWC), 0, spare)

@@ -1,23 +1,20 @@
 """Elementwise arithmetic and casts."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import randn
 
-from xnnconfigs import Builder, Cause, Value, lowering
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, Cause, Value, lowering
 
 aten = torch.ops.aten
-_LARGEST_EXPONENT = 8
 
 
 @lowering(
     *(o for p in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div) for o in (p.Tensor, p.Scalar)),
     keeps_half=True,
 )
-def arithmetic(b: Builder, x: Any, y: Any, alpha: float = 1) -> Value:
+def arithmetic(b: Builder, x: Value | float, y: Value | float, alpha: float = 1) -> Value:
     """add, sub, rsub, mul and div, with tensors or numbers, and with alpha."""
     name = b.op.overloadpacket.__name__
     if name == "rsub":
@@ -28,14 +25,6 @@ def arithmetic(b: Builder, x: Any, y: Any, alpha: float = 1) -> Value:
     return getattr(b, name)(x, y)
 
 
-@arithmetic.cases
-def _arithmetic() -> Iterator[Case]:
-    yield Case(lambda x: (1 - x) * 3 / 7 + x * x, randn(2, 3, 4, 5), extreme=True)
-    yield Case(lambda x, y: x.add(y, alpha=3).sub(y, alpha=0.5), (randn(3, 4), randn(4)))
-    yield Case(lambda x: x * 1e5 * 1e-5, randn(3, 4) / 100)
-    yield Case(lambda x: x + 1, torch.arange(4), refused=Cause.DTYPE)
-
-
 @lowering(aten.pow.Tensor_Scalar, aten.reciprocal.default, aten.sqrt.default, aten.rsqrt.default)
 def power(b: Builder, x: Value, exponent: float = 0) -> Value:
     """pow, reciprocal, sqrt and rsqrt.
@@ -44,23 +33,30 @@ def power(b: Builder, x: Value, exponent: float = 0) -> Value:
     count as 0, and -inf gives NaN.
     """
     named = {aten.reciprocal.default: -1, aten.sqrt.default: 0.5, aten.rsqrt.default: -0.5}
-    exponent = named.get(b.op, b.fixed(exponent, "exponent"))
-    b.require(
-        abs(exponent) <= _LARGEST_EXPONENT and 2 * exponent == int(2 * exponent),
-        f"its exponent {exponent} is not a multiple of 0.5 between -8 and 8",
-    )
-    if exponent == 0:
-        return b.full_like(x, 1.0)
-    if exponent == -0.5:
-        return b.rsqrt(x)
-    factors = [b.sqrt(x)] if exponent % 1 else []
-    for bit in reversed(f"{int(abs(exponent)):b}"):
-        factors += [x] * int(bit)
-        x = b.square(x)
-    result = factors[0]
-    for factor in factors[1:]:
-        result = result * factor
-    return result if exponent > 0 else 1 / result
+    return x ** named.get(b.op, exponent)
+
+
+@lowering(aten.maximum.default, aten.minimum.default)
+def extremum(b: Builder, x: Value, y: Value) -> Value:
+    """maximum and minimum of two tensors. NaN on either side comes through."""
+    return b.maximum(x, y) if b.op is aten.maximum.default else b.minimum(x, y)
+
+
+@lowering(aten._to_copy.default, "dim_order_ops._to_dim_order_copy.default", keeps_half=True)
+def cast(b: Builder, x: Value, dtype: torch.dtype | None = None, **layout: object) -> Value:
+    """Casts between float32 and float16, from bool, and between memory formats."""
+    return b.cast(x, dtype or x.dtype)
+
+
+# Cases.
+
+
+@arithmetic.cases
+def _arithmetic() -> Iterator[Case]:
+    yield Case(lambda x: (1 - x) * 3 / 7 + x * x, randn(2, 3, 4, 5), extreme=True)
+    yield Case(lambda x, y: x.add(y, alpha=3).sub(y, alpha=0.5), (randn(3, 4), randn(4)))
+    yield Case(lambda x: x * 1e5 * 1e-5, randn(3, 4) / 100)
+    yield Case(lambda x: x + 1, torch.arange(4), refused=Cause.DTYPE)
 
 
 @power.cases
@@ -71,23 +67,11 @@ def _power() -> Iterator[Case]:
     yield Case(lambda x: x**0.3, randn(3, 4).abs(), refused="exponent 0.3")
 
 
-@lowering(aten.maximum.default, aten.minimum.default)
-def extremum(b: Builder, x: Value, y: Value) -> Value:
-    """maximum and minimum of two tensors. NaN on either side comes through."""
-    return b.maximum(x, y) if b.op is aten.maximum.default else b.minimum(x, y)
-
-
 @extremum.cases
 def _extremum() -> Iterator[Case]:
     pair = randn(8, 4), randn(8, 4)
     yield Case(lambda x, y: (x.maximum(y), y.maximum(x), x.minimum(y)), pair, extreme=True)
     yield Case(lambda x, y: torch.maximum(x, y * 0), (randn(2, 1), randn(2, 3)))
-
-
-@lowering(aten._to_copy.default, "dim_order_ops._to_dim_order_copy.default", keeps_half=True)
-def cast(b: Builder, x: Value, dtype: torch.dtype | None = None, **layout: Any) -> Value:
-    """Casts between float32 and float16, from bool, and between memory formats."""
-    return b.cast(x, dtype or x.dtype)
 
 
 @cast.cases

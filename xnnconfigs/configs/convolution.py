@@ -6,8 +6,7 @@ import torch
 from torch import nn, randn
 from torch.export import Dim
 
-from xnnconfigs import Builder, Value, lowering
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, Value, lowering
 
 
 @lowering(torch.ops.aten.convolution.default, keeps_half=True)
@@ -40,6 +39,9 @@ def convolution(
     else:
         result = b.conv2d(x, weight, bias, stride, padding, dilation, groups)
     return b.squeeze(result, 2) if axes == 1 else result
+
+
+# Cases.
 
 
 @convolution.cases

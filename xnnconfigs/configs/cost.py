@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import Cause, Refusal, fx, policy
-from xnnconfigs.testing import Case
+from xnnconfigs import Case, Cause, Refusal, fx, policy
 
 
 @policy(scope="delegate")
@@ -18,6 +17,9 @@ def cost_rule(nodes: Sequence[Node], verdict: Refusal | None) -> Refusal | None:
     if verdict or not all(map(fx.moves_data, nodes)):
         return verdict
     return Refusal("it only moves data, and borders on no delegated arithmetic", Cause.COST)
+
+
+# Cases.
 
 
 @cost_rule.cases

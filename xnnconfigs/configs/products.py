@@ -9,8 +9,7 @@ from torch import nn, randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Builder, GraphEditor, Value, fx, lowering, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, GraphEditor, Value, fx, lowering, match, rewrite
 
 aten = torch.ops.aten
 
@@ -23,7 +22,44 @@ def linear(b: Builder, *operands: Any, beta: float = 1, alpha: float = 1) -> Val
     bias, x, weight = operands
     if alpha == beta == 1:
         return b.linear(x, b.transpose(weight, 0, 1), bias)
-    return x @ weight * alpha + bias * beta if beta else x @ weight * alpha
+    product = x @ weight * alpha
+    if beta == 0:  # The bias is then ignored, NaN included.
+        return product
+    return product + bias * beta
+
+
+@lowering(aten.matmul.default, aten.mm.default, aten.bmm.default)
+def matmul(b: Builder, x: Value, y: Value) -> Value:
+    """matmul, mm and bmm, with broadcasting. Any side may be empty."""
+    return x @ y
+
+
+@rewrite(aten.reshape.default)
+def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
+    """A linear between a flattening and its undoing runs on the axes as they were."""
+    product = node.all_input_nodes[0]
+    linear, addmm = (
+        match.call(product, aten.linear.default),
+        match.call(product, aten.addmm.default),
+    )
+    if linear and len(fx.shape(linear["weight"])) == 2:
+        flat, bias = linear["input"], linear["bias"]
+    elif addmm and addmm["alpha"] == addmm["beta"] == 1:
+        flat, bias = addmm["mat1"], addmm["self"]
+    else:
+        return None
+    if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
+        return None
+    x, rows, outputs = flat.args[0], fx.shape(node)[:-1], fx.shape(product)[-1:]
+    if fx.shape(x) != (*rows, fx.shape(flat)[-1]) or fx.shape(node)[-1:] != outputs:
+        return None
+    if bias and fx.shape(bias) != outputs:
+        return None
+    weight = linear["weight"] if linear else graph.call(aten.t.default, product.args[2])
+    return graph.call(aten.linear.default, x, weight, bias)
+
+
+# Cases.
 
 
 @linear.cases
@@ -36,40 +72,12 @@ def _linear() -> Iterator[Case]:
     )
 
 
-@lowering(aten.matmul.default, aten.mm.default, aten.bmm.default)
-def matmul(b: Builder, x: Value, y: Value) -> Value:
-    """matmul, mm and bmm, with broadcasting. Any side may be empty."""
-    return x @ y
-
-
 @matmul.cases
 def _matmul() -> Iterator[Case]:
     yield Case(lambda x: x @ x.mT, randn(2, 3, 4, 5), nodes={"StaticTranspose": 0})
     yield Case(lambda x: x.permute(1, 2, 0) @ x.permute(1, 2, 0), randn(4, 4, 4), traps=False)
     yield Case(torch.matmul, (randn(2, 1, 4, 5), randn(3, 5, 2)))
     yield Case(lambda x, y: (x.T @ x) @ y, (randn(3, 5), randn(5)))
-
-
-@rewrite(aten.reshape.default)
-def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
-    """A linear between a flattening and its undoing runs on the axes as they were."""
-    product = node.all_input_nodes[0]
-    if fx.op(product) not in (aten.addmm.default, aten.linear.default) or product.kwargs:
-        return None
-    named: Any = fx.arguments(product)
-    flat, bias = named.get("mat1", named.get("input")), named.get("self", named.get("bias"))
-    if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
-        return None
-    x = flat.args[0]
-    if fx.shape(x) != (*fx.shape(node)[:-1], fx.shape(flat)[-1]) or (
-        bias and len(fx.shape(bias)) > 1
-    ):
-        return None
-    if "weight" in named:
-        return graph.call(aten.linear.default, x, named["weight"], bias)
-    if fx.shape(bias) != fx.shape(node)[-1:]:
-        return None
-    return graph.call(aten.linear.default, x, graph.call(aten.t.default, named["mat2"]), bias)
 
 
 @flattened_linear.cases

@@ -9,35 +9,30 @@ from torch import nn, randn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from xnnconfigs import Builder, GraphEditor, Value, fx, lowering, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, rewrite
 
 aten = torch.ops.aten
 _BITS = {(-8, 7): 4, (-7, 7): 4, (-128, 127): 8, (-127, 127): 8}
 
-_LIBRARY = torch.library.Library("xnnconfigs", "FRAGMENT")
-_LIBRARY.define(
-    "quantized_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int bits) -> Tensor"
-)
-QUANTIZED_LINEAR = torch.ops.xnnconfigs.quantized_linear.default
 
-
-@torch.library.impl(_LIBRARY, "quantized_linear", "CompositeExplicitAutograd")
 def _quantized_linear(
-    x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, *rest: Any
-) -> Any:
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    bits: int,
+) -> torch.Tensor:
     from torchao.quantization.utils import per_token_dynamic_quant
 
     scaled = (weight.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
-    return nn.functional.linear(per_token_dynamic_quant(x), scaled.to(x.dtype), rest[0])
+    return nn.functional.linear(per_token_dynamic_quant(x), scaled.to(x.dtype), bias)
 
 
-@torch.library.register_fake(QUANTIZED_LINEAR, lib=_LIBRARY)
-def _(x: torch.Tensor, weight: torch.Tensor, *rest: object) -> torch.Tensor:
+def _like_linear(x: torch.Tensor, weight: torch.Tensor, *rest: object) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-@lowering(QUANTIZED_LINEAR, keeps_half=True)
+@composite(_quantized_linear, like=_like_linear, keeps_half=True)
 def quantized_product(
     b: Builder, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
 ) -> Value:
@@ -63,7 +58,7 @@ def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
         return graph.call(aten.linear.default, x, graph.constant(plain, like=weight), bias)
     if len(fx.shape(scales)) != 2:
         scales = graph.call(aten.reshape.default, scales, [fx.shape(weight)[0], -1])
-    return graph.require_lowered(graph.call(QUANTIZED_LINEAR, x, stored, scales, bias, bits))
+    return graph.fuse(quantized_product, x, stored, scales, bias, bits)
 
 
 def _operands(node: Node) -> tuple[Any, Any, Any]:
@@ -117,6 +112,9 @@ def _weight_bits(dequantize: Node) -> int | None:
     if group == columns:
         return bits if columns % 2 == 0 else 8
     return 4 if bits == 4 and group % 32 == 0 and columns % group == 0 else None
+
+
+# Cases.
 
 
 class _Exact(nn.Module):

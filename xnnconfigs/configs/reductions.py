@@ -6,8 +6,7 @@ import torch
 from torch import randn
 from torch.export import Dim
 
-from xnnconfigs import Builder, Value, lowering
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, Value, lowering
 
 aten = torch.ops.aten
 
@@ -25,6 +24,15 @@ def reduce(
     return combine(b.cast(x, dtype or x.dtype), dims or range(x.ndim), keepdim)
 
 
+@lowering(aten._softmax.default)
+def softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
+    """softmax over any axis, which may be empty."""
+    return b.softmax(x, dim)
+
+
+# Cases.
+
+
 @reduce.cases
 def _reduce() -> Iterator[Case]:
     def several(x: torch.Tensor) -> list[torch.Tensor]:
@@ -35,12 +43,6 @@ def _reduce() -> Iterator[Case]:
     yield Case(several, randn(2, 3, 4, 5))
     yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)
     yield Case(lambda x: x.sum(-1).floor(), (randn(64, 41) > 0).float(), traps=False)
-
-
-@lowering(aten._softmax.default)
-def softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    """softmax over any axis, which may be empty."""
-    return b.softmax(x, dim)
 
 
 @softmax.cases

@@ -1,15 +1,14 @@
 """Rotary position embedding."""
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import product
 
 import torch
 from torch import randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, fx, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
 
 aten = torch.ops.aten
 
@@ -20,53 +19,41 @@ def rope(graph: GraphEditor, node: Node) -> Node | None:
 
     With two dynamic axes, or in float16, it is lowered as it is spelled.
     """
-    terms: list[Any] = [
-        term.args for term in node.all_input_nodes if fx.op(term) is aten.mul.Tensor
-    ]
-    if len(terms) != 2 or node.kwargs or fx.dtype(node) != torch.float32:
-        return None
-    shape = fx.shape(node)
+    shape = fx.shape(node) if fx.dtype(node) == torch.float32 else ()
     if not 0 < len(shape) <= 4 or sum(map(fx.is_dynamic, shape)) > 1 or fx.data_sizes(node):
         return None
-    for plain, turned in (terms, terms[::-1]):
-        for x, cos, rotated, sin in (
-            (*a, *b) for a in (plain, plain[::-1]) for b in (turned, turned[::-1])
-        ):
-            tables = [t for t in (cos, sin) if isinstance(t, Node) and fx.dtype(t) == torch.float32]
-            if len(tables) < 2 or not _is_rotation_of(rotated, x) or fx.shape(rotated) != shape:
+    for plain, turned in match.sum(node):
+        for (x, cos), (rotated, sin) in product(match.product(plain), match.product(turned)):
+            if not all(isinstance(n, Node) and fx.dtype(n) == torch.float32 for n in (x, cos, sin)):
                 continue
-            if (
-                fx.shape(tables[0]) == fx.shape(tables[1])
-                and fx.shape(tables[0])[-1:] == shape[-1:]
-            ):
-                return _rotate(graph, x, *tables)
+            if not _is_rotation_of(rotated, x) or fx.shape(x) != shape:
+                continue
+            if fx.shape(cos) != fx.shape(sin) or fx.shape(cos)[-1:] != shape[-1:]:
+                raise Refusal("its two tables differ in shape, or are narrower than its input")
+            return _rotate(graph, x, cos, sin)
     return None
 
 
-def _is_rotation_of(node: Any, x: Any) -> bool:
+def _is_rotation_of(node: Node, x: Node) -> bool:
     """Whether the node is cat([-x[..., half:], x[..., :half]], -1)."""
-    if (
-        fx.op(node) is not aten.cat.default
-        or not isinstance(x, Node)
-        or fx.shape(node) != fx.shape(x)
-    ):
+    joined = match.call(node, aten.cat.default)
+    if not joined or fx.shape(node) != fx.shape(x) or len(joined["tensors"]) != 2:
         return False
-    (parts, dim), (*rows, width) = fx.arguments(node).values(), fx.shape(x)
-    if len(parts) != 2 or dim not in (-1, len(rows)) or fx.op(parts[0]) is not aten.neg.default:
+    (first, second), (*rows, width) = joined["tensors"], fx.shape(x)
+    negation = match.call(first, aten.neg.default)
+    if not negation or joined["dim"] not in (-1, len(rows)) or fx.is_dynamic(width):
         return False
 
     def is_half(part: Node, start: int) -> bool:
-        if fx.op(part) is not aten.slice.Tensor or fx.shape(part) != (*rows, width // 2):
+        cut = match.call(part, aten.slice.Tensor)
+        if not cut or fx.shape(part) != (*rows, width // 2):
             return False
-        source, _, first, _, step = fx.arguments(part).values()
-        return source is x and (first or 0) == start and step == 1
+        return cut["self"] is x and (cut["start"] or 0) == start and cut["step"] == 1
 
-    return (
-        not fx.is_dynamic(width) and is_half(parts[0].args[0], width // 2) and is_half(parts[1], 0)
-    )
+    return is_half(negation["self"], width // 2) and is_half(second, 0)
 
 
-def _rotate(graph: GraphEditor, x: Any, cos: Node, sin: Node) -> Node:
+def _rotate(graph: GraphEditor, x: Node, cos: Node, sin: Node) -> Node:
     call, half = graph.call, fx.shape(x)[-1] // 2
 
     def reshaped(node: Node, dropped: int, *sizes: int) -> Node:
@@ -82,6 +69,9 @@ def _rotate(graph: GraphEditor, x: Any, cos: Node, sin: Node) -> Node:
     table = reshaped(call(aten.mul.Scalar, entries, 2), 1, 2, 2, half)
     terms = call(aten.mul.Tensor, reshaped(x, 1, 2, 1, half), table)
     return call(aten.mean.dim, reshaped(terms, 3, 2, 2 * half), [-2])
+
+
+# Cases.
 
 
 @rope.cases

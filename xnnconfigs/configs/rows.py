@@ -1,8 +1,7 @@
 """Work on rows that nothing reads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn, randn
@@ -10,12 +9,11 @@ from torch.export import Dim
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from xnnconfigs import GraphEditor, fx, rewrite
-from xnnconfigs.configs.quantized import QUANTIZED_LINEAR
-from xnnconfigs.testing import Case
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.quantized import quantized_product
 
 aten = torch.ops.aten
-_LINEARS = (aten.linear.default, QUANTIZED_LINEAR)
+_LINEARS = (aten.linear.default, quantized_product.op)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default, aten.type_as.default)
 
@@ -66,7 +64,7 @@ def _read_only_by(pick: Node, axis: int) -> list[Node]:
     return list(found)[:0:-1]
 
 
-def _works_by_row(node: Node, axis: int, size: Any) -> bool:
+def _works_by_row(node: Node, axis: int, size: object) -> bool:
     if not fx.dtype(node) or len(fx.shape(node)) < -axis or fx.shape(node)[axis] != size:
         return False
     operands = [n for n in node.all_input_nodes if fx.dtype(n)]
@@ -96,8 +94,11 @@ def _has_settings(node: Node) -> bool:
     return any(isinstance(value, Node) or value in layouts for value in node.kwargs.values())
 
 
+# Cases.
+
+
 class _Tail(nn.Module):
-    def __init__(self, pick: Any) -> None:
+    def __init__(self, pick: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.pick, self.gain = pick, nn.Parameter(randn(1, 1, 8))
         self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))

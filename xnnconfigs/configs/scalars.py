@@ -8,31 +8,21 @@ from torch import randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Builder, GraphEditor, Value, fx, lowering, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, GraphEditor, Value, fx, lowering, rewrite
 
 aten = torch.ops.aten
 _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 
 
 @lowering(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, keeps_half=True)
-def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: Any) -> Value:
+def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: object) -> Value:
     """scalar_tensor, full and full_like. A number that wraps a dynamic size stays outside."""
-    like, number = args[0] if len(args) == 2 else (), args[-1]
+    like = () if b.op is aten.scalar_tensor.default else args[0]
+    number = args[-1]
     b.fixed(number, "value")
     if isinstance(like, Value) and any(map(fx.is_dynamic, like.shape)):
         return b.full_like(like, number)
     return b.expand(b.constant(number), like.shape if isinstance(like, Value) else like)
-
-
-@fill.cases
-def _fill() -> Iterator[Case]:
-    rows: dict[str, Any] = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
-    yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
-    yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
-    yield Case(
-        lambda x: x * torch.scalar_tensor(x.shape[0]), randn(3, 4), refused="run time", **rows
-    )
 
 
 @rewrite(*(packet.Tensor for packet in _BINARY), aten.reciprocal.default)
@@ -52,6 +42,19 @@ def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
     if target is fx.op(node) and args == list(node.args):
         return None
     return graph.call(target, *args, **node.kwargs)
+
+
+# Cases.
+
+
+@fill.cases
+def _fill() -> Iterator[Case]:
+    rows: dict[str, Any] = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
+    yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
+    yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
+    yield Case(
+        lambda x: x * torch.scalar_tensor(x.shape[0]), randn(3, 4), refused="run time", **rows
+    )
 
 
 @scalar_folding.cases

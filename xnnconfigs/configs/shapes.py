@@ -10,18 +10,9 @@ from torch import randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Builder, Cause, GraphEditor, Value, fx, lowering, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Builder, Case, Cause, GraphEditor, Value, fx, lowering, rewrite
 
 aten = torch.ops.aten
-
-
-def _batch_and_length(*rest: int) -> dict[str, Any]:
-    return {
-        "inputs": randn(2, 3, *rest),
-        "more": [randn(4, 9, *rest), randn(1, 1, *rest)],
-        "dynamic": {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)},
-    }
 
 
 @lowering(
@@ -34,7 +25,7 @@ def _batch_and_length(*rest: int) -> dict[str, Any]:
     "dim_order_ops._clone_dim_order.default",
     keeps_half=True,
 )
-def reshape(b: Builder, x: Value, *args: Any, **layout: Any) -> Value:
+def reshape(b: Builder, x: Value, *args: Any, **layout: object) -> Value:
     """view, squeeze, unsqueeze, alias and clone.
 
     With two or more dynamic axes, only fixed axes can split or merge, into at most 64 pieces.
@@ -47,6 +38,105 @@ def reshape(b: Builder, x: Value, *args: Any, **layout: Any) -> Value:
         return b.unsqueeze(x, args[0])
     dims = [args[0]] if isinstance(args[0], int) else args[0]
     return b.squeeze(x, *(dim for dim in dims if x.ndim and x.shape[dim] == 1))
+
+
+@lowering(aten.permute_copy.default, keeps_half=True)
+def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    """permute and transpose. Those that cancel are dropped."""
+    return b.permute(x, dims)
+
+
+@lowering(
+    aten.slice_copy.Tensor,
+    aten.select_copy.int,
+    aten.split_with_sizes_copy.default,
+    aten.slice_scatter.default,
+    keeps_half=True,
+)
+def slicing(b: Builder, x: Value, *args: Any) -> Value | list[Value]:
+    """slice, select, split, chunk and slice assignment, at fixed places.
+
+    A dynamic axis can be cut only from its front. A step needs a fixed axis.
+    """
+    if b.op is aten.select_copy.int:
+        return b.select(x, *args)
+    if b.op is aten.split_with_sizes_copy.default:
+        sizes, dim = args
+        return [b.slice(x, dim, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    if b.op is aten.slice_scatter.default:
+        return _assigned(b, x, *args)
+    dim, start, end, step = args
+    return b.slice(x, dim, start or 0, end, step)
+
+
+def _assigned(
+    b: Builder, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
+    size = b.fixed(x.shape[dim], "axis")
+    b.require(step == 1, "its step is not 1")
+    start, end, _ = slice(b.fixed(start, "start"), b.fixed(end, "end")).indices(size)
+    parts = [source]
+    if start > 0:
+        parts.insert(0, b.slice(x, dim, 0, start))
+    if end < size:
+        parts.append(b.slice(x, dim, end))
+    return b.concat(parts, dim)
+
+
+@lowering(aten.cat.default, keeps_half=True)
+def concat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
+    """cat and stack, of any number of tensors."""
+    return b.concat(parts, dim)
+
+
+@lowering(aten.constant_pad_nd.default, keeps_half=True)
+def pad(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
+    """Constant padding. A negative amount crops."""
+    for dim, before, after in zip(range(-1, -7, -1), amounts[::2], amounts[1::2], strict=False):
+        before, after = b.fixed(before, "padding"), b.fixed(after, "padding")
+        x = b.pad(x, dim, max(before, 0), max(after, 0), value)
+        x = b.slice(x, dim, max(-before, 0), after if after < 0 else None)
+    return x
+
+
+@lowering(aten.expand_copy.default, keeps_half=True)
+def expand(b: Builder, x: Value, shape: Sequence[int], implicit: bool) -> Value:
+    """expand to fixed sizes."""
+    return b.expand(x, shape)
+
+
+@rewrite(aten.expand.default)
+def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
+    """An expand to a dynamic size becomes a product with a row of ones made outside."""
+    x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
+    if fx.dtype(node) not in (torch.float32, torch.float16) or x.op == "placeholder":
+        return None
+    old = (*[1] * (len(sizes) - len(fx.shape(x))), *fx.shape(x))
+    grown = [new if had == 1 and new != -1 else 1 for had, new in zip(old, sizes, strict=True)]
+    if not any(isinstance(size, Node) for size in grown):
+        return None
+    return graph.call(
+        aten.mul.Tensor, x, graph.call(aten.full.default, grown, 1, dtype=fx.dtype(x))
+    )
+
+
+@rewrite(aten.sym_size.int)
+def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
+    """Reads a size from the first tensor that has it. Asking a later one would cut the delegate."""
+    tensor, dim = fx.arguments(node).values()
+    size = graph.size(tensor, dim)
+    return size if isinstance(size, Node) and size.args != node.args else None
+
+
+# Cases.
+
+
+def _batch_and_length(*rest: int) -> dict[str, Any]:
+    return {
+        "inputs": randn(2, 3, *rest),
+        "more": [randn(4, 9, *rest), randn(1, 1, *rest)],
+        "dynamic": {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)},
+    }
 
 
 @reshape.cases
@@ -65,54 +155,10 @@ def _reshape() -> Iterator[Case]:
     )
 
 
-@lowering(aten.permute_copy.default, keeps_half=True)
-def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
-    """permute and transpose. Those that cancel are dropped."""
-    return b.permute(x, dims)
-
-
 @permute.cases
 def _permute() -> Iterator[Case]:
     yield Case(lambda x: x.transpose(1, 3).sin(), randn(2, 3, 4, 5))
     yield Case(lambda x: x.mT.sin().mT, randn(2, 3, 4), nodes={"StaticTranspose": 0})
-
-
-@lowering(
-    aten.slice_copy.Tensor,
-    aten.select_copy.int,
-    aten.split_with_sizes_copy.default,
-    aten.slice_scatter.default,
-    keeps_half=True,
-)
-def slicing(b: Builder, x: Value, *args: Any) -> Any:
-    """slice, select, split, chunk and slice assignment, at fixed places.
-
-    A dynamic axis can be cut only from its front. A step needs a fixed axis.
-    """
-    if b.op is aten.select_copy.int:
-        dim, index = args
-        piece = b.slice(x, dim, index, (b.fixed(index, "index") + 1) or None)
-        return b.reshape(piece, [n for d, n in enumerate(x.shape) if d != dim % x.ndim])
-    if b.op is aten.split_with_sizes_copy.default:
-        sizes, dim = args
-        return [b.slice(x, dim, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
-    *source, dim, start, end, step = args
-    if b.fixed(step, "step") != 1 and not source:
-        return _every(b, b.slice(x, dim, start or 0, end), dim % x.ndim, step)
-    if not source:
-        return b.slice(x, dim, start or 0, end)
-    size = b.fixed(x.shape[dim], "axis")
-    b.require(step == 1, "its step is not 1")
-    start, end, _ = slice(b.fixed(start, "start"), b.fixed(end, "end")).indices(size)
-    before = [b.slice(x, dim, 0, start)] if start else []
-    return b.concat([*before, *source, *([b.slice(x, dim, end)] if end < size else [])], dim)
-
-
-def _every(b: Builder, x: Value, dim: int, step: int) -> Value:
-    b.require(not fx.is_dynamic(x.shape[dim]), "it steps along a dynamic axis", Cause.DYNAMIC_SHAPE)
-    x = b.pad(x, dim, 0, -x.shape[dim] % step)
-    runs = b.reshape(x, (*x.shape[:dim], x.shape[dim] // step, step, *x.shape[dim + 1 :]))
-    return b.squeeze(b.slice(runs, dim + 1, 0, 1), dim + 1)
 
 
 @slicing.cases
@@ -129,26 +175,10 @@ def _slicing() -> Iterator[Case]:
     yield Case(lambda x: x.sin()[:, -1], refused=Cause.DYNAMIC_SHAPE, **_batch_and_length(8))
 
 
-@lowering(aten.cat.default, keeps_half=True)
-def concat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
-    """cat and stack, of any number of tensors."""
-    return b.concat(parts, dim)
-
-
 @concat.cases
 def _concat() -> Iterator[Case]:
     yield Case(lambda x: torch.cat([x * n for n in range(1, 8)], 1), randn(2, 3, 4, 5))
     yield Case(lambda x: torch.stack([x, x.sin()], 2).cos(), **_batch_and_length(4))
-
-
-@lowering(aten.constant_pad_nd.default, keeps_half=True)
-def pad(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
-    """Constant padding. A negative amount crops."""
-    for dim, before, after in zip(range(-1, -7, -1), amounts[::2], amounts[1::2], strict=False):
-        before, after = b.fixed(before, "padding"), b.fixed(after, "padding")
-        x = b.pad(x, dim, max(before, 0), max(after, 0), value)
-        x = b.slice(x, dim, max(-before, 0), after if after < 0 else None)
-    return x
 
 
 @pad.cases
@@ -157,31 +187,10 @@ def _pad() -> Iterator[Case]:
     yield Case(lambda x: F.pad(x, (1, 0), value=-torch.inf).softmax(-1), randn(3, 4))
 
 
-@lowering(aten.expand_copy.default, keeps_half=True)
-def expand(b: Builder, x: Value, shape: Sequence[Any], implicit: bool) -> Value:
-    """expand to fixed sizes."""
-    return b.expand(x, shape)
-
-
 @expand.cases
 def _expand() -> Iterator[Case]:
     yield Case(lambda x: x[:, :1].expand(-1, 7, -1, -1).softmax(1), randn(2, 3, 4, 5))
     yield Case(lambda x: x.sin().expand(-1, -1, 5).softmax(2), **_batch_and_length(1))
-
-
-@rewrite(aten.expand.default)
-def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
-    """An expand to a dynamic size becomes a product with a row of ones made outside."""
-    x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
-    if fx.dtype(node) not in (torch.float32, torch.float16) or x.op == "placeholder":
-        return None
-    old = (*[1] * (len(sizes) - len(fx.shape(x))), *fx.shape(x))
-    grown = [new if had == 1 and new != -1 else 1 for had, new in zip(old, sizes, strict=True)]
-    if not any(isinstance(size, Node) for size in grown):
-        return None
-    return graph.call(
-        aten.mul.Tensor, x, graph.call(aten.full.default, grown, 1, dtype=fx.dtype(x))
-    )
 
 
 @dynamic_expand.cases
@@ -190,14 +199,6 @@ def _dynamic_expand() -> Iterator[Case]:
         return torch.cat([x, x.mean(1, True).expand(-1, x.shape[1], -1)], -1).sin()
 
     yield Case(pooled, **_batch_and_length(4))
-
-
-@rewrite(aten.sym_size.int)
-def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
-    """Reads a size from the first tensor that has it. Asking a later one would cut the delegate."""
-    tensor, dim = fx.arguments(node).values()
-    size = graph.size(tensor, dim)
-    return size if isinstance(size, Node) and size.args != node.args else None
 
 
 @early_sizes.cases

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -10,35 +10,15 @@ import torch
 from torch import nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Cause, GraphEditor, Refusal, fx, policy, rewrite
-from xnnconfigs.testing import Case
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, policy, rewrite
 
 aten = torch.ops.aten
-
-
-def _selections(*shape: int) -> dict[str, Any]:
-    """Inputs that select some, all, one and none of six rows."""
-    first, *more = ((randn(6, *shape), torch.randperm(6) < n) for n in (3, 6, 1, 0, 4))
-    return {"inputs": first, "more": more}
 
 
 @policy()
 def bounded_sizes(node: Node, verdict: Refusal | None) -> Refusal | None:
     """Lets every config take tensors whose data-dependent sizes have a proven upper bound."""
     return None if verdict and verdict.cause is Cause.DATA_DEPENDENT_SIZE else verdict
-
-
-@bounded_sizes.cases
-def _bounded_sizes() -> Iterator[Case]:
-    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
-    yield Case(lambda x, keep: block.requires_grad_(False)(x[keep]), **_selections(3, 6, 6))
-    yield Case(lambda x, keep: (x[keep] @ x[~keep].T).softmax(-1), **_selections(8))
-
-    def scores_outside(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
-        heads = x[keep].transpose(0, 1)
-        return (heads @ heads.mT).cumsum(-1)
-
-    yield Case(scores_outside, may_stay=["cumsum"], **_selections(2, 4))
 
 
 @rewrite()
@@ -53,22 +33,13 @@ def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
     return bounded
 
 
-@size_bounds.cases
-def _size_bounds() -> Iterator[Case]:
-    def ramp(x: torch.Tensor, n: torch.Tensor) -> torch.Tensor:
-        return torch.arange(n.item(), dtype=torch.float32)[:, None] * x
-
-    first, *more = ((randn(4), torch.tensor(n)) for n in (3, 9, 0))
-    yield Case(ramp, first, more=more, options={"size_bounds": 9}, may_stay=["arange"], traps=False)
-
-
 @rewrite(aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default, aten.index.Tensor)
 def nonzero(graph: GraphEditor, node: Node) -> Node | None:
     """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows."""
     x = node.all_input_nodes[0]
     if fx.op(node) is aten.index.Tensor:
         mask, *others = fx.arguments(node)["indices"]
-        if others or fx.dtype(mask) != torch.bool or len(fx.shape(mask)) != 1:
+        if others or mask is None or fx.dtype(mask) != torch.bool or len(fx.shape(mask)) != 1:
             return None
         return _picked(graph, x, 0, _places(graph, mask, node)[0])
     if not fx.shape(x):
@@ -91,17 +62,6 @@ def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
         places.append(graph.call(aten.remainder.Scalar, rest, size))
         rest = graph.call(aten.div.Scalar_mode, rest, size, rounding_mode="floor")
     return [rest, *reversed(places)]
-
-
-@nonzero.cases
-def _nonzero() -> Iterator[Case]:
-    def pairs(x: torch.Tensor, keep: torch.Tensor) -> Any:
-        found = (keep[:, None] & (x > 0)).nonzero()
-        return x[found[:, 0], found[:, 1]].sin(), found
-
-    yield Case(lambda x, keep: x[torch.where(keep)[0]].sin(), **_selections(8))
-    yield Case(pairs, **_selections(8))
-    yield Case(lambda x, keep: x[keep][x[keep][:, 0] > 0].sin(), **_selections(8), delegates=None)
 
 
 @rewrite(aten.split_with_sizes.default, aten.split.Tensor)
@@ -129,14 +89,6 @@ def dynamic_split(graph: GraphEditor, node: Node) -> Node | None:
     return node
 
 
-@dynamic_split.cases
-def _dynamic_split() -> Iterator[Case]:
-    def by_sample(x: torch.Tensor, keep: torch.Tensor) -> Any:
-        return x[keep].sin().split(keep.view(2, 3).sum(1).tolist())
-
-    yield Case(by_sample, **_selections(8))
-
-
 @rewrite(aten.slice.Tensor)
 def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     """A slice whose limits may lie outside its axis, as in `x[mask][:5]`, picks its rows by number.
@@ -150,7 +102,7 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
         return None
     size = call(aten.scalar_tensor.default, call(aten.sym_size.int, x, dim), dtype=torch.int64)
 
-    def place(limit: Any) -> Node:
+    def place(limit: int | Node) -> Node:
         given = call(aten.scalar_tensor.default, limit, dtype=torch.int64)
         wrapped = call(aten.clamp.default, call(aten.add.Tensor, given, size), 0)
         inside = call(aten.minimum.default, given, size)
@@ -171,7 +123,7 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     return _picked(graph, x, dim, call(aten.add.Tensor, call(aten.mul.Scalar, steps, step), first))
 
 
-def _is_clamped(size: Any) -> bool:
+def _is_clamped(size: sympy.Expr) -> bool:
     """torch has Min and Max classes of its own, beside sympy's."""
     return any(type(part).__name__ in ("Min", "Max") for part in sympy.preorder_traversal(size))
 
@@ -183,32 +135,89 @@ def _picked(graph: GraphEditor, x: Node, dim: int, rows: Node) -> Node:
     return graph.call(aten.index.Tensor, x, [*[None] * (dim % len(fx.shape(x))), rows])
 
 
-def _longest_slice(size: int | None, start: Any, end: Any) -> int | None:
+def _longest_slice(size: int | None, start: object, end: object) -> int | None:
     limits = [] if size is None else [size]
-    limits += [-start] if isinstance(start, int) and start < 0 else []
-    limits += [end] if isinstance(end, int) and 0 <= end < 2**31 else []
+    if isinstance(start, int) and start < 0:
+        limits.append(-start)
+    if isinstance(end, int) and 0 <= end < 2**31:
+        limits.append(end)
     return max(min(limits), 3) if limits else None  # Planning would take a lower bound as fixed.
-
-
-@clamped_slice.cases
-def _clamped_slice() -> Iterator[Case]:
-    def pieces(x: torch.Tensor, keep: torch.Tensor) -> Any:
-        rows = x[keep]
-        return [part.sin() for part in (rows[:2], rows[1:], rows[-2:], rows[-5:-1:2])]
-
-    yield Case(pieces, delegates=None, **_selections(8))
-    first, *more = ((randn(6, 8), torch.tensor(n)) for n in (3, 9, 0, -2, -9))
-    yield Case(lambda x, n: x[:, : n.item()].sin(), first, more=more)
 
 
 @rewrite(aten.bucketize.Tensor)
 def bucketize(graph: GraphEditor, node: Node) -> Node | None:
     """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach."""
     x, boundaries, _, right = fx.arguments(node).values()
+    if fx.dtype(x) != fx.dtype(boundaries):  # A comparison would not widen a lone number.
+        common = torch.promote_types(x.meta["val"].dtype, boundaries.meta["val"].dtype)
+        x, boundaries = (
+            graph.call(aten._to_copy.default, t, dtype=common) for t in (x, boundaries)
+        )
     compare = aten.lt.Tensor if right else aten.le.Tensor  # NaN reaches them all, as in eager.
     above = graph.call(compare, graph.call(aten.unsqueeze.default, x, -1), boundaries)
     reached = graph.call(aten.logical_not.default, above)
     return graph.call(aten.sum.dim_IntList, reached, [-1], dtype=fx.dtype(node))
+
+
+# Cases.
+
+
+def _selections(*shape: int) -> dict[str, Any]:
+    """Inputs that select some, all, one and none of six rows."""
+    first, *more = ((randn(6, *shape), torch.randperm(6) < n) for n in (3, 6, 1, 0, 4))
+    return {"inputs": first, "more": more}
+
+
+@bounded_sizes.cases
+def _bounded_sizes() -> Iterator[Case]:
+    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 2))
+    yield Case(lambda x, keep: block.requires_grad_(False)(x[keep]), **_selections(3, 6, 6))
+    yield Case(lambda x, keep: (x[keep] @ x[~keep].T).softmax(-1), **_selections(8))
+
+    def scores_outside(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        heads = x[keep].transpose(0, 1)
+        return (heads @ heads.mT).cumsum(-1)
+
+    yield Case(scores_outside, may_stay=["cumsum"], **_selections(2, 4))
+
+
+@size_bounds.cases
+def _size_bounds() -> Iterator[Case]:
+    def ramp(x: torch.Tensor, n: torch.Tensor) -> torch.Tensor:
+        return torch.arange(n.item(), dtype=torch.float32)[:, None] * x
+
+    first, *more = ((randn(4), torch.tensor(n)) for n in (3, 9, 0))
+    yield Case(ramp, first, more=more, options={"size_bounds": 9}, may_stay=["arange"], traps=False)
+
+
+@nonzero.cases
+def _nonzero() -> Iterator[Case]:
+    def pairs(x: torch.Tensor, keep: torch.Tensor) -> Sequence[torch.Tensor]:
+        found = (keep[:, None] & (x > 0)).nonzero()
+        return x[found[:, 0], found[:, 1]].sin(), found
+
+    yield Case(lambda x, keep: x[torch.where(keep)[0]].sin(), **_selections(8))
+    yield Case(pairs, **_selections(8))
+    yield Case(lambda x, keep: x[keep][x[keep][:, 0] > 0].sin(), **_selections(8), delegates=None)
+
+
+@dynamic_split.cases
+def _dynamic_split() -> Iterator[Case]:
+    def by_sample(x: torch.Tensor, keep: torch.Tensor) -> Sequence[torch.Tensor]:
+        return x[keep].sin().split(keep.view(2, 3).sum(1).tolist())
+
+    yield Case(by_sample, **_selections(8))
+
+
+@clamped_slice.cases
+def _clamped_slice() -> Iterator[Case]:
+    def pieces(x: torch.Tensor, keep: torch.Tensor) -> Sequence[torch.Tensor]:
+        rows = x[keep]
+        return [part.sin() for part in (rows[:2], rows[1:], rows[-2:], rows[-5:-1:2])]
+
+    yield Case(pieces, delegates=None, **_selections(8))
+    first, *more = ((randn(6, 8), torch.tensor(n)) for n in (3, 9, 0, -2, -9))
+    yield Case(lambda x, n: x[:, : n.item()].sin(), first, more=more)
 
 
 @bucketize.cases

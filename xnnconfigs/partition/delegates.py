@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 
 from xnnconfigs import fx
-from xnnconfigs.partition.claims import Claim, Denial, Judge
+from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.partition.loading import cut_for_loading
-from xnnconfigs.partition.stages import Unit, merged, staged
-from xnnconfigs.refusal import Cause, Refusal
+from xnnconfigs.support.claims import Judge
+from xnnconfigs.support.stages import Unit, merged, staged
+from xnnconfigs.support.verdicts import Claim, Denial
 
+_PERMUTE = torch.ops.aten.permute_copy.default
 _KNOT = Refusal(
     "it must share a delegate with nodes on both sides of an op that stays outside",
     Cause.QUANTIZATION,
@@ -35,11 +38,7 @@ def stretches(
     while True:
         units = staged(nodes, groups)
         _sink_moves(units)
-        refused: dict[Node, Denial] = {}
-        for piece in [] if per_op else _pieces(units):
-            members = [node for unit in piece for node in unit.nodes]
-            if denial := judge.by_policy("delegate", members, None):
-                refused |= dict.fromkeys(members, denial)
+        refused = {} if per_op else _refused_by_policy(units, judge)
         if not refused:
             break
         judge.denials |= refused
@@ -55,6 +54,15 @@ def stretches(
         calls = [node for node in unit.nodes if node.op == "call_function"]
         runs[unit.stage, unit.inside, index if per_op and unit.inside else 0] += calls
     return [Stretch(runs[key], key[1]) for key in sorted(runs) if runs[key]]
+
+
+def _refused_by_policy(units: list[Unit], judge: Judge) -> dict[Node, Denial]:
+    refused: dict[Node, Denial] = {}
+    for piece in _pieces(units):
+        members = [node for unit in piece for node in unit.nodes]
+        if denial := judge.by_policy("delegate", members, None):
+            refused |= dict.fromkeys(members, denial)
+    return refused
 
 
 def _sink_moves(units: list[Unit]) -> None:
@@ -79,6 +87,6 @@ def _pieces(units: list[Unit]) -> list[list[Unit]]:
     pieces: dict[Node | int, list[Unit]] = defaultdict(list)
     for heads in merged(links):
         nodes = [node for head in heads for node in by_head[head].nodes]
-        loose = all(fx.moves_data(node) and fx.base_name(node) != "permute" for node in nodes)
+        loose = all(fx.moves_data(node) and fx.op(node) is not _PERMUTE for node in nodes)
         pieces[heads[0] if loose else by_head[heads[0]].stage] += [by_head[h] for h in heads]
     return list(pieces.values())

@@ -10,8 +10,8 @@ from itertools import accumulate
 
 from torch.fx import Node
 
-from xnnconfigs import fx
-from xnnconfigs.partition.stages import Unit
+from xnnconfigs.support.constants import bytes_of
+from xnnconfigs.support.stages import Unit
 
 _LEAST_BYTES = 32 * 2**20
 _MOST_DELEGATES = 3
@@ -21,7 +21,7 @@ _LEEWAY = 0.04  # How far a cut may move, as a share of the weights, to find a n
 def cut_for_loading(units: list[Unit], constants: Collection[Node]) -> None:
     def weight(unit: Unit) -> int:
         read = {n for node in unit.nodes for n in node.all_input_nodes if n in constants}
-        return sum(t.numel() * t.element_size() for n in read for t in fx.tensors(n))
+        return bytes_of(list(read))
 
     stages: Counter[int] = Counter()
     for unit in (unit for unit in units if unit.inside):
@@ -38,7 +38,8 @@ def cut_for_loading(units: list[Unit], constants: Collection[Node]) -> None:
         target = (2**parts - 2 ** (parts - part)) / (2**parts - 1)
         places = [i for i, share in enumerate(shares) if _LEEWAY < share < 1 - _LEEWAY]
         misses = {i: max(abs(shares[i] - target), _LEEWAY) for i in places}
-        cuts |= {min(places, key=lambda i: (misses[i], widths[i]))} if places else set()
+        if places:
+            cuts.add(min(places, key=lambda i: (misses[i], widths[i])))
     for unit in units:
         unit.stage += len(cuts) * (unit.stage > stage)
     for index, unit in enumerate(members):

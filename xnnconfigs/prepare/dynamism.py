@@ -1,8 +1,7 @@
 """Keeps later traces from fixing a dynamic size at its example value, and tells when one does."""
 
 import copy
-import warnings
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch.export import ExportedProgram
@@ -10,8 +9,9 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.core.errors import warn
+from xnnconfigs.core.sizes import Shape, size_of
 from xnnconfigs.prepare.copies import with_graph
-from xnnconfigs.sizes import size_of
 
 
 def with_results_apart(program: ExportedProgram) -> ExportedProgram:
@@ -26,7 +26,7 @@ def with_results_apart(program: ExportedProgram) -> ExportedProgram:
     graph, signature = copy.deepcopy(program.graph), copy.deepcopy(program.graph_signature)
     for old, new in zip(program.graph.nodes, graph.nodes, strict=True):
         new.name = old.name  # Copying renames one that shadows a builtin, such as `input`.
-    results = list(graph.output_node().args[0])
+    results = fx.results(graph)
     for place in places:
         view = results[place]
         with graph.inserting_before(graph.output_node()):
@@ -38,39 +38,48 @@ def with_results_apart(program: ExportedProgram) -> ExportedProgram:
 
 
 def _lookalike_results(program: ExportedProgram) -> list[int]:
-    shapes: dict[Any, set[Any]] = {}
+    shapes: dict[Shape, set[Shape]] = {}
     for node in filter(fx.dtype, program.graph.nodes):
         shapes.setdefault(_example_shape(node), set()).add(fx.shape(node))
-    results = zip(
-        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
-    )
-    return [
-        place
-        for place, (spec, node) in enumerate(results)
-        if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, Node) and fx.dtype(node)
-        if node.op != "placeholder" and len(shapes[_example_shape(node)]) > 1
-    ]
+    places = []
+    for place, node in enumerate(fx.results(program.graph)):
+        is_returned = program.graph_signature.output_specs[place].kind == OutputKind.USER_OUTPUT
+        is_computed = isinstance(node, Node) and fx.dtype(node) and node.op != "placeholder"
+        if is_returned and is_computed and len(shapes[_example_shape(node)]) > 1:
+            places.append(place)
+    return places
 
 
-def _example_shape(node: Node) -> tuple[Any, ...]:
+def _example_shape(node: Node) -> Shape:
     sizes = node.meta["val"].shape
     return tuple((isinstance(s, torch.SymInt) and s.node.hint) or size_of(s) for s in sizes)
 
 
-def dynamic_inputs(program: ExportedProgram) -> list[tuple[str, torch.SymInt]]:
-    return [
-        (f"axis {axis} of the input {node.name!r}", size)
-        for node in filter(fx.dtype, program.graph.find_nodes(op="placeholder"))
-        for axis, size in enumerate(node.meta["val"].shape)
-        if fx.is_dynamic(size_of(size))
-    ]
+@dataclass(frozen=True)
+class _Axis:
+    name: str
+    size: torch.SymInt
 
 
-def warn_of_fixed(sizes: list[tuple[str, torch.SymInt]]) -> None:
-    for name, size in sizes:
-        if not fx.is_dynamic(fixed := size_of(size)):
-            warnings.warn(
-                f"Tracing fixed {name} at its example size, so the .pte is right for {fixed} alone."
-                " Export again with an example size that no other axis has.",
-                stacklevel=2,
-            )
+class DynamicInputs:
+    """The dynamic sizes of the inputs of one lowering, as they were before any trace of ours."""
+
+    def __init__(self) -> None:
+        self._axes: list[_Axis] = []
+
+    def add(self, program: ExportedProgram) -> None:
+        for node in filter(fx.dtype, program.graph.find_nodes(op="placeholder")):
+            for axis, size in enumerate(node.meta["val"].shape):
+                if fx.is_dynamic(size_of(size)):
+                    self._axes.append(_Axis(f"axis {axis} of the input {node.name!r}", size))
+
+    def check(self, program: ExportedProgram) -> None:
+        """Warns of each size that a trace has fixed."""
+        for axis in self._axes:
+            now = size_of(axis.size)
+            if not fx.is_dynamic(now):
+                warn(
+                    f"Tracing fixed {axis.name} at its example size, so the .pte is right for "
+                    f"{now} alone. Export again with an example size that no other axis has."
+                )
+        self._axes = []

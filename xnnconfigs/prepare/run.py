@@ -1,127 +1,135 @@
-"""Copies a program, applies each rewrite in turn, and shields what the lowerings will take."""
+"""Applies each rewrite in turn, and shields what the lowerings will take."""
 
-import copy
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.config import Config
-from xnnconfigs.errors import InputError, blamed_on, unknown
-from xnnconfigs.partition.claims import Claim, Denial
-from xnnconfigs.partition.tags import drop_gradients
-from xnnconfigs.prepare.copies import with_graph
+from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_view
+from xnnconfigs.core.config import Rewrite
+from xnnconfigs.core.errors import blamed_on
+from xnnconfigs.core.refusal import Refusal
+from xnnconfigs.core.sizes import SizeBounds
+from xnnconfigs.prepare import decomposing, state
 from xnnconfigs.prepare.dynamism import with_results_apart
 from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.twins import needs_twin, twin_of
-from xnnconfigs.refusal import Refusal
-from xnnconfigs.report.collect import remember_denial
-from xnnconfigs.selection import Selection
+from xnnconfigs.prepare.workspace import Workspace
+from xnnconfigs.registry.selection import Selection
+from xnnconfigs.support.constants import drop_gradients
+from xnnconfigs.support.verdicts import Claim, Denial, remember_denial
 
 aten = torch.ops.aten
+_DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+# Upstream's configs know the quantized forms of these by their ATen names.
+_QUANTIZED_UPSTREAM = (aten.linear.default, aten.max_pool2d.default, aten.elu.default)
+
+
+@dataclass
+class Tally:
+    """What the rewrites did, and where they refused."""
+
+    fired: Counter[str] = field(default_factory=Counter)
+    near_misses: list[tuple[Node, Denial]] = field(default_factory=list)
 
 
 def rewritten(
     functional: ExportedProgram,
     selection: Selection,
-    size_bounds: int | Mapping[str, int] | None,
-    unshielded: Collection[Any],
-    fired: Counter[str],
+    size_bounds: SizeBounds,
+    unshielded: Collection[OpOverload],
+    tally: Tally,
 ) -> ExportedProgram:
-    graph = GraphEditor(functional, selection, size_bounds)
-    _normalize(graph)
-    for config in selection.configs:
-        if config.kind == "rewrite" and selection.is_on(config):
-            fired[config.name] += _apply(config, graph)
-    _unshare_dequantization(graph)
-    for node in list(graph._graph.nodes):
-        if needs_twin(fx.op(node)) and not _is_quantized(node):
-            verdict = graph._judge.lowering_for(node)
-            if isinstance(verdict, Denial):
-                remember_denial(node, verdict)
-            elif isinstance(verdict, Claim) and fx.op(node) not in unshielded:
-                node.target = twin_of(fx.op(node))
-    return with_results_apart(graph._finish())
+    """Changes `functional`. The ops in `unshielded` keep their ATen names."""
+    space = Workspace(functional, selection)
+    normalize(space)
+    for config in selection.active(Rewrite):
+        apply(config, space, size_bounds, tally)
+    _unshare_dequantization(space)
+    state.set_results_apart(space)
+    state.note_zero_buffers(space)
+    _shield(space, unshielded)
+    decompositions = decomposing.for_missing_kernels(space)
+    program = with_results_apart(space.finish())
+    return program.run_decompositions(decompositions) if decompositions else program
 
 
-def functional_copy(original: ExportedProgram) -> ExportedProgram:
-    """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
-    functional = with_results_apart(original).run_decompositions({})
-    for node in functional.graph.nodes:
-        if bound := node.meta.get("unbacked_bindings"):
-            names = {fx.SIZE_NAMES: [str(symbol) for symbol in bound]}
-            node.meta["custom"] = names | node.meta.get("custom", {})
-    return with_graph(functional, functional.graph, copy.deepcopy(functional.graph_signature))
-
-
-def _normalize(graph: GraphEditor) -> None:
-    for node in list(graph._graph.nodes):
-        if node.target is aten._assert_tensor_metadata.default:
-            graph._graph.erase_node(node)
-        elif node.target in (aten.view.default, aten._unsafe_view.default):
+def normalize(space: Workspace) -> None:
+    for node in list(space.graph.nodes):
+        if node.target is assert_tensor_metadata:
+            space.graph.erase_node(node)
+        elif node.target in (aten.view.default, unsafe_view):
             node.target = aten.reshape.default  # A rewrite may change the strides before it.
         elif node.op == "output":  # A loaded program repeats bindings here, and they go stale.
             node.meta.pop("unbacked_bindings", None)
-    drop_gradients(graph._graph)
+    drop_gradients(space.graph)
 
 
-def check_bounds(size_bounds: Any, programs_sizes: set[str]) -> None:
-    for name in size_bounds if isinstance(size_bounds, Mapping) else ():
-        if name not in programs_sizes:
-            known = ", ".join(sorted(programs_sizes)) or "none"
-            raise InputError(f"{unknown('size', name, ())} The program's are: {known}.")
-
-
-def _apply(config: Config, graph: GraphEditor) -> int:
-    count = 0
-    for node in list(graph._graph.nodes):
+def apply(config: Rewrite, space: Workspace, size_bounds: SizeBounds, tally: Tally) -> None:
+    """Runs one rewrite over the whole graph."""
+    graph = GraphEditor(space, size_bounds)
+    for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue
-        graph._anchor = node
         with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
             try:
-                result = config.body(graph, node)
-            except Refusal as raised:
-                result = raised
-            if isinstance(result, Refusal):
-                remember_denial(node, Denial(config.name, result))
-            elif result is not None:
-                _check_replacement(node, result)
-                graph.replace(node, result) if result is not node else None
-                count += 1
-    graph._end_rewrite()
-    return count
+                with space.attempt(node):
+                    tally.fired[config.name] += _replace(config, graph, node)
+            except Refusal as refusal:
+                denial = Denial(config.name, refusal)
+                remember_denial(node, denial)
+                tally.near_misses.append((node, denial))
+    space.tidy()
 
 
-def _check_replacement(node: Node, result: Any) -> None:
+def _replace(config: Rewrite, graph: GraphEditor, node: Node) -> bool:
+    result = config.body(graph, node)
+    if isinstance(result, Refusal):
+        raise result
+    if result is None:
+        return False
     if not isinstance(result, Node):
         raise TypeError(f"it returned {result!r}, not a node, a Refusal or None")
-    if fx.dtype(node) and result is not node:
-        old, new = fx.shape(node), fx.shape(result)
-        differs = len(old) != len(new) or any(
-            a != b and not (fx.is_dynamic(a) or fx.is_dynamic(b))
-            for a, b in zip(old, new, strict=True)
+    if result is not node:
+        _check_replacement(node, result)
+        graph.replace(node, result)
+    return True
+
+
+def _check_replacement(node: Node, result: Node) -> None:
+    if not fx.dtype(node):
+        return
+    old, new = fx.shape(node), fx.shape(result)
+    differs = len(old) != len(new) or any(
+        a != b and not (fx.is_dynamic(a) or fx.is_dynamic(b)) for a, b in zip(old, new, strict=True)
+    )
+    if differs or fx.dtype(node) != fx.dtype(result):
+        raise ValueError(
+            f"it replaced {fx.dtype(node)}{list(old)} by {fx.dtype(result)}{list(new)}"
         )
-        if differs or fx.dtype(node) != fx.dtype(result):
-            raise ValueError(
-                f"it replaced {fx.dtype(node)}{list(old)} by {fx.dtype(result)}{list(new)}"
-            )
 
 
-def _is_quantized(node: Node) -> bool:
-    """Such a node is for upstream's configs, which know it by its ATen name."""
-    known = fx.base_name(node) in ("linear", "max_pool2d", "elu")
-    return known and any(map(fx.is_quantization, node.all_input_nodes))
-
-
-def _unshare_dequantization(graph: GraphEditor) -> None:
+def _unshare_dequantization(space: Workspace) -> None:
     """Gives each user its own dequantize, since a quantized kernel takes that node into itself."""
-    for node in list(graph._graph.nodes):
-        if fx.op_name(node).endswith("dequantize_per_tensor.default"):
-            for user in list(node.users)[1:]:
-                with graph._graph.inserting_before(user):
-                    user.replace_input_with(node, graph._graph.node_copy(node))
+    for node in space.graph.find_nodes(op="call_function", target=_DEQUANTIZE):
+        for user in list(node.users)[1:]:
+            with space.graph.inserting_before(user):
+                user.replace_input_with(node, space.graph.node_copy(node))
+
+
+def _shield(space: Workspace, unshielded: Collection[OpOverload]) -> None:
+    """Swaps each op that a lowering takes, and that would be decomposed, for its twin."""
+    for node in space.graph.nodes:
+        op = fx.op(node)
+        quantized = op in _QUANTIZED_UPSTREAM and any(map(fx.is_quantization, node.all_input_nodes))
+        if quantized or not needs_twin(op):
+            continue
+        verdict = space.judge.lowering_for(node)
+        if isinstance(verdict, Denial):
+            remember_denial(node, verdict)
+        elif isinstance(verdict, Claim) and op not in unshielded:
+            node.target = twin_of(op)

@@ -1,6 +1,5 @@
 """Buffers that several methods share. Each is lowered alone, and sees only its own writes."""
 
-import warnings
 from collections.abc import Collection, Mapping
 
 import torch
@@ -9,7 +8,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 from torch.fx import Node
 
-from xnnconfigs.constants import SHARED_STATE, is_shared_state, stored
+from xnnconfigs.core import marks
+from xnnconfigs.core.errors import warn
+from xnnconfigs.support.constants import stored
 
 aten = torch.ops.aten
 
@@ -19,41 +20,45 @@ class StateLedger:
 
     def __init__(self) -> None:
         self._shapes: dict[str, torch.Size] = {}
-        self._filled: set[str] = set()
         self._frozen: set[str] = set()
-
-    @property
-    def zero(self) -> set[str]:
-        """The written buffers that start at zero."""
-        return set(self._shapes) - self._filled
 
     def before_rewrites(self, program: ExportedProgram) -> None:
         _mark(program, _only_read(program) & set(self._shapes))
         buffers, written = _buffers(program), _written(program)
         for name in sorted(written & self._frozen):
-            _warn(name, "an earlier method took it as a constant")
-        self._frozen |= {n for n in _only_read(program) if not is_shared_state(buffers[n])}
+            _warn_of_unshared(name, "an earlier method took it as a constant")
+        self._frozen |= {n for n in _only_read(program) if not marks.SHARED_STATE.of(buffers[n])}
 
     def after_rewrites(self, program: ExportedProgram) -> None:
         for name in _written(program) | (_only_read(program) & set(self._shapes)):
-            data = stored(program, name)
-            if self._shapes.setdefault(name, data.shape) != data.shape:
-                _warn(name, "an earlier method stores it in another shape")
-            if data.any():
-                self._filled.add(name)
+            shape = stored(program, name).shape
+            if self._shapes.setdefault(name, shape) != shape:
+                _warn_of_unshared(name, "an earlier method stores it in another shape")
 
 
 def share_state(programs: Mapping[str, ExportedProgram]) -> None:
     """Readies private, functional programs for a plan in which they share their buffers."""
     methods = list(programs.values())
+    shared = []
     for number, name in enumerate(sorted(set().union(*map(_written, methods)))):
         users = [method for method in methods if name in _written(method) | _only_read(method)]
-        if len(users) > 1 and any(stored(method, name).any() for method in users):
+        if len(users) < 2:
+            continue
+        shared.append(name)
+        if any(stored(method, name).any() for method in users):
             for method in users:
                 _start_once(method, name, number)
-    written, read = (set().union(*map(find, methods)) for find in (_written, _only_read))
+    written = set().union(*map(_written, methods))
+    read = set().union(*map(_only_read, methods))
     for method in methods:
         _mark(method, written & read)
+    if shared:
+        more = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
+        warn(
+            f"The methods share the buffer {shared[0]!r}{more}. That works only in a Module made "
+            "with share_memory_arenas=true, which Android, iOS and the LLM runner do not offer. "
+            "Elsewhere each method gets its own copy, so pass the tensor between them instead."
+        )
 
 
 def _start_once(program: ExportedProgram, name: str, number: int) -> None:
@@ -82,7 +87,8 @@ def _start_once(program: ExportedProgram, name: str, number: int) -> None:
     for old, new in ((buffer, current), (flag, raised)):
         old.replace_all_uses_with(new, lambda user: user not in (current, raised))
         for spec in program.graph_signature.output_specs:
-            spec.arg = TensorArgument(new.name) if spec.arg.name == old.name else spec.arg
+            if spec.arg.name == old.name:
+                spec.arg = TensorArgument(new.name)
     program.graph_module.recompile()
 
 
@@ -103,12 +109,11 @@ def _only_read(program: ExportedProgram) -> set[str]:
 def _mark(program: ExportedProgram, names: Collection[str]) -> None:
     for name, node in _buffers(program).items():
         if name in names and (node.users or name in _written(program)):
-            node.meta["custom"] = node.meta.get("custom", {}) | {SHARED_STATE: True}
+            marks.SHARED_STATE.put(node, True)
 
 
-def _warn(name: str, problem: str) -> None:
-    warnings.warn(
+def _warn_of_unshared(name: str, problem: str) -> None:
+    warn(
         f"The methods cannot share the buffer {name!r}: {problem}. "
-        "If they are meant to, use xnnconfigs.lower.",
-        stacklevel=2,
+        "If they are meant to, use xnnconfigs.lower."
     )

@@ -1,33 +1,39 @@
 """Opaque twins of ATen ops, which keep a node whole through every decomposition."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 
 from xnnconfigs import fx
-from xnnconfigs._private import OpOverload, decomposition_table, schema_of
+from xnnconfigs.compat.names import OpOverload, decomposition_table, schema_of
 
+aten = torch.ops.aten
 _LIBRARY = torch.library.Library("xnnconfigs", "FRAGMENT")
 # These decompose into one op with the same lowering, and other partitioners look for that one.
-_RENAMED = frozenset("_to_copy clone full_like zeros_like ones_like".split())
+_RENAMED = (
+    *(aten._to_copy.default, aten.clone.default),
+    *(aten.full_like.default, aten.zeros_like.default, aten.ones_like.default),
+)
 
 
 @cache
-def _decomposed() -> Any:
-    return decomposition_table()
+def default_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """What ExecuTorch decomposes on the way to the edge dialect."""
+    return dict(decomposition_table().items())
 
 
 @cache
-def needs_twin(op: Any) -> bool:
-    if not isinstance(op, OpOverload) or op.__name__.split(".")[0] in _RENAMED:
+def needs_twin(op: object) -> bool:
+    if not isinstance(op, OpOverload) or op in _RENAMED:
         return False
     aliases = any(result.alias_info for result in schema_of(op).returns)
-    return not aliases and op.namespace != "xnnconfigs" and op in _decomposed()
+    return not aliases and op.namespace != "xnnconfigs" and op in default_decompositions()
 
 
 @cache
-def twin_of(op: Any) -> Any:
+def twin_of(op: OpOverload) -> OpOverload:
     name = str(op).replace(".", "_")
     schema = str(schema_of(op))
     _LIBRARY.define(name + schema[schema.index("(") :])

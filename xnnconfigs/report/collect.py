@@ -1,47 +1,36 @@
 """Turns a partitioned graph into the report's records."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable
 
+from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.builder.core import dtype_name
-from xnnconfigs.partition.claims import Denial
-from xnnconfigs.partition.upstream import size_refusal, unclaimed_refusal
-from xnnconfigs.refusal import Cause, Refusal
+from xnnconfigs.compat.kernels import has_kernel
+from xnnconfigs.compat.names import OpOverload
+from xnnconfigs.core.dtypes import dtype_name
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.sizes import data_symbols, size_of
 from xnnconfigs.report.cost import estimate
-from xnnconfigs.report.model import Leftover, Stretch
-from xnnconfigs.sizes import size_of
-
-_DENIED = "xnnconfigs.denied"
-
-
-def remember_denial(node: Node, denial: Denial) -> None:
-    """Notes a refusal on an ATen node. The ops that it decomposes into inherit the note."""
-    refusal = denial.refusal
-    note = [fx.op_name(node), denial.config, str(refusal.cause), refusal.reason, refusal.advice]
-    node.meta["custom"] = {_DENIED: note} | node.meta.get("custom", {})
+from xnnconfigs.report.model import Leftover, NearMiss, Stretch
+from xnnconfigs.support.upstream import size_refusal, unclaimed_refusal
+from xnnconfigs.support.verdicts import Denial, inherited_denial
 
 
-def denial_of(node: Node, own: Denial | None) -> Denial:
-    if note := (node.meta.get("custom") or {}).get(_DENIED):
-        op, config, cause, reason, advice = note
-        whole = "" if op == fx.op_name(node) else f"it is part of {op}, refused because "
-        return Denial(config, Refusal(whole + reason, Cause(cause), advice))
+def _denial_of(node: Node, own: Denial | None) -> Denial:
+    if denial := inherited_denial(node, own):
+        return denial
     unbounded = size_refusal(node)
-    if not own and unbounded and unbounded.cause is Cause.UNBOUNDED_SIZE:
+    if unbounded and unbounded.cause is Cause.UNBOUNDED_SIZE:
         return Denial(None, unbounded)
-    return own or Denial(None, unclaimed_refusal(node))
+    return Denial(None, unclaimed_refusal(node))
 
 
 def runs_at_all(node: Node) -> bool:
     """False for assertions, which are not emitted, and for bookkeeping."""
-    name = fx.base_name(node)
-    if name.startswith(("_assert", "sym_constrain")) or name in (
-        "getitem",
-        "executorch_call_delegate",
-    ):
+    if fx.op(node) in (operator.getitem, executorch_call_delegate):
         return False
     return bool(fx.tensors(node)) or any(u.op == "output" or runs_at_all(u) for u in node.users)
 
@@ -52,14 +41,39 @@ def module_of(node: Node) -> str:
     return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")
 
 
-def record(nodes: list[Node], delegated: bool, denial: Callable[[Node], Denial]) -> list[Stretch]:
+def record(
+    nodes: list[Node], delegated: bool, own_denial: Callable[[Node], Denial | None]
+) -> list[Stretch]:
     """The record of one stretch, unless nothing in it runs."""
     nodes = list(filter(runs_at_all, nodes))
-    leftovers = [] if delegated else [_leftover(node, denial(node)) for node in nodes]
-    costs = (estimate(n, True) for n in nodes) if delegated else (n.cost_us for n in leftovers)
-    ops = dict(Counter(map(fx.op_name, nodes)))
-    names = [node.name for node in nodes]
-    return [Stretch(delegated, sum(costs), ops, names, leftovers)] if nodes else []
+    if not nodes:
+        return []
+    stretch = Stretch(
+        delegated,
+        cost_us=sum(estimate(node, delegated) for node in nodes),
+        ops=dict(Counter(map(fx.op_name, nodes))),
+        nodes=[node.name for node in nodes],
+    )
+    if not delegated:
+        stretch.leftovers = [_leftover(node, _denial_of(node, own_denial(node))) for node in nodes]
+    return [stretch]
+
+
+def near_miss(node: Node, denial: Denial) -> NearMiss:
+    return NearMiss(
+        config=denial.config or "",
+        op=fx.op_name(node),
+        module=module_of(node),
+        source=fx.source_line(node),
+        reason=denial.refusal.reason,
+    )
+
+
+def _can_run(node: Node) -> bool:
+    op = fx.op(node)
+    if not isinstance(op, OpOverload) or not fx.tensors(node):
+        return True
+    return not fx.is_twin(node) and has_kernel(op)
 
 
 def _leftover(node: Node, denial: Denial) -> Leftover:
@@ -75,13 +89,14 @@ def _leftover(node: Node, denial: Denial) -> Leftover:
         reason=denial.refusal.reason,
         advice=denial.refusal.advice,
         cost_us=estimate(node, False),
+        has_kernel=_can_run(node),
     )
 
 
 def _types(node: Node) -> list[str]:
     def spelled(size: object) -> str:
         size = size_of(size)
-        names = {s: type(s)(fx.origin(node, s)[0]) for s in fx.data_symbols([size])}
+        names = {s: type(s)(fx.origin(node, s)[0]) for s in data_symbols([size])}
         return str(size.xreplace(names) if names else size)
 
     return [

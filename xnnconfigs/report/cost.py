@@ -1,18 +1,25 @@
 """A rough time for a node, in microseconds. It ranks causes; only a profile measures them."""
 
 import math
+import operator
 
 import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.sizes import LARGEST, size_of
+from xnnconfigs.core.sizes import LARGEST, size_of
 
 # Per microsecond, as (on a fallback kernel, in a delegate).
 _ELEMENTS = (400, 5_000)
 _MULTIPLY_ADDS = (2_000, 100_000)
 _CALL_US = 0.3
-_READS_LITTLE = ("embedding", "slice", "select", "index", "index_select", "gather", "sym_size")
+aten = torch.ops.aten
+_FREE = (aten.view_copy.default, operator.getitem)
+_READS_LITTLE = (
+    *(aten.embedding.default, aten.slice_copy.Tensor, aten.select_copy.int, aten.index.Tensor),
+    *(aten.index_select.default, aten.gather.default, aten.sym_size.int),
+)
+_PRODUCTS = (aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default)
 
 
 def _sizes(node: Node, tensor: torch.Tensor) -> list[int]:
@@ -27,20 +34,20 @@ def _sizes(node: Node, tensor: torch.Tensor) -> list[int]:
 
 
 def estimate(node: Node, delegated: bool) -> float:
-    name = fx.base_name(node)
-    if name in ("view", "getitem") or (delegated and fx.is_quantization(node)):
+    op = fx.op(node)
+    if op in _FREE or (delegated and fx.is_quantization(node)):
         return 0.0
     results = [_sizes(node, tensor) for tensor in fx.tensors(node)]
     operands = [_sizes(node, tensor) for n in node.all_input_nodes for tensor in fx.tensors(n)]
-    read = [] if name in _READS_LITTLE else operands
+    read = [] if op in _READS_LITTLE else operands
     elements, depth = max(map(math.prod, results + read), default=0), 0
-    if name in ("linear", "matmul", "mm", "bmm"):
+    if op in _PRODUCTS:
         depth = operands[0][-1]
-    elif name == "addmm":
+    elif op is aten.addmm.default:
         depth = operands[-1][0]
-    elif name == "convolution":
+    elif op is aten.convolution.default:
         depth = math.prod(operands[1][1:])
-    elif "attention" in name and len(operands) > 1:
+    elif "attention" in fx.op_name(node) and len(operands) > 1:
         depth = 2 * operands[1][-2]
     work = depth * math.prod(results[0]) if depth else 0
     return _CALL_US + elements / _ELEMENTS[delegated] + work / _MULTIPLY_ADDS[delegated]

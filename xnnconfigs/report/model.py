@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from xnnconfigs.refusal import Cause
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.report.text import render
 
 FORMAT_VERSION = 1
 
@@ -24,6 +25,19 @@ class Leftover:
     reason: str
     advice: str
     cost_us: float
+    has_kernel: bool = True
+    """False if the stock runtime cannot run it, and so cannot load the file."""
+
+
+@dataclass
+class NearMiss:
+    """A place where a rewrite found most of its pattern, and left it alone."""
+
+    config: str
+    op: str
+    module: str
+    source: str
+    reason: str
 
 
 @dataclass
@@ -46,20 +60,25 @@ class Report:
     fired: Counter[str] = field(default_factory=Counter)
     plugins: dict[str, str | None] = field(default_factory=dict)
     measured: bool = False
+    near_misses: list[NearMiss] = field(default_factory=list)
 
     @property
     def stretches(self) -> list[Stretch]:
+        """Those of all methods, in the order in which they run."""
         return [stretch for method in self.methods for stretch in method]
 
     @property
     def delegates(self) -> int:
+        """How many there are, in all methods."""
         return sum(stretch.delegated for stretch in self.stretches)
 
     @property
     def leftovers(self) -> list[Leftover]:
+        """The nodes that stay outside, in all methods."""
         return [leftover for stretch in self.stretches for leftover in stretch.leftovers]
 
     def to_dict(self) -> dict[str, Any]:
+        """The JSON form, which docs/report.md describes."""
         return {
             "partitioner": self.partitioner,
             "costs": "measured" if self.measured else "estimated",
@@ -67,9 +86,8 @@ class Report:
             "methods": [[asdict(stretch) for stretch in method] for method in self.methods],
             "fired": dict(sorted((+self.fired).items())),
             "plugins": self.plugins,
+            "near_misses": [asdict(miss) for miss in self.near_misses],
         }
 
     def __str__(self) -> str:
-        from xnnconfigs.report.text import render
-
         return render(self)

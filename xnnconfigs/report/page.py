@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from html import escape
 
+from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover, Report, Stretch
-from xnnconfigs.report.text import counted, groups, printable, short_op, summary
+from xnnconfigs.report.text import counted, groups, short_op, summary
 
 _STYLE = """
 :root { color-scheme: light dark; --in: #2f7fc1; --out: #d9730d; }

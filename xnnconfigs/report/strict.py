@@ -1,15 +1,14 @@
 """Fails a lowering in which named ops or modules fall outside the delegate."""
 
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from xnnconfigs import fx
-from xnnconfigs.errors import InputError, StrictError, unknown
+from xnnconfigs.core.errors import InputError, StrictError, unknown
+from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover
-from xnnconfigs.report.text import printable
 
 _SHOWN = 5
 
@@ -28,24 +27,32 @@ def names_of(node: Node) -> set[str]:
     return names - {""}
 
 
-def check_names(patterns: Iterable[str], seen: set[str]) -> None:
-    """A misspelled name would pass for ever."""
-    for pattern in patterns:
-        is_op = hasattr(torch.ops.aten, pattern.removeprefix("aten.").split(".")[0])
-        if not is_op and not any(fnmatchcase(name, pattern) for name in seen):
-            raise InputError(unknown("op or module", pattern, seen))
+class Strictness:
+    """The argument `strict=`: patterns, or True for all floating-point arithmetic."""
 
+    def __init__(self, strict: list[str] | bool) -> None:
+        self._all_arithmetic = strict is True
+        self._patterns = [] if isinstance(strict, bool) else strict
+        self._seen: set[str] = set()
 
-def enforce(patterns: list[str] | bool, outside: list[tuple[Node, Leftover]]) -> None:
-    def is_named(node: Node) -> bool:
-        if isinstance(patterns, bool):
-            floats = any(t.is_floating_point() for t in fx.tensors(node))
-            return patterns and floats and not fx.moves_data(node)
-        return any(fnmatchcase(name, p) for p in patterns for name in names_of(node))
+    def learn_names(self, graph: Graph) -> None:
+        if self._patterns:
+            self._seen.update(name for node in graph.nodes for name in names_of(node))
 
-    if failed := [leftover for node, leftover in outside if is_named(node)]:
-        lines = [f"{n.op} in {n.module or 'the root module'}: {n.reason}" for n in failed[:_SHOWN]]
-        raise StrictError(
-            f"strict: {len(failed)} node(s) stay outside the delegate. "
-            + printable("; ".join(lines))
-        )
+    def enforce(self, outside: list[Node], leftovers: list[Leftover]) -> None:
+        """`leftovers` holds the record of each node in `outside`."""
+        for pattern in self._patterns:  # A misspelled name would pass for ever.
+            is_op = hasattr(torch.ops.aten, pattern.removeprefix("aten.").split(".")[0])
+            if not is_op and not any(fnmatchcase(name, pattern) for name in self._seen):
+                raise InputError(unknown("op or module", pattern, self._seen))
+        pairs = zip(outside, leftovers, strict=True)
+        failed = [leftover for node, leftover in pairs if self._is_named(node)]
+        if failed:
+            lines = [f"{n.op} in {n.module or 'the root module'}: {n.reason}" for n in failed]
+            shown = printable("; ".join(lines[:_SHOWN]))
+            raise StrictError(f"strict: {len(failed)} node(s) stay outside the delegate. {shown}")
+
+    def _is_named(self, node: Node) -> bool:
+        if self._all_arithmetic:
+            return any(t.is_floating_point() for t in fx.tensors(node)) and not fx.moves_data(node)
+        return any(fnmatchcase(name, p) for p in self._patterns for name in names_of(node))

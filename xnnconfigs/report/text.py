@@ -1,28 +1,29 @@
 """The report as text. Like causes share a block, and the costliest come first."""
 
+from __future__ import annotations
+
 import os
 import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from xnnconfigs.refusal import Cause
-from xnnconfigs.report.model import Leftover, Report
+from xnnconfigs.core.errors import warn
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.text import printable
+
+if TYPE_CHECKING:
+    from xnnconfigs.report.model import Leftover, Report
 
 _BLOCKS = 6
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def groups(leftovers: list[Leftover]) -> list[list[Leftover]]:
     found = defaultdict(list)
     for leftover in sorted(leftovers, key=lambda n: -n.cost_us):
-        found[leftover.cause, re.sub(r"\[.*?\]|\d+\b(?<!float\d\d)", "", leftover.reason)].append(
-            leftover
-        )
+        without_sizes = re.sub(r"\[.*?\]|\d+\b(?<!float\d\d)", "", leftover.reason)
+        found[leftover.cause, without_sizes].append(leftover)
     urgent = Cause.UNBOUNDED_SIZE  # It stops the lowering, whatever it costs.
     return sorted(found.values(), key=lambda g: (g[0].cause != urgent, -sum(n.cost_us for n in g)))
 
@@ -64,6 +65,8 @@ def render(report: Report, everything: bool = False) -> str:
             where = "; ".join(filter(None, [node.module, _short_source(node.source)]))
             lines.append(f"        at:  {short_op(node.op)}({', '.join(node.inputs[:3])}) {where}")
         lines.append(f"        fix: {first.advice}")
+    lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
+    lines += _near_misses(report)
     if fired := Counter(dict((+report.fired).most_common())):
         lines.append(f"fired: {counted(fired, len(fired))}")
     lines.append(
@@ -72,13 +75,39 @@ def render(report: Report, everything: bool = False) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _missing_kernels(leftovers: list[Leftover]) -> list[str]:
+    first_of_each = {n.op: n for n in reversed(leftovers) if not n.has_kernel}
+    return [
+        f"the stock runtime has no kernel for {n.op} "
+        f"({_short_source(n.source) or 'source unknown'}), which stays outside because {n.reason}"
+        for n in first_of_each.values()
+    ]
+
+
+def warn_of_missing_kernels(leftovers: list[Leftover]) -> None:
+    for line in _missing_kernels(leftovers):
+        warn(f"The .pte will not load without a kernel of your own: {line}.")
+
+
+def _near_misses(report: Report) -> list[str]:
+    places = defaultdict(list)
+    for miss in report.near_misses:
+        places[miss.config, miss.reason].append(_short_source(miss.source) or miss.module)
+    lines = []
+    for (config, reason), found in places.items():
+        lines.append(f"near miss: {counted(Counter({config: len(found)}), 1)}: {reason}")
+        lines.append(f"        at:  {found[0]}")
+    return lines
+
+
 def side_by_side(reports: list[Report]) -> str:
     rows: dict[str, list[object]] = {"": [report.partitioner for report in reports]}
     rows["delegates"] = [report.delegates for report in reports]
     rows["nodes outside"] = [len(report.leftovers) for report in reports]
     for cause in Cause:
         counts = [sum(n.cause is cause for n in report.leftovers) for report in reports]
-        rows |= {f"  {cause}": list(counts)} if any(counts) else {}
+        if any(counts):
+            rows[f"  {cause}"] = list(counts)
     kind = "measured" if reports[0].measured else "estimated"
     rows[f"{kind} ms"] = [f"{sum(s.cost_us for s in r.stretches) / 1e3:.3f}" for r in reports]
     return "\n".join(f"{name:24}{''.join(f'{c:>12}' for c in row)}" for name, row in rows.items())

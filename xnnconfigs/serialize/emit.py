@@ -1,85 +1,112 @@
 """Runs the configs that claimed one delegate's nodes, into one XNNPACK graph."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
 
 from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs._private import NamedDataStore
 from xnnconfigs.builder import Builder, Value
 from xnnconfigs.builder.graph import Tensor
-from xnnconfigs.config import Config
-from xnnconfigs.constants import Constants
-from xnnconfigs.errors import PluginError, blamed_on
-from xnnconfigs.partition import lowerings
-from xnnconfigs.partition.operands import Operands
-from xnnconfigs.partition.stages import staged
-from xnnconfigs.refusal import Refusal
+from xnnconfigs.builder.layout import Layout
+from xnnconfigs.builder.value import value_of
+from xnnconfigs.compat.names import NamedDataStore
+from xnnconfigs.core.config import Lowering, Upstream
+from xnnconfigs.core.errors import PluginError, blamed_on
+from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.serialize import flatbuffer
 from xnnconfigs.serialize.fold import fold_into_weights
-from xnnconfigs.serialize.islands import Island
-
-STEP = "xnnconfigs.step"
-
-
-@dataclass(frozen=True)
-class Step:
-    """What a node is to the config that claimed it."""
-
-    config: Config
-    group: int  # The nodes of a group are serialized together.
-    leads: bool
+from xnnconfigs.serialize.splice import Splice
+from xnnconfigs.support import lowerings
+from xnnconfigs.support.constants import Constants
+from xnnconfigs.support.islands import Island
+from xnnconfigs.support.operands import Operands
+from xnnconfigs.support.stages import staged
+from xnnconfigs.support.steps import STEP, Step
 
 
-def serialize(program: ExportedProgram) -> tuple[bytes, Any]:
-    nodes, constants = list(program.graph.nodes), Constants(program).data
-    steps: dict[Node, Step] = {n: n.meta[STEP] for n in nodes if n.op == "call_function"}
-    builder, store = Builder(fx.ranges(next(iter(steps)))), NamedDataStore()
-    values: dict[Node, Value] = {}
-    operands = Operands(constants, lambda node: _is_folded(node, steps), values)
+def serialize(program: ExportedProgram, store: NamedDataStore) -> bytes:
+    """The blob of one delegate. Its constants go to `store`."""
+    return _Emitter(program).blob(store)
 
-    arguments = [n for n in nodes if n.op == "placeholder" and n not in constants]
-    inputs: dict[Tensor, int] = {}
-    for index, node in enumerate(arguments):
-        if fx.dtype(node):  # Sizes are passed too, and not read.
-            order = _memory_order(node)
-            tensor = Tensor(tuple(fx.shape(node)[dim] for dim in order), node.meta["val"].dtype)
-            inputs[tensor], values[node] = index, builder._value(tensor, order)
 
-    for run in _runs(nodes, steps):
-        node, config = run[0], steps[run[0]].config
-        builder._graph.debug_handle = node.meta.get("debug_handle", 0)
-        if config.kind == "upstream":
+class _Emitter:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._graph = program.graph
+        constants = Constants(program)
+        self._constants = constants.data
+        calls = [node for node in program.graph.nodes if node.op == "call_function"]
+        self._steps: dict[Node, Step] = {node: node.meta[STEP] for node in calls}
+        self._layout = Layout(constants.ranges(calls[0]))
+        self._builder = Builder(self._layout)
+        self._values: dict[Node, Value] = {}
+        self._operands = Operands(self._constants, self._is_folded, self._values)
+
+    def blob(self, store: NamedDataStore) -> bytes:
+        placeholders = self._graph.find_nodes(op="placeholder")
+        arguments = [node for node in placeholders if node not in self._constants]
+        # Sizes are passed too, and not read.
+        inputs = {self._input(n): place for place, n in enumerate(arguments) if fx.dtype(n)}
+        for run in self._runs():
+            self._emit(run)
+        outputs: dict[Tensor, int] = {}
+        for place, node in enumerate(fx.results(self._graph), len(arguments)):
+            outputs[self._output(node, outputs)] = place
+        fold_into_weights(outputs)
+        externals = flatbuffer.Externals(inputs, outputs, len(arguments) + len(outputs))
+        return flatbuffer.write(externals, self._layout.ranges, store)
+
+    def _input(self, node: Node) -> Tensor:
+        order = _memory_order(node)
+        tensor = Tensor(tuple(fx.shape(node)[dim] for dim in order), node.meta["val"].dtype)
+        self._values[node] = value_of(self._builder, tensor, order)
+        return tensor
+
+    def _output(self, node: Node, earlier: dict[Tensor, int]) -> Tensor:
+        """Each output needs a node of its own that writes it."""
+        tensor = self._layout.dense(self._values[node], _memory_order(node))
+        if tensor.producer and tensor not in earlier:
+            return tensor
+        copy = Tensor(tensor.shape, tensor.dtype, declaration=tensor.declaration)
+        self._layout.graph.connect("Copy", [tensor], [copy], {})
+        return copy
+
+    def _emit(self, run: list[Node]) -> None:
+        node = run[0]
+        config = self._steps[node].config
+        self._layout.graph.debug_handle = node.meta.get("debug_handle", 0)
+        if isinstance(config, Upstream):
             with blamed_on(str(config), f"to serialize {', '.join(map(fx.op_name, run[:8]))}"):
-                values |= Island(run, constants, config.visitor, store).splice(builder, operands)
-        elif steps[node].leads:
-            results = lowerings.apply(config, builder, node, operands)
+                island = Island(run, self._constants, config.visitor)
+                self._values |= Splice(island, self._builder, self._layout).results(self._operands)
+        elif self._steps[node].leads:
+            results = lowerings.apply(config, self._builder, node, self._operands)
             if isinstance(results, Refusal):
                 raise PluginError(f"{config} took {node.name}, then refused it: {results}")
-            values |= results
+            self._values |= results
 
-    outputs: dict[Tensor, int] = {}
-    for node in program.graph.output_node().args[0]:
-        assert isinstance(node, Node)
-        tensor = builder._dense(values[node], _memory_order(node))
-        if not tensor.producer or tensor in outputs:
-            source = tensor
-            tensor = Tensor(source.shape, source.dtype, declaration=source.declaration)
-            builder._graph.connect("Copy", [source], [tensor], {})
-        outputs[tensor] = len(arguments) + len(outputs)
-    fold_into_weights(outputs)
-    blob = flatbuffer.write(inputs, outputs, len(arguments), builder._ranges, store)
-    return blob, store.get_named_data_store_output()
+    def _is_folded(self, node: Node) -> bool:
+        step = self._steps.get(node)
+        absorbed = step is not None and isinstance(step.config, Lowering) and not step.leads
+        return absorbed and fx.is_pure(node) and not fx.is_quantization(node)
 
+    def _runs(self) -> list[list[Node]]:
+        """Single nodes for lowerings, and islands for upstream configs, in an order that works.
 
-def _is_folded(node: Node, steps: dict[Node, Step]) -> bool:
-    step = steps.get(node)
-    absorbed = step is not None and step.config.kind == "lowering" and not step.leads
-    return absorbed and fx.is_pure(node) and not fx.is_quantization(node)
+        A plugin's visitor gets an island of its own, where no convolution changes its layout.
+        """
+        groups = defaultdict(list)
+        for node, step in self._steps.items():
+            if isinstance(step.config, Upstream):
+                groups[step.group].append(node)
+        stock = [group for group in groups.values() if not self._steps[group[0]].config.ops]
+        own = [group for group in groups.values() if self._steps[group[0]].config.ops]
+        runs: dict[tuple[int, bool, int], list[Node]] = defaultdict(list)
+        for index, unit in enumerate(staged(list(self._graph.nodes), stock, own)):
+            if unit.nodes[0] in self._steps:
+                runs[unit.stage, unit.inside, 0 if unit.inside else index] += unit.nodes
+        return [runs[key] for key in sorted(runs)]
 
 
 def _memory_order(node: Node) -> tuple[int, ...]:
@@ -88,21 +115,3 @@ def _memory_order(node: Node) -> tuple[int, ...]:
     if fx.data_sizes(node):  # Sorting such strides would assume that the sizes are not 0.
         return tuple(fake.dim_order())
     return tuple(map(int, dim_order_from_stride(fake.stride(), fake.shape)))
-
-
-def _runs(nodes: list[Node], steps: dict[Node, Step]) -> list[list[Node]]:
-    """Single nodes for lowerings, and islands for upstream configs, in an order that works.
-
-    A plugin's visitor gets an island of its own, where no convolution changes its layout.
-    """
-    groups = defaultdict(list)
-    for node, step in steps.items():
-        if step.config.kind == "upstream":
-            groups[step.group].append(node)
-    stock = [group for group in groups.values() if not steps[group[0]].config.ops]
-    own = [group for group in groups.values() if steps[group[0]].config.ops]
-    runs: dict[tuple[int, bool, int], list[Node]] = defaultdict(list)
-    for index, unit in enumerate(staged(nodes, stock, own)):
-        if unit.nodes[0] in steps:
-            runs[unit.stage, unit.inside, 0 if unit.inside else index] += unit.nodes
-    return [runs[key] for key in sorted(runs)]

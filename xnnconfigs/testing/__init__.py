@@ -3,20 +3,26 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from xnnconfigs.testing.case import Case
+from xnnconfigs.core.case import Case
 
 if TYPE_CHECKING:
-    from xnnconfigs.config import Config
+    from xnnconfigs.core.config import Config
     from xnnconfigs.testing.running import Outcome
 
 __all__ = ["Case", "check", "tests_for"]
 
 
-def check(case: Case, *, flow: str = "transform_and_lower", **options: Any) -> "Outcome":
-    """Lowers and runs one case, and asserts all that it declares."""
-    from xnnconfigs.testing import running  # Configs import this package, so it must stay light.
+def check(
+    case: Case, *, flow: str = "transform_and_lower", cpu: str | None = None, **options: Any
+) -> "Outcome":
+    """Lowers and runs one case, and asserts all that it declares.
 
-    return running.check(case, None, flow, options)
+    `cpu` is "host" or an emulated Arm such as "dotprod", or several with commas. The default is
+    XNNCONFIGS_CPU, or else "host". `options` go to the partitioner.
+    """
+    from xnnconfigs.testing import running  # Plugins import this package, so it must stay light.
+
+    return running.check(case, None, flow, options, cpu)
 
 
 def tests_for(*subjects: "Config | object") -> Callable[..., None]:

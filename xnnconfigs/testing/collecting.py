@@ -7,11 +7,11 @@ from typing import Any
 import pytest
 import torch
 
-from xnnconfigs.config import Config
-from xnnconfigs.hooks import hookimpl
-from xnnconfigs.registry import Registry
+from xnnconfigs.core.case import Case
+from xnnconfigs.core.config import Config, Rewrite
+from xnnconfigs.core.hooks import hookimpl
+from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.testing import running, traps
-from xnnconfigs.testing.case import Case
 
 
 class _UnderTest:
@@ -56,7 +56,9 @@ def tests_for(subjects: Iterable[Any]) -> Callable[..., None]:
         if trap and not traps.applies(case):
             pytest.skip(f"PyTorch does not run or export this case with the {trap} trap")
         options = {"registry": registry, "enable": [config.name], **case.options}
-        subject = config if trap != "data-dependent-batch" or config.kind != "rewrite" else None
+        subject = (
+            config if trap != "data-dependent-batch" or not isinstance(config, Rewrite) else None
+        )
         running.check(replace(case, options=options), subject, "transform_and_lower", {})
 
     return test

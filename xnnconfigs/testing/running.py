@@ -3,32 +3,37 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
-from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs._private import tree_leaves
-from xnnconfigs.config import Config
-from xnnconfigs.errors import unknown
+from xnnconfigs.compat.names import OpOverload
+from xnnconfigs.core.case import Case
+from xnnconfigs.core.config import Config
+from xnnconfigs.core.errors import unknown
+from xnnconfigs.core.refusal import Cause
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import delegated, planned
-from xnnconfigs.refusal import Cause
 from xnnconfigs.report.model import Report
-from xnnconfigs.testing.case import Case, Inputs
-from xnnconfigs.tools import pte
+from xnnconfigs.runtime import pte
+from xnnconfigs.testing.comparing import compare
+from xnnconfigs.testing.models import as_tuple, fresh
 
 FLOWS = ("transform_and_lower", "prepared", "to_backend", "lower")
-TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
 _EXTREMES = (0, -0.0, 1e-30, -1e-30, 20, -20, 100, -100, 1e4, -1e4, 1e30, -1e30)
 _NOT_FINITE = (math.inf, -math.inf, math.nan)
-_INDEXING = ("index", "embedding", "gather", "scatter", "arange")
+aten = torch.ops.aten
+_PICKS = (
+    *(aten.index.Tensor, aten.index_select.default, aten.embedding.default, aten.gather.default),
+    *(aten.index_put.default, aten.index_copy.default, aten.arange.start_step),
+    *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
+)
 
 
 @dataclass
@@ -36,7 +41,9 @@ class Outcome:
     """A lowered case."""
 
     buffer: bytes
+    """The .pte."""
     report: Report
+    """The partitioner's report."""
     computed_outside: set[str]
     """The floating-point ops outside the delegate that do more than move or pick data."""
 
@@ -45,21 +52,6 @@ class Outcome:
         """How many XNNPACK nodes of each kind were serialized."""
         graphs = (delegate.graph or {} for delegate in pte.delegates(self.buffer))
         return Counter(pte.kind_of(node) for graph in graphs for node in graph.get("xnodes", []))
-
-
-class Wrapped(torch.nn.Module):
-    """Gives any model the signature `forward(*inputs)`, with an optional step before it."""
-
-    def __init__(self, model: Callable[..., Any], before: Callable[..., Any] | None = None) -> None:
-        super().__init__()
-        self.model, self.before = model, before
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.model(*(self.before(*inputs) if self.before else inputs))
-
-
-def as_tuple(inputs: Inputs) -> tuple[torch.Tensor, ...]:
-    return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
 
 
 def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> Outcome:
@@ -74,32 +66,33 @@ def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> 
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
         edge = edge.to_backend(partitioner)
     outside = {
-        fx.base_name(node)
-        for node in edge.exported_program().graph.nodes
-        if "." in fx.op_name(node)
-        and any(tensor.is_floating_point() for tensor in fx.tensors(node))
-        and not _casts_integers(node)
-        and not fx.moves_data(node)
-        and not fx.base_name(node).startswith(_INDEXING)
+        fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
     }
     manager = planned(edge, partitioner) if flow == "lower" else edge.to_executorch()
     return Outcome(manager.buffer, partitioner.report, outside)
 
 
-def _casts_integers(node: torch.fx.Node) -> bool:
-    integers = (torch.int64, torch.int32)
-    return fx.base_name(node).startswith("_to") and fx.dtype(node.all_input_nodes[0]) in integers
+def _computes(node: torch.fx.Node) -> bool:
+    """Whether a node does more than move, pick or convert to floating-point numbers."""
+    floats = any(tensor.is_floating_point() for tensor in fx.tensors(node))
+    if not floats or not isinstance(fx.op(node), OpOverload):
+        return False
+    if fx.op(node) in fx.CASTS and fx.dtype(node.all_input_nodes[0]) in (torch.int64, torch.int32):
+        return False
+    return not fx.moves_data(node) and fx.op(node) not in _PICKS
 
 
-def check(case: Case, config: Config | None, flow: str, options: Mapping[str, Any]) -> Outcome:
-    module = Wrapped(copy.deepcopy(case.model)).eval()
+def check(
+    case: Case, config: Config | None, flow: str, options: Mapping[str, Any], cpu: str | None = None
+) -> Outcome:
     runs = [as_tuple(inputs) for inputs in (case.inputs, *case.more)]
-    runs += _extreme_runs(runs[0]) if case.extreme else []
+    if case.extreme:
+        runs += _extreme_runs(runs[0])
     dynamic = [case.dynamic] if isinstance(case.dynamic, Mapping) else case.dynamic
     shapes = (tuple(dynamic),) if dynamic else None
-    program = torch.export.export(module, copy.deepcopy(runs[0]), dynamic_shapes=shapes)
+    program = torch.export.export(fresh(case.model), copy.deepcopy(runs[0]), dynamic_shapes=shapes)
     outcome = lowered(program, flow, {**case.options, **options})
-    _compare(outcome.buffer, Wrapped(copy.deepcopy(case.model)).eval(), runs)
+    compare(outcome.buffer, fresh(case.model), runs, cpu)
 
     report = outcome.report
     if case.refused:
@@ -130,24 +123,3 @@ def _extreme_runs(example: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor,
         first.view(-1)[::3] = torch.tensor(number).to(first.dtype)
         runs.append((first, *example[1:]))
     return runs
-
-
-def _compare(buffer: bytes, eager: torch.nn.Module, runs: list[tuple[torch.Tensor, ...]]) -> None:
-    program = Runtime.get().load_program(buffer)
-    method = program.load_method("forward")
-    for number, inputs in enumerate(runs):
-        with torch.no_grad():
-            wanted = tree_leaves(eager(*copy.deepcopy(inputs)))
-        results = method.execute(list(copy.deepcopy(inputs)))
-        for got, expected in zip(results[-len(wanted) :], wanted, strict=True):
-            tolerance = TOLERANCES.get(expected.dtype, 1e-4) if expected.is_floating_point() else 0
-            torch.testing.assert_close(
-                got,
-                expected,
-                rtol=tolerance,
-                atol=tolerance,
-                equal_nan=True,
-                msg=lambda text, n=number, x=inputs[0]: (  # type: ignore[misc]
-                    f"Run {n}, on {x.flatten()[:3].tolist()}..., differs from eager. {text}"
-                ),
-            )

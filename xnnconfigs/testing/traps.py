@@ -1,14 +1,12 @@
 """Variants of a case that catch the faults most configs have at first."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from xnnconfigs.testing.case import Case
-from xnnconfigs.testing.running import Wrapped, as_tuple
+from xnnconfigs.core.case import Case
+from xnnconfigs.testing.models import Wrapped, as_tuple, fresh
 
 
 class _Convolved(torch.nn.Module):
@@ -18,11 +16,11 @@ class _Convolved(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Buffer(torch.eye(channels)[:, :, None, None])
 
-    def forward(self, x: torch.Tensor, *others: torch.Tensor) -> Any:
+    def forward(self, x: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return torch.nn.functional.conv2d(x, self.weight), *others
 
 
-def _select_rows(keep: torch.Tensor, *inputs: torch.Tensor) -> Any:
+def _select_rows(keep: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
     rows = keep.nonzero().flatten()
     return [
         x[rows] if x.shape[:1] == keep.shape and x.dim() == inputs[0].dim() else x for x in inputs
@@ -33,8 +31,8 @@ def applies(case: Case) -> bool:
     """Whether PyTorch itself runs and exports a variant."""
     try:
         for inputs in (case.inputs, *case.more):
-            Wrapped(copy.deepcopy(case.model)).eval()(*as_tuple(inputs))
-        torch.export.export(Wrapped(copy.deepcopy(case.model)).eval(), as_tuple(case.inputs))
+            fresh(case.model)(*as_tuple(inputs))
+        torch.export.export(fresh(case.model), as_tuple(case.inputs))
     except Exception:
         return False
     return True
@@ -49,7 +47,7 @@ def variants(case: Case) -> Iterator[tuple[str, Case]]:
     if x.dim() == 4:
         yield "after-convolution", replace(plain, model=Wrapped(case.model, _Convolved(x.shape[1])))
     halves = tuple(t.half() if t.is_floating_point() else t for t in inputs)
-    yield "float16", replace(plain, model=Wrapped(copy.deepcopy(case.model)).half(), inputs=halves)
+    yield "float16", replace(plain, model=fresh(case.model).half(), inputs=halves)
     in_order = list(x.dim_order()) == list(range(x.dim()))  # The fallback cannot index others.
     if x.dim() >= 2 and len(x) > 1 and x.is_contiguous() and in_order:
         model, rows = Wrapped(case.model, _select_rows), torch.arange(len(x))
@@ -61,7 +59,7 @@ def variants(case: Case) -> Iterator[tuple[str, Case]]:
 
 def _runs(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool:
     try:
-        copy.deepcopy(model).eval()(*inputs)
+        fresh(model)(*inputs)
     except Exception:
         return False
     return True

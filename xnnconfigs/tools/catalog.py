@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from xnnconfigs.registry import BUILTIN, Registry
-from xnnconfigs.report.text import printable
+from xnnconfigs.core.text import printable
+from xnnconfigs.registry.order import BUILTIN
+from xnnconfigs.registry.plugins import Registry
 
 _INTRODUCTION = """# Configs
 

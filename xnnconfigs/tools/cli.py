@@ -11,10 +11,12 @@ import typer
 from typer import Argument, Option
 
 import xnnconfigs
-from xnnconfigs.errors import InputError
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.text import printable
 from xnnconfigs.report import text
 from xnnconfigs.report.model import FORMAT_VERSION
 from xnnconfigs.report.page import page
+from xnnconfigs.runtime.cpus import CPUS
 from xnnconfigs.tools import files
 from xnnconfigs.tools.console import Exit, working
 
@@ -63,7 +65,7 @@ def _root(
     """Holds the options that come before a command."""
 
 
-def _registry(skip: Names, no_autoload: bool) -> Any:
+def _registry(skip: Names, no_autoload: bool) -> "xnnconfigs.Registry":
     return xnnconfigs.Registry(autoload=False if no_autoload else None, disable=skip or ())
 
 
@@ -116,7 +118,7 @@ def lower(
         partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
         manager = xnnconfigs.lower(program, partitioner, progress=say)
         files.write_atomically(output, manager.write_to_file)
-    print(text.summary(partitioner.report), text.printable(f"wrote {output}"), sep="\n")
+    print(text.summary(partitioner.report), printable(f"wrote {output}"), sep="\n")
 
 
 @app.command()
@@ -168,6 +170,9 @@ def verify(
     tolerance: Annotated[
         float | None, Option(min=0, help="As a share of the largest output.")
     ] = None,
+    cpu: Annotated[
+        str | None, Option(metavar="|".join(CPUS), help="Run on this emulated Arm.")
+    ] = None,
     enable: Enable = None,
     disable: Disable = None,
     size_bound: Bounds = None,
@@ -180,7 +185,9 @@ def verify(
     with working() as say:
         program, options = _load(given)
         calls = [files.load_inputs(path) for path in inputs or ()]
-        result = xnnconfigs.verify(program, calls, tolerance=tolerance, progress=say, **options)
+        result = xnnconfigs.verify(
+            program, calls, tolerance=tolerance, cpu=cpu, progress=say, **options
+        )
     print(result)
     if not result:
         crashed = any(check.status == "crash" for check in result.checks)
@@ -192,7 +199,7 @@ def inspect(model: Annotated[Path, Argument(metavar="MODEL.pte", readable=False)
     """Print each delegate's XNNPACK graph."""
     with working():
         data = files.read_pte(model)
-        from xnnconfigs.tools import pte
+        from xnnconfigs.runtime import pte
 
         try:
             delegates = pte.delegates(data)

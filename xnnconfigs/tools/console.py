@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import NoReturn
 
-from xnnconfigs.errors import InputError, LoweringError, StrictError
-from xnnconfigs.report.text import printable
-from xnnconfigs.versions import require_supported
+from xnnconfigs.compat.versions import require_supported
+from xnnconfigs.core.errors import InputError, LoweringError, LoweringWarning, StrictError
+from xnnconfigs.core.text import printable
 
 _HEARTBEAT_SECONDS = 15
 
@@ -31,6 +31,10 @@ def fail(message: object, code: Exit) -> NoReturn:
     raise SystemExit(code)
 
 
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    print(f"xnnconfigs: warning: {printable(str(message))}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def working() -> Iterator[Callable[[str], None]]:
     """Yields the function that announces a step. XNNCONFIGS_DEBUG=1 keeps logs and tracebacks."""
@@ -39,6 +43,8 @@ def working() -> Iterator[Callable[[str], None]]:
         with _stdout_to_stderr(), _progress() as say, warnings.catch_warnings():
             if not debug:
                 warnings.simplefilter("ignore")
+                warnings.simplefilter("once", LoweringWarning)
+                warnings.showwarning = _show_warning  # catch_warnings puts it back.
                 logging.getLogger("torch.utils._pytree").addFilter(lambda record: False)
             require_supported()
             yield say

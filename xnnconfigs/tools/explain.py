@@ -1,16 +1,18 @@
 """Makes the reports that `xnnconfigs explain` prints."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from xnnconfigs.errors import InputError
+from xnnconfigs.core.errors import InputError
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import delegated, planned
 from xnnconfigs.report.model import Report
-from xnnconfigs.report.stock import explain_stock
 from xnnconfigs.tools.inputs import example
+from xnnconfigs.tools.stock import explain_stock
 
 
 def reports_on(
@@ -24,18 +26,30 @@ def reports_on(
     inputs = example(program)
     if profile and inputs is None:
         raise InputError("the program has no example inputs, which --profile needs")
-    lowered: list[tuple[Report, Any, Callable[[], Any]]] = []
+    reports = []
     if ours:
         partitioner = ExtendedXnnpackPartitioner(**options)
         edge = delegated(program, partitioner, progress=say)
-        lowered.append((partitioner.report, edge, lambda: planned(edge, partitioner)))
+        reports.append(partitioner.report)
+        if profile:
+            _profile(partitioner.report, edge, partial(planned, edge, partitioner), inputs, say)
     if stock:
         say("partitioning as stock does")
         report, stock_edge = explain_stock(program, serialize=profile)
-        lowered.append((report, stock_edge, lambda: stock_edge.to_executorch()))
-    for report, program_edge, finish in lowered if profile else ():
-        from xnnconfigs.tools.profile import measure  # Its imports are slow.
+        reports.append(report)
+        if stock_edge:
+            _profile(report, stock_edge, stock_edge.to_executorch, inputs, say)
+    return reports
 
-        say(f"profiling {report.partitioner}")
-        measure(report, program_edge, finish, inputs or [])
-    return [report for report, *_ in lowered]
+
+def _profile(
+    report: Report,
+    edge: EdgeProgramManager,
+    finish: Callable[[], ExecutorchProgramManager],
+    inputs: list[Any] | None,
+    say: Callable[[str], object],
+) -> None:
+    from xnnconfigs.tools.profile import measure  # Its imports are slow.
+
+    say(f"profiling {report.partitioner}")
+    measure(report, edge, finish, inputs or [])

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from xnnconfigs.errors import InputError
-from xnnconfigs.versions import SUPPORTED
+from xnnconfigs.compat.messages import unregistered_in
+from xnnconfigs.compat.versions import SUPPORTED
+from xnnconfigs.core.errors import InputError
 
 
 def _head(path: Path) -> bytes:
@@ -67,7 +68,8 @@ class _Errors(logging.Filter):
         self.caught: list[BaseException] = []
 
     def filter(self, record: logging.LogRecord) -> bool:
-        self.caught += [record.exc_info[1]] if record.exc_info and record.exc_info[1] else []
+        if record.exc_info and record.exc_info[1]:
+            self.caught.append(record.exc_info[1])
         return False
 
 
@@ -90,11 +92,9 @@ def _why_not_loaded(path: Path, error: BaseException) -> str:
     chain: list[BaseException] = [error]
     while deeper := chain[-1].__cause__ or chain[-1].__context__:
         chain.append(deeper)
-    text, hint = " ".join(map(str, chain)), "Name the module that defines it with --import."
-    if op := re.search(r"failed to resolve (?:torch\.ops\.)?(\S+)", text):
-        return f"{path} uses the custom op {op[1]}, which is not registered. {hint}"
-    if kind := re.search(r"Deserializing (\S+) in pytree is not registered", text):
-        return f"{path} uses the type {kind[1]}, which is not registered. {hint}"
+    if missing := unregistered_in(" ".join(map(str, chain))):
+        hint = "Name the module that defines it with --import."
+        return f"{path} uses {missing}, which is not registered. {hint}"
     version = _saved_by(path)
     if version and not version.startswith(f"{SUPPORTED['torch']}."):
         return f"{path} was saved by torch {version}. Export it again with {SUPPORTED['torch']}."

@@ -8,9 +8,9 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs._private import tree_leaves
-from xnnconfigs.errors import InputError
-from xnnconfigs.sizes import LARGEST
+from xnnconfigs.compat.names import tree_flatten_spec, tree_leaves
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.sizes import LARGEST
 
 
 def flat(program: ExportedProgram, call: Any) -> list[Any]:
@@ -18,18 +18,26 @@ def flat(program: ExportedProgram, call: Any) -> list[Any]:
 
     A call is a tensor, a tuple of arguments, a dict of keywords, or `(args, kwargs)`.
     """
-    if isinstance(call, torch.Tensor | Mapping):
-        call = ((call,), {}) if isinstance(call, torch.Tensor) else ((), call)
-    paired = len(call) == 2 and isinstance(call[0], tuple) and isinstance(call[1], Mapping)
-    args, kwargs = call if paired else (call, {})
-    keywords = program.call_spec.in_spec.child(1).context
-    ordered = [kwargs[name] for name in keywords if name in kwargs]
-    leaves, wanted = tree_leaves([args, ordered]), len(program.graph_signature.user_inputs)
-    if len(leaves) != wanted or len(ordered) != len(kwargs):
+    args = call
+    kwargs: Mapping[str, Any] = {}
+    if isinstance(call, torch.Tensor):
+        args = (call,)
+    elif isinstance(call, Mapping):
+        args, kwargs = (), call
+    elif len(call) == 2 and isinstance(call[0], tuple) and isinstance(call[1], Mapping):
+        args, kwargs = call
+    spec, given = program.call_spec.in_spec, tree_leaves([args, kwargs])
+    if len(given) != spec.num_leaves:
         raise InputError(
-            f"the program takes {wanted} inputs, and a call gives {len(tree_leaves(call))}"
+            f"the program takes {spec.num_leaves} inputs, and a call gives {len(given)}"
         )
-    return leaves
+    if not kwargs and len(args) == len(given) and not any(isinstance(a, Mapping) for a in args):
+        return given  # Flat already, as for the .pte.
+    try:
+        return tree_flatten_spec((tuple(args), dict(kwargs)), spec)
+    except (KeyError, IndexError, TypeError) as error:
+        wanted = spec.unflatten(["..."] * spec.num_leaves)
+        raise InputError(f"the program takes (args, kwargs) like {wanted}") from error
 
 
 def example(program: ExportedProgram) -> list[Any] | None:
@@ -40,8 +48,8 @@ def range_ends(program: ExportedProgram, sample: list[Any]) -> Iterator[tuple[st
     """Each dynamic size in turn at its least and its greatest, with the others as in `sample`."""
     nodes = program.graph.find_nodes(op="placeholder")[-len(sample) :]
     shapes = [fx.shape(node) if fx.dtype(node) else () for node in nodes]
-    current: dict[Any, int] = {}
-    names: dict[Any, str] = {}
+    current: dict[sympy.Symbol, int] = {}
+    names: dict[sympy.Symbol, str] = {}
     for node, shape, given in zip(nodes, shapes, sample, strict=True):
         for dim, size in enumerate(shape):
             if fx.is_dynamic(size) and len(size.free_symbols) == 1:

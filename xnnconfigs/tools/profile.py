@@ -2,23 +2,32 @@
 
 import statistics
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.delegate import executorch_call_delegate
+from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs.errors import LoweringError
-from xnnconfigs.report.model import Leftover, Report
-from xnnconfigs.tools import child
+from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.report.model import Leftover, Report, Stretch
+from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.host import Host
 
 _FIRST_HANDLE = 2**24
 _RUNS = 4  # The first one is a warm-up.
 
 
-def measure(report: Report, edge: Any, finish: Callable[[], Any], inputs: list[Any]) -> None:
+def measure(
+    report: Report,
+    edge: EdgeProgramManager,
+    finish: Callable[[], ExecutorchProgramManager],
+    inputs: list[Any],
+) -> None:
     """`finish` turns the lowered `edge` program into a program manager."""
     records = _numbered(report, edge.exported_program())
     manager = finish()
@@ -29,17 +38,20 @@ def measure(report: Report, edge: Any, finish: Callable[[], Any], inputs: list[A
         handle = handles.get(key[1])
         # A delegate call maps to the handles of all its nodes.
         candidates = handle if isinstance(handle, list) else [handle]
-        if record := next((records[h] for h in candidates if h in records), None):
-            record.cost_us += statistics.median(run[key] for run in runs)
+        if owner := next((records[h] for h in candidates if h in records), None):
+            owner.cost_us += statistics.median(run[key] for run in runs)
     for stretch in report.stretches:
         if not stretch.delegated:
             stretch.cost_us = sum(leftover.cost_us for leftover in stretch.leftovers)
     report.measured = True
 
 
-def _numbered(report: Report, program: Any) -> dict[int, Any]:
+def _numbered(report: Report, program: ExportedProgram) -> dict[int, Leftover | Stretch]:
     """Gives each leftover and delegate a debug handle of its own. Decomposed ops share theirs."""
-    records: list[Any] = [*report.leftovers, *(s for s in report.stretches if s.delegated)]
+    records: list[Leftover | Stretch] = [
+        *report.leftovers,
+        *(s for s in report.stretches if s.delegated),
+    ]
     numbered = dict(enumerate(records, _FIRST_HANDLE))
     waiting = defaultdict(list)  # Names repeat in branches.
     for handle, record in numbered.items():
@@ -47,7 +59,7 @@ def _numbered(report: Report, program: Any) -> dict[int, Any]:
     for graph in fx.graphs(program):
         for node in graph.nodes:
             members = [node]
-            if fx.base_name(node) == "executorch_call_delegate":
+            if node.target is executorch_call_delegate:
                 inner = getattr(graph.owning_module, node.args[0].target).original_module.graph
                 members = [n for n in inner.nodes if n.op == "call_function"]
             if name := next((n.name for n in members if waiting[n.name]), None):
@@ -57,11 +69,13 @@ def _numbered(report: Report, program: Any) -> dict[int, Any]:
     return numbered
 
 
-def _microseconds(buffer: bytes, inputs: list[Any]) -> list[Any]:
+def _microseconds(buffer: bytes, inputs: list[Any]) -> list[dict[tuple[str, int], float]]:
     """For each run, the time of each instruction."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "etdump")
-        for result in child.run(buffer, [inputs] * _RUNS, path):
+        with Host(poisoned=False) as host:
+            results = host.run(buffer, [Call(inputs)] * _RUNS, path)
+        for result in results:
             if result.error:
                 raise LoweringError(f"cannot profile: {result.error}")
         if not path.exists():
@@ -71,9 +85,10 @@ def _microseconds(buffer: bytes, inputs: list[Any]) -> list[Any]:
         dump = deserialize_from_etdump_flatcc(path.read_bytes())
     runs = []
     for run in dump.run_data:
-        times: Any = Counter()
+        times: dict[tuple[str, int], float] = defaultdict(float)
         for event in filter(None, (entry.profile_event for entry in run.events or ())):
             if event.name in ("OPERATOR_CALL", "DELEGATE_CALL"):
                 times[event.name, event.instruction_id] += (event.end_time - event.start_time) / 1e3
-        runs += [times] if times else []
+        if times:
+            runs.append(times)
     return runs

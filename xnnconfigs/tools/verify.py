@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,23 +11,28 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs._private import tree_leaves
-from xnnconfigs.errors import InputError
+from xnnconfigs.compat.names import tree_leaves
+from xnnconfigs.core.config import Lowering, Policy, Rewrite, Upstream, names
+from xnnconfigs.core.errors import InputError, LoweringWarning
+from xnnconfigs.core.text import printable
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import lower
-from xnnconfigs.registry import BUILTIN, STOCK
-from xnnconfigs.report.text import printable
-from xnnconfigs.selection import names
-from xnnconfigs.tools import child
+from xnnconfigs.registry.order import BUILTIN, STOCK
+from xnnconfigs.runtime import arm, toolchain
+from xnnconfigs.runtime.calls import Call, Result
+from xnnconfigs.runtime.cpus import cpu_named
+from xnnconfigs.runtime.host import Host
 from xnnconfigs.tools import inputs as samples
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32, _QUANTIZED = 2e-4, 5e-2
-_KINDS = ("lowering", "upstream", "rewrite", "policy")
+_KINDS = (Lowering, Upstream, Rewrite, Policy)
 
 
 @dataclass(frozen=True)
 class Check:
+    """One call, and how it went."""
+
     label: str
     status: Literal["ok", "mismatch", "error", "crash", "skipped"]
     detail: str
@@ -57,13 +63,24 @@ def verify(
     inputs: Iterable[Any] = (),
     *,
     tolerance: float | None = None,
+    cpu: str | None = None,
     progress: Callable[[str], object] = lambda step: None,
     **options: Any,
 ) -> Verification:
-    """Compares `lower(program, **options)` with eager on the example, on each call in `inputs`,
-    and at both ends of each dynamic range. `tolerance` is a share of the largest output.
+    """Compares `lower(program, **options)` with eager PyTorch, loaded as a phone loads it.
+
+    It tries the example, each call in `inputs`, and both ends of each dynamic range. `tolerance`
+    is a share of the largest output. `cpu` runs it on an emulated Arm: "neon", "dotprod", "i8mm"
+    or "sme".
     """
-    calls = {"example inputs": given} if (given := samples.example(program)) is not None else {}
+    if cpu:
+        cpu_named(cpu)
+        toolchain.qemu()
+        progress("readying the Arm runtime")
+        toolchain.runner()
+    calls = {}
+    if (given := samples.example(program)) is not None:
+        calls["example inputs"] = given
     calls |= {f"your inputs {n}": samples.flat(program, call) for n, call in enumerate(inputs, 1)}
     if not calls:
         raise InputError("the program has no example inputs, so give some")
@@ -82,19 +99,27 @@ def verify(
             "enable": enable,
         }
         partitioner = ExtendedXnnpackPartitioner(**options | changed)
-        results = child.run(lower(program, partitioner).buffer, list(calls.values()))
+        results = _run(lower(program, partitioner).buffer, list(map(Call, calls.values())), cpu)
         pairs = zip(wanted.items(), results, strict=False)
         checks = [_check(label, result, outputs, tolerance) for (label, outputs), result in pairs]
         return Verification(checks + skipped), partitioner
 
     def cures(off: list[str]) -> bool:
         try:
-            return bool(attempt(off)[0])
+            with warnings.catch_warnings(action="ignore", category=LoweringWarning):
+                return bool(attempt(off)[0])
         except Exception:  # Some programs do not lower at all without a config.
             return False
 
     first, partitioner = attempt([])
     return first if first else Verification(first.checks, _culprit(partitioner, cures))
+
+
+def _run(buffer: bytes, calls: list[Call], cpu: str | None) -> list[Result]:
+    if cpu:
+        return arm.run(buffer, calls, cpu)
+    with Host() as host:
+        return host.run(buffer, calls)
 
 
 def _eager(
@@ -114,7 +139,7 @@ def _eager(
     return wanted, skipped
 
 
-def _check(label: str, result: child.Result, wanted: list[Any], tolerance: float | None) -> Check:
+def _check(label: str, result: Result, wanted: list[Any], tolerance: float | None) -> Check:
     if result.outputs is None:
         return Check(label, "crash" if result.crashed else "error", result.error)
     worst = 0.0
@@ -151,8 +176,8 @@ def _culprit(
     partitioner: ExtendedXnnpackPartitioner, cures: Callable[[list[str]], bool]
 ) -> str | None:
     """Bisects the configs that fired. Plugins come first, and what others build on comes last."""
-    fired = [c for c in partitioner._selection.configs if partitioner.report.fired[c.name]]
-    fired.sort(key=lambda c: (c.plugin in (BUILTIN, STOCK), _KINDS.index(c.kind)))
+    fired = [c for c in partitioner.registry.configs if partitioner.report.fired[c.name]]
+    fired.sort(key=lambda c: (c.plugin in (BUILTIN, STOCK), _KINDS.index(type(c))))
     suspects = [config.name for config in fired]
     low, high = 0, 1
     while not cures(suspects[:high]):  # Few are off at first, as the fallback kernels are slow.

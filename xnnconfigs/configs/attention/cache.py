@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,21 @@ from torch import nn, randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, fx, rewrite
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.attention import kernels, masks, prefix, sdpa, writes
-from xnnconfigs.testing import Case
 
 aten = torch.ops.aten
 _PLAIN: tuple[int, ...] = (0, 1, 2, 3)
 _MOST_HEADS = 128
+
+
+@dataclass(frozen=True)
+class _CacheRead:
+    """A written cache, as attention sees it."""
+
+    written: Node
+    axes: tuple[int, ...]
+    length: Node | None  # Set if the model cut the cache itself.
 
 
 @rewrite(sdpa.SDPA, *writes.WRITES, requires=["attention", "cached_attention"])
@@ -30,37 +38,44 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     if fx.op(node) is not sdpa.SDPA:
         return writes.rewritten(graph, node) if writes.state_behind(graph, node) else None
     call = sdpa.parsed(graph, node)
-    found = [_cache_behind(x) for x in (call.k, call.v)]
-    if call.is_causal or not found[0] or not found[1] or found[0][1:] != found[1][1:]:
+    keys, values = _cache_behind(call.k), _cache_behind(call.v)
+    if call.is_causal or not keys or not values:
         return None
-    (keys, order, length), values = found[0], found[1][0]
-    batch, heads, capacity, _ = (fx.shape(keys)[dim] for dim in order)
+    if (keys.axes, keys.length) != (values.axes, values.length):
+        raise Refusal("its keys and values are stored or cut differently")
+    capacity, length = fx.shape(keys.written)[keys.axes[2]], keys.length
     if fx.is_dynamic(capacity):
-        return None
+        raise Refusal("its cache has no fixed capacity", Cause.DYNAMIC_SHAPE)
     if length is None:
         if not call.mask or fx.shape(call.mask)[-1:] != (capacity,):
             return None
         length, call.mask = prefix.shortened(graph, call.mask, capacity)
-    fixed = not any(map(fx.is_dynamic, (*fx.shape(keys), *fx.shape(values), *fx.shape(call.q)[:2])))
-    if order == _PLAIN and fixed and batch * heads <= _MOST_HEADS and fx.shape(call.q)[0] == batch:
-        return _by_head(graph, call, keys, values, length)
-    k, v = (
-        graph.call(
-            aten.permute.default, graph.call(aten.slice.Tensor, x, order[2], 0, length), order
-        )
-        for x in (keys, values)
-    )
+    if _can_go_by_head(call.q, keys, values):
+        return _by_head(graph, call, keys.written, values.written, length)
+    k, v = (_filled_part(graph, read, length) for read in (keys, values))
     return sdpa.attend(graph, replace(call, k=k, v=v))
 
 
-def _cache_behind(node: Node) -> tuple[Node, tuple[int, ...], Node | None] | None:
-    """The written cache, its axes as attention sees them, and the length that the model cut."""
+def _can_go_by_head(q: Node, keys: _CacheRead, values: _CacheRead) -> bool:
+    key_shape, value_shape = fx.shape(keys.written), fx.shape(values.written)
+    if keys.axes != _PLAIN or any(map(fx.is_dynamic, (*key_shape, *value_shape, *fx.shape(q)[:2]))):
+        return False
+    batch, heads = key_shape[:2]
+    return batch * heads <= _MOST_HEADS and fx.shape(q)[0] == value_shape[0] == batch
+
+
+def _filled_part(graph: GraphEditor, read: _CacheRead, length: Node) -> Node:
+    filled = graph.call(aten.slice.Tensor, read.written, read.axes[2], 0, length)
+    return graph.call(aten.permute.default, filled, read.axes)
+
+
+def _cache_behind(node: Node) -> _CacheRead | None:
     order, length = _PLAIN, None
     while len(fx.shape(node := fx.skip_copies(node))) == 4:
         source = node.all_input_nodes[0] if node.all_input_nodes else node
         flat = fx.op(node) is aten.reshape.default and len(fx.shape(source)) == 2
         if fx.op(source if flat else node) in (*writes.WRITES, aten.scatter.src):
-            return node, order, length
+            return _CacheRead(node, order, length)
         if turn := writes.axes(node):
             order = tuple(turn[dim] for dim in order)
         elif fx.op(node) is aten.slice.Tensor and fx.shape(node) != fx.shape(source):
@@ -95,16 +110,15 @@ def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
 def _by_head(graph: GraphEditor, call: sdpa.Call, keys: Node, values: Node, length: Node) -> Node:
     """The query heads of a group become rows of one product, so each key is read once."""
     (batch, queries, _, width), heads = fx.shape(call.q), fx.shape(keys)[1]
-    bias, rows = masks.bias_and_rows(graph, call.mask)
-    if bias and queries > heads:
-        bias = _folded(graph, bias, call.q, heads)
+    bias = masks.bias_of(graph, call.mask)
+    scores = bias.scores
+    if scores and queries > heads:
+        scores = _folded(graph, scores, call.q, heads)
     q = graph.call(aten.reshape.default, call.q, [batch, heads, -1, width])
     filled = [_filled_rows(graph, cache, length) for cache in (keys, values)]
-    result = graph.require_lowered(
-        graph.call(kernels.CACHED_ATTENTION, q, *filled, bias, call.scale)
-    )
+    result = graph.fuse(kernels.cached_attention, q, *filled, scores, call.scale)
     result = graph.call(aten.reshape.default, result, [batch, queries, -1, fx.shape(values)[-1]])
-    return masks.zero_hidden_rows(graph, result, rows)
+    return masks.zero_hidden_rows(graph, result, bias)
 
 
 def _folded(graph: GraphEditor, bias: Node, q: Node, heads: int) -> Node:
@@ -121,6 +135,9 @@ def _folded(graph: GraphEditor, bias: Node, q: Node, heads: int) -> Node:
         graph.call(aten.cat.default, each[n : n + group], 2) for n in range(0, len(each), group)
     ]
     return graph.call(aten.cat.default, groups, 1)
+
+
+# Cases.
 
 
 class _Cached(nn.Module):

@@ -4,23 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from xnnconfigs import Builder, Value, fx, lowering
+from xnnconfigs import Builder, Value, composite, fx
 
 # The scores of one tile should stay in the processor's cache from the first product to the second.
 _TILE_SCORES = 3_200_000
 _LEAST_ROWS = 256
 
-_LIBRARY = torch.library.Library("xnnconfigs", "FRAGMENT")
-_LIBRARY.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, float scale) -> Tensor")
-_LIBRARY.define(
-    "cached_attention(Tensor q, Tensor[] k, Tensor[] v, Tensor? bias, float scale) -> Tensor"
-)
-ATTENTION = torch.ops.xnnconfigs.attention.default
-CACHED_ATTENTION = torch.ops.xnnconfigs.cached_attention.default
 Tensors = Sequence[torch.Tensor]
 
 
-@torch.library.impl(_LIBRARY, "attention", "CompositeExplicitAutograd")
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
@@ -30,7 +22,6 @@ def _attention(
     return ((scores if bias is None else scores + bias).softmax(-1) @ v.float()).to(q.dtype)
 
 
-@torch.library.impl(_LIBRARY, "cached_attention", "CompositeExplicitAutograd")
 def _cached_attention(
     q: torch.Tensor, keys: Tensors, values: Tensors, bias: torch.Tensor | None, scale: float
 ) -> torch.Tensor:
@@ -38,13 +29,13 @@ def _cached_attention(
     return _attention(q, k, v, bias, scale)
 
 
-@torch.library.register_fake(ATTENTION, lib=_LIBRARY)
-def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: object) -> torch.Tensor:
+def _like_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: object
+) -> torch.Tensor:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-@torch.library.register_fake(CACHED_ATTENTION, lib=_LIBRARY)
-def _(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object) -> torch.Tensor:
+def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object) -> torch.Tensor:
     return q.new_empty((*q.shape[:-1], values[0].shape[-1]))
 
 
@@ -54,8 +45,9 @@ def _attend(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Val
 
 
 def _part(b: Builder, bias: Value | None, dim: int, start: int, count: int) -> Value | None:
-    broadcasts = not bias or bias.ndim < -dim or bias.shape[dim] == 1
-    return bias if broadcasts or not bias else b.slice(bias, dim, start, start + count)
+    if bias is None or bias.ndim < -dim or bias.shape[dim] == 1:
+        return bias
+    return b.slice(bias, dim, start, start + count)
 
 
 def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
@@ -71,7 +63,7 @@ def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, bias: Value | None
     return b.concat(parts, -2)
 
 
-@lowering(ATTENTION)
+@composite(_attention, like=_like_attention)
 def tiled_attention(
     b: Builder, q: Value, k: Value, v: Value, bias: Value | None, scale: float
 ) -> Value:
@@ -95,7 +87,7 @@ def tiled_attention(
     return b.transpose(b.concat(parts, -2), -3, -2)
 
 
-@lowering(CACHED_ATTENTION)
+@composite(_cached_attention, like=_like_cached)
 def cached_attention(
     b: Builder,
     q: Value,

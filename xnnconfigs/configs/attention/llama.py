@@ -7,11 +7,14 @@ import torch
 from torch import nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.attention.sdpa import SDPA
-from xnnconfigs.testing import Case
 
 aten = torch.ops.aten
+_FUNCTIONALIZED = (
+    torch.ops.higher_order.auto_functionalized,
+    torch.ops.higher_order.auto_functionalized_v2,
+)
 
 
 @rewrite(requires=["kv_cache"])
@@ -24,7 +27,7 @@ def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
         named = fx.arguments(node)
         _check(named)
         return _attend(graph, named, named["key"], named["value"])
-    if not fx.base_name(node).startswith("auto_functionalized"):
+    if fx.op(node) not in _FUNCTIONALIZED:
         return None
     op, named = str(node.args[0]), dict[str, Any](node.kwargs)
     bases = named.get("_all_bases")
@@ -62,11 +65,11 @@ def _check(named: dict[str, Any]) -> None:
         raise Refusal("it has dropout")
 
 
-def _positions(graph: GraphEditor, x: Node, start: Any) -> Node:
+def _positions(graph: GraphEditor, x: Node, start: int | Node) -> Node:
     return graph.call(aten.add.Scalar, graph.call(aten.arange.default, graph.size(x, 1)), start)
 
 
-def _write(graph: GraphEditor, cache: Node, values: Node, start: Any) -> Node:
+def _write(graph: GraphEditor, cache: Node, values: Node, start: int | Node) -> Node:
     if fx.shape(cache)[0] != fx.shape(values)[0]:
         raise Refusal("it writes to only some of its cache's samples")
     return graph.call(aten.index_copy.default, cache, 1, _positions(graph, values, start), values)
@@ -83,6 +86,9 @@ def _attend(graph: GraphEditor, named: dict[str, Any], keys: Node, values: Node)
     turned = [call(aten.transpose.int, x, 1, 2) for x in (q, keys, values)]
     result = call(SDPA, *turned, mask, scale=named.get("scale"), enable_gqa=True)
     return call(aten.transpose.int, result, 1, 2)
+
+
+# Cases.
 
 
 class _Custom(nn.Module):

@@ -1,19 +1,42 @@
 """Reduces a mask to its least form, and turns it into a bias that softmax can take."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, fx
+from xnnconfigs import GraphEditor, fx, match
+from xnnconfigs.configs.attention import positions
 from xnnconfigs.configs.folding import fill_value
 
 aten = torch.ops.aten
-AND = ("__and__", "bitwise_and", "logical_and")
-NOT = ("bitwise_not", "logical_not")
-PICKS = ("slice", "narrow", "select", "index", "index_select", "unsqueeze", "clone", "alias")
+AND = (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
+NOT = (aten.bitwise_not.default, aten.logical_not.default)
+_WHERE = (aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+_MASKED_FILL = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
+
+
+@dataclass(frozen=True)
+class Bias:
+    """A mask as attention's kernels take it."""
+
+    scores: Node | None = None  # It is added to the scores.
+    rows: Node | None = None  # 1 for a row that sees something, else 0. Eager zeroes the latter.
+
+
+def both_sides(mask: Node) -> list[Node]:
+    """The operands of `a & b`, if both are boolean. `logical_and` also takes numbers."""
+    sides = mask.all_input_nodes
+    is_and = fx.op(mask) in AND and len(sides) == 2
+    return sides if is_and and all(fx.dtype(side) == torch.bool for side in sides) else []
+
+
+def negated(mask: Node) -> Node | None:
+    """The operand of `~a`, if it is boolean."""
+    is_not = fx.op(mask) in NOT and fx.dtype(mask.all_input_nodes[0]) == torch.bool
+    return mask.all_input_nodes[0] if is_not else None
 
 
 def lean(graph: GraphEditor, mask: Node | None) -> Node | None:
@@ -24,135 +47,104 @@ def lean(graph: GraphEditor, mask: Node | None) -> Node | None:
 
 
 def _lean(graph: GraphEditor, mask: Node) -> Node | None:
-    name, is_bool = fx.base_name(mask), fx.dtype(mask) == torch.bool
-    known = graph.value(mask) if graph.value(mask) is not None else fill_value(graph, mask)
+    known = _contents(graph, mask)
     if known is not None:
-        return None if (known.all() if is_bool else not known.any()) else mask
-    if name == "expand":
+        hides_nothing = known.all() if known.dtype == torch.bool else not known.any()
+        return None if hides_nothing else mask
+    if fx.op(mask) is aten.expand.default:
         return lean(graph, mask.all_input_nodes[0])
-    if is_bool and name in AND and len(mask.all_input_nodes) == 2:
-        sides = [side for side in (lean(graph, n) for n in mask.all_input_nodes) if side]
-        if sides == mask.all_input_nodes:
+    if sides := both_sides(mask):
+        first, second = (lean(graph, side) for side in sides)
+        if [first, second] == sides:
             return mask
-        return graph.call(fx.op(mask), *sides) if len(sides) == 2 else next(iter(sides), None)
-    if fx.op(mask) is aten.ge.Scalar and mask.args[1] == 0 and _counts_up(mask.args[0]):
+        return graph.call(fx.op(mask), first, second) if first and second else first or second
+    compared = match.call(mask, aten.ge.Scalar)
+    if compared and compared["other"] == 0 and positions.counts_up(compared["self"]):
         return None
-    if name == "where" and [_number(graph, n) for n in mask.args[1:]] == [0, -math.inf]:
-        return lean(graph, mask.all_input_nodes[0])
-    if name == "masked_fill" and [_number(graph, mask.args[n]) for n in (0, 2)] == [0, -math.inf]:
-        hidden = mask.all_input_nodes[1]
-        negated = fx.base_name(hidden) in NOT and fx.dtype(hidden.all_input_nodes[0]) == torch.bool
-        return lean(
-            graph,
-            hidden.all_input_nodes[0] if negated else graph.call(aten.logical_not.default, hidden),
-        )
+    if visible := _condition(graph, mask):
+        return lean(graph, visible)
     return mask
 
 
-def _number(graph: GraphEditor, operand: Any) -> Any:
+def _condition(graph: GraphEditor, mask: Node) -> Node | None:
+    """The boolean mask behind an additive one that holds only 0 and -inf."""
+    if named := match.call(mask, *_WHERE):
+        branches = [_number(graph, named[name]) for name in ("self", "other")]
+        if branches == [0, -math.inf] and fx.dtype(named["condition"]) == torch.bool:
+            return named["condition"]
+    if named := match.call(mask, *_MASKED_FILL):
+        branches = [_number(graph, named[name]) for name in ("self", "value")]
+        if branches == [0, -math.inf]:
+            return negated(named["mask"]) or graph.call(aten.logical_not.default, named["mask"])
+    return None
+
+
+def _contents(graph: GraphEditor, node: Node) -> torch.Tensor | None:
+    known = graph.value(node)
+    return fill_value(graph, node) if known is None else known
+
+
+def _number(graph: GraphEditor, operand: object) -> object:
     if not isinstance(operand, Node):
         return operand
-    known = graph.value(operand) if graph.value(operand) is not None else fill_value(graph, operand)
-    return None if known is None or known.min() != known.max() else known.max().item()
+    known = _contents(graph, operand)
+    if known is None or not known.numel() or known.min() != known.max():
+        return None
+    return known.max().item()
 
 
-def _counts_up(node: Any) -> bool:
-    """Whether a tensor is arange(n), perhaps reshaped or moved up."""
-    if fx.base_name(node) == "add" and fx.dtype(node) and not node.kwargs:
-        shift = node.args[1]
-        return isinstance(shift, int) and 0 <= shift < 2**22 and _counts_up(node.args[0])
-    if fx.base_name(node) in ("unsqueeze", "reshape", "expand"):
-        return _counts_up(node.args[0])
-    return fx.op(node) is aten.arange.default
-
-
-def causal_bias(graph: GraphEditor, q: Node, k: Node) -> Node:
-    def counted(size: Any) -> Node:
+def causal_bias(graph: GraphEditor, q: Node, k: Node) -> Bias:
+    def counted(size: int | Node | None) -> Node:
         if isinstance(size, int):
             return graph.once(size, lambda: graph.constant(torch.arange(float(size))))
         return graph.call(aten.arange.default, size, dtype=torch.float32)
 
     rows, columns = (counted(graph.size(x, -2)) for x in (q, k))
     ahead = graph.call(aten.sub.Tensor, graph.call(aten.unsqueeze.default, rows, 1), columns)
-    return graph.call(aten.mul.Scalar, graph.call(aten.clamp.default, ahead, -1, 0), _HIDDEN)
+    return Bias(graph.call(aten.mul.Scalar, graph.call(aten.clamp.default, ahead, -1, 0), _HIDDEN))
 
 
-def _as_numbers(graph: GraphEditor, mask: Any) -> Node:
+def _as_numbers(graph: GraphEditor, mask: Node) -> Node:
     """A mask in float32. Comparisons with column numbers are faster inside the delegate."""
-    call, name, sides = graph.call, fx.base_name(mask), mask.all_input_nodes
+    call = graph.call
     if fx.dtype(mask) == torch.float32:
         return mask
-    if name in AND and fx.dtype(mask) == torch.bool and len(sides) == 2:
+    if sides := both_sides(mask):
         return call(aten.mul.Tensor, *(_as_numbers(graph, side) for side in sides))
-    whole = len(sides) == 2 and all(fx.dtype(side) == torch.int64 for side in sides)
-    if name in ("le", "lt", "ge", "gt") and whole and any(map(_is_exact_in_float, sides)):
-        low, high = (_as_numbers(graph, side) for side in sides[:: 1 if name[0] == "l" else -1])
-        margin = call(aten.sub.Tensor, high, low)
-        return call(aten.clamp.default, call(aten.add.Scalar, margin, int(name[1] == "e")), 0, 1)
+    order = positions.order_of(mask)
+    if order and any(map(positions.is_exact_in_float, (order.low, order.high))):
+        low, high = _as_numbers(graph, order.low), _as_numbers(graph, order.high)
+        margin = call(aten.add.Scalar, call(aten.sub.Tensor, high, low), int(order.or_equal))
+        return call(aten.clamp.default, margin, 0, 1)
     return call(aten._to_copy.default, mask, dtype=torch.float32)
 
 
-def _is_exact_in_float(node: Node) -> bool:
-    most = [fx.size_range(node, size)[1] for size in fx.shape(node)]
-    return _counts_up(node) and all(size is not None and size < 2**22 for size in most)
-
-
-def _shows_first_column(graph: GraphEditor, mask: Node) -> bool:
-    """Whether a mask is `columns <= positions` or its like, with no position before column 0."""
-    name, sides = fx.base_name(mask), mask.all_input_nodes
-    if name not in ("le", "lt", "ge", "gt") or len(sides) != 2:
-        return False
-    columns, positions = sides[:: 1 if name[0] == "l" else -1]
-    while fx.base_name(columns) in ("unsqueeze", "reshape") and set(fx.shape(columns)[:-1]) <= {1}:
-        columns = columns.all_input_nodes[0]
-    return fx.op(columns) is aten.arange.default and _least(graph, positions) >= (name[1] == "t")
-
-
-def _least(graph: GraphEditor, node: Any) -> float:
-    """A proven lower limit of a size, or of a tensor of positions."""
-    if not isinstance(node, Node):
-        return node
-    if isinstance(size := node.meta.get("val"), torch.SymInt):
-        # Export takes a length to be at least 2, though 1 arrives, so only a sign is trusted.
-        signed = size.node.expr.is_Symbol and fx.size_range(node, size.node.expr)[0] >= 0
-        return 0 if signed else -math.inf
-    if fx.dtype(node) != torch.int64:
-        return -math.inf
-    if (known := graph.value(node)) is not None and known.numel():
-        return known.min().item()
-    if fx.base_name(node) == "add" and len(node.args) == 2 and not node.kwargs:
-        return sum(_least(graph, term) for term in node.args)
-    if fx.base_name(node) in (*PICKS, "reshape", "expand"):
-        return _least(graph, node.args[0])
-    return 0 if fx.op(node) is aten.arange.default else -math.inf
-
-
-def bias_and_rows(graph: GraphEditor, mask: Node | None) -> tuple[Node | None, Node | None]:
-    """The bias, and 1 or 0 for each row that sees something or nothing. Eager zeroes the latter."""
+def bias_of(graph: GraphEditor, mask: Node | None) -> Bias:
     if mask is None:
-        return None, None
+        return Bias()
     call, is_bool, known = graph.call, fx.dtype(mask) == torch.bool, graph.value(mask)
-    sees_something = _shows_first_column(graph, mask)
+    sees_something = positions.shows_first_column(graph, mask)
     if known is not None:
-        sees_something = bool((known if is_bool else known > -math.inf).any(-1).all())
+        shown = known if is_bool else known > -math.inf
+        sees_something = bool(shown.any(-1).all())
     mask = _as_numbers(graph, mask)
     if is_bool:
-        visible, bias = mask, call(aten.mul.Scalar, call(aten.sub.Scalar, mask, 1), _HIDDEN)
+        visible, scores = mask, call(aten.mul.Scalar, call(aten.sub.Scalar, mask, 1), _HIDDEN)
     else:  # The lowest finite number counts as visible, so it is halved to stay apart from -inf.
         lifted = call(aten.add.Scalar, call(aten.mul.Scalar, mask, 0.5), 2e38)
-        visible, bias = call(aten.clamp.default, lifted, 0, 1), mask
+        visible, scores = call(aten.clamp.default, lifted, 0, 1), mask
     if sees_something:
-        return bias, None
+        return Bias(scores)
     rows = call(aten.clamp.default, call(aten.sum.dim_IntList, visible, [-1], True), None, 1)
     if not is_bool:  # The floor is -inf under a row that sees something, and 0 under the others.
-        floor = call(
-            aten.rsub.Scalar, call(aten.reciprocal.default, call(aten.rsub.Scalar, rows, 1)), 1
-        )
-        bias = call(aten.maximum.default, bias, floor)
-    return bias, rows
+        blind = call(aten.rsub.Scalar, rows, 1)
+        floor = call(aten.rsub.Scalar, call(aten.reciprocal.default, blind), 1)
+        scores = call(aten.maximum.default, scores, floor)
+    return Bias(scores, rows)
 
 
-def zero_hidden_rows(graph: GraphEditor, result: Node, rows: Node | None) -> Node:
+def zero_hidden_rows(graph: GraphEditor, result: Node, bias: Bias) -> Node:
+    rows = bias.rows
     if rows is None:
         return result
     if fx.dtype(result) != fx.dtype(rows):

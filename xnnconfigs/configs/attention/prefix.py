@@ -4,24 +4,37 @@ A mask that compares column numbers with positions gives the answer from its pos
 then computed for those columns alone. Any other mask is scanned, once for all layers.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from xnnconfigs import GraphEditor, fx
-from xnnconfigs.configs.attention.masks import AND, NOT, PICKS
+from xnnconfigs import GraphEditor, fx, match
+from xnnconfigs.configs.attention.masks import AND, both_sides, negated
+from xnnconfigs.configs.attention.positions import PICKS, SPREADS
 
 aten = torch.ops.aten
+_RELATIONS = {
+    getattr(packet, overload): packet
+    for packet in (aten.le, aten.lt, aten.ge, aten.gt, aten.eq)
+    for overload in ("Tensor", "Scalar")
+}
 # For "columns OP positions": how many columns past the position itself are visible.
-_REACH = {"le": 1, "lt": 0, "eq": 1}
-_MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt", "eq": "eq"}
-_NEGATED = {"ge": "lt", "gt": "le"}
+_REACH = {aten.le: 1, aten.lt: 0, aten.eq: 1}
+_REACH_OF_NEGATION = {aten.gt: 1, aten.ge: 0}
+_MIRRORED = {
+    aten.ge: aten.le,
+    aten.gt: aten.lt,
+    aten.le: aten.ge,
+    aten.lt: aten.gt,
+    aten.eq: aten.eq,
+}
 # A weight this far below another in its row is 0 after softmax, whatever the scores.
 _VISIBLE, _INVISIBLE = -1e7, -1e8
 # XNNPACK plans its memory anew whenever a size grows, so the length grows in steps.
 _STEP = 16
+_WHOLE = (torch.int64, torch.int32)
 
 
 def shortened(graph: GraphEditor, mask: Node, capacity: int) -> tuple[Node, Node]:
@@ -44,49 +57,53 @@ def _columns(graph: GraphEditor, capacity: int) -> Node:
     return graph.call(aten.arange.default, capacity)
 
 
-def _first_column(graph: GraphEditor, node: Any, capacity: int) -> int | None:
+def _first_column(graph: GraphEditor, node: object, capacity: int) -> int | None:
     """n, if the node is arange(n, n + capacity) along its last axis."""
-    if not isinstance(node, Node) or not fx.dtype(node) or fx.shape(node)[-1:] != (capacity,):
+    if not isinstance(node, Node) or fx.dtype(node) not in _WHOLE:
+        return None
+    if fx.shape(node)[-1:] != (capacity,):
         return None
     known = graph.value(node)
     if known is not None:
-        start = known.flatten()[0].item()
-        counts = not known.is_floating_point() and (known == torch.arange(capacity) + start).all()
-        return int(start) if counts else None
-    if fx.op(node) is aten.arange.default and fx.dtype(node) == torch.int64:
+        start = int(known.flatten()[0])
+        return start if (known == torch.arange(capacity) + start).all() else None
+    if fx.op(node) is aten.arange.default:
         return 0
-    if fx.op(node) is aten.add.Tensor and type(node.args[1]) is int and not node.kwargs:
-        first = _first_column(graph, node.args[0], capacity)
-        return None if first is None else first + node.args[1]
-    if fx.base_name(node) in ("unsqueeze", "reshape", "expand", "alias"):
+    for term, shift in match.sum(node):
+        first = _first_column(graph, term, capacity)
+        if first is not None and type(shift) is int and abs(first + shift) < 2**30:
+            return first + shift
+    if fx.op(node) in (*SPREADS, aten.alias.default):
         return _first_column(graph, node.args[0], capacity)
     return None
 
 
 def _by_positions(
-    graph: GraphEditor, mask: Node, capacity: int, negated: bool = False
+    graph: GraphEditor, mask: Node, capacity: int, is_negated: bool = False
 ) -> Node | None:
-    name = fx.base_name(mask)
+    """The number of visible columns, if a comparison with column numbers bounds it."""
     if fx.dtype(mask) != torch.bool or fx.shape(mask)[-1:] != (capacity,):
         return None
-    if name in ("unsqueeze", "expand", "reshape", "clone", "alias", *NOT):
-        return _by_positions(graph, mask.all_input_nodes[0], capacity, negated != (name in NOT))
-    if name in AND and not negated:
-        counts = (_by_positions(graph, side, capacity) for side in mask.all_input_nodes)
+    if fx.op(mask) in (*SPREADS, aten.clone.default, aten.alias.default):
+        return _by_positions(graph, mask.all_input_nodes[0], capacity, is_negated)
+    if opposite := negated(mask):
+        return _by_positions(graph, opposite, capacity, not is_negated)
+    if both_sides(mask) and not is_negated:
+        counts = (_by_positions(graph, side, capacity) for side in both_sides(mask))
         return next(filter(None, counts), None)
-    if name not in _MIRRORED:
+    if fx.op(mask) not in _RELATIONS:
         return None
-    for relation, (columns, positions) in ((name, mask.args), (_MIRRORED[name], mask.args[::-1])):
-        reach = _REACH.get(_NEGATED.get(relation, "") if negated else relation)
+    relation, (left, right) = _RELATIONS[fx.op(mask)], mask.args
+    reaches = _REACH_OF_NEGATION if is_negated else _REACH
+    for packet, columns, limits in ((relation, left, right), (_MIRRORED[relation], right, left)):
         first = _first_column(graph, columns, capacity)
-        if reach is None or first is None or not isinstance(positions, Node):
+        if packet not in reaches or first is None or not isinstance(limits, Node):
             continue
-        if fx.dtype(positions) is None:
-            positions = graph.call(aten.scalar_tensor.default, positions, dtype=torch.int64)
-        if fx.dtype(positions) in (torch.int64, torch.int32):
-            return graph.call(
-                aten.add.Scalar, graph.call(aten.max.default, positions), reach - first
-            )
+        if isinstance(limits.meta["val"], torch.SymInt):
+            limits = graph.call(aten.scalar_tensor.default, limits, dtype=torch.int64)
+        if fx.dtype(limits) in _WHOLE:
+            last = graph.call(aten.max.default, limits)
+            return graph.call(aten.add.Scalar, last, reaches[packet] - first)
     return None
 
 
@@ -108,16 +125,15 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
     """The first columns of a node, computed from the first columns of its operands."""
     if not fx.dtype(node) or fx.shape(node)[-1:] != (capacity,):
         return node
-    name, rank = fx.base_name(node), len(fx.shape(node))
-    if (
-        fx.dtype(node) == torch.int64
-        and (first := _first_column(graph, node, capacity)) is not None
-    ) and set(fx.shape(node)[:-1]) <= {1}:
+    rank, first = len(fx.shape(node)), _first_column(graph, node, capacity)
+    if first is not None and fx.dtype(node) == torch.int64 and set(fx.shape(node)[:-1]) <= {1}:
         columns = graph.call(aten.arange.default, length)
-        columns = graph.call(aten.add.Scalar, columns, first) if first else columns
+        if first:
+            columns = graph.call(aten.add.Scalar, columns, first)
         return graph.call(aten.reshape.default, columns, [*[1] * (rank - 1), -1])
-    leading = name == "unsqueeze" and node.args[1] % rank != rank - 1  # type: ignore[operator]
-    if leading or name in AND or (fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags):
+    raised = match.call(node, aten.unsqueeze.default)
+    pointwise = fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags
+    if pointwise or fx.op(node) in AND or (raised and raised["dim"] % rank != rank - 1):
         args, kwargs = map_arg((node.args, node.kwargs), lambda n: _cut(graph, n, length, capacity))
         return graph.call(fx.op(node), *args, **kwargs)
     return graph.call(aten.slice.Tensor, node, -1, 0, length)
@@ -126,7 +142,7 @@ def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
 def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None:
     """Rows of a constant table, each one visible run, become limits picked the same way."""
     picks, node = [], mask
-    while fx.base_name(node) in PICKS and _spares_last_axis(node):
+    while fx.op(node) in PICKS and _spares_last_axis(node):
         picks.append(node)
         node = node.all_input_nodes[0]
     table = graph.value(node)
@@ -142,7 +158,7 @@ def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None
     ):
         return None
 
-    def compared(op: Any, limits: torch.Tensor) -> Node:
+    def compared(op: Callable[..., torch.Tensor], limits: torch.Tensor) -> Node:
         picked = graph.constant(limits)
         for pick in reversed(picks):
             picked = graph.call(fx.op(pick), picked, *pick.args[1:], **pick.kwargs)
@@ -157,9 +173,7 @@ def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None
 def _spares_last_axis(pick: Node) -> bool:
     named, rank = fx.arguments(pick), len(fx.shape(pick.all_input_nodes[0]))
     if "indices" in named:
-        whole_numbers = all(n is None or fx.dtype(n) != torch.bool for n in named["indices"])
+        whole_numbers = all(n is None or fx.dtype(n) in _WHOLE for n in named["indices"])
         return whole_numbers and len(named["indices"]) < rank
-    return "dim" not in named or named["dim"] not in (
-        -1,
-        rank - (fx.base_name(pick) != "unsqueeze"),
-    )
+    last = rank if fx.op(pick) is aten.unsqueeze.default else rank - 1
+    return named.get("dim") not in (-1, last)

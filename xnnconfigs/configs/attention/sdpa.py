@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import randn
+from torch import Tensor, randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.configs.attention import kernels, masks
-from xnnconfigs.testing import Case
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
+_REPEATS = (aten.expand.default, aten.repeat.default)
+_INTERLEAVE = aten.repeat_interleave.self_int
 
 
 @dataclass
@@ -35,21 +36,28 @@ def parsed(graph: GraphEditor, node: Node) -> Call:
     q, k, v, mask, dropout, is_causal, scale, _ = fx.arguments(node).values()
     if dropout:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
-    if len({len(fx.shape(x)) for x in (q, k, v)}) > 1 or any(
-        size not in (1, wanted)
-        for x in (k, v)
-        for size, wanted in zip(fx.shape(x)[:-3], fx.shape(q), strict=False)
-    ):
+    if _broadcasts(q, k) or _broadcasts(q, v):
         raise Refusal("its queries broadcast over its keys")
-    fewer = [_unrepeated(graph, x) for x in (k, v)]
-    if fx.shape(fewer[0])[:-2] == fx.shape(fewer[1])[:-2]:
-        k, v = fewer
-    heads = [fx.shape(x)[-3:-2] or (1,) for x in (q, k, v)]
-    (queries,), (keys,), (values,) = heads
-    if keys != values or (queries != keys and (fx.is_dynamic(queries) or queries % keys)):
+    fewer_keys, fewer_values = _unrepeated(graph, k), _unrepeated(graph, v)
+    if fx.shape(fewer_keys)[:-2] == fx.shape(fewer_values)[:-2]:
+        k, v = fewer_keys, fewer_values
+    queries, keys, values = map(_heads, (q, k, v))
+    grouped = not fx.is_dynamic(queries) and not fx.is_dynamic(keys) and queries % keys == 0
+    if keys != values or not (queries == keys or grouped):
         raise Refusal(f"it has {queries} query, {keys} key and {values} value heads")
     q, scale = _with_fixed_scale(graph, q, scale)
     return Call(q, k, v, masks.lean(graph, mask), is_causal, scale)
+
+
+def _heads(x: Node) -> Any:
+    return fx.shape(x)[-3] if len(fx.shape(x)) > 2 else 1
+
+
+def _broadcasts(q: Node, other: Node) -> bool:
+    if len(fx.shape(q)) != len(fx.shape(other)) or (_heads(q) == 1 and _heads(other) != 1):
+        return True
+    pairs = zip(fx.shape(other)[:-3], fx.shape(q), strict=False)
+    return any(size not in (1, wanted) for size, wanted in pairs)
 
 
 def _with_fixed_scale(
@@ -62,49 +70,46 @@ def _with_fixed_scale(
     if isinstance(scale, int | float):
         return q, scale
     factor = graph.call(aten.scalar_tensor.default, scale or graph.size(q, -1), dtype=torch.float32)
-    factor = factor if scale else graph.call(aten.rsqrt.default, factor)
+    if scale is None:
+        factor = graph.call(aten.rsqrt.default, factor)
     return graph.call(aten.mul.Tensor, q, factor), 1.0
 
 
 def _unrepeated(graph: GraphEditor, x: Node) -> Node:
+    """Keys or values before each head was repeated in place, if they were."""
     x, shape = fx.skip_copies(x), fx.shape(x)
-    if len(shape) < 3 or not x.all_input_nodes:
+    if len(shape) < 3 or fx.op(x) not in (*_REPEATS, _INTERLEAVE, aten.reshape.default):
         return x
-    source = fx.skip_copies(x.all_input_nodes[0]) if fx.dtype(x.all_input_nodes[0]) else x
-    if fx.op(x) is aten.repeat_interleave.self_int and fx.arguments(x)["dim"] in (
-        -3,
-        len(shape) - 3,
-    ):
-        return source
-    if fx.base_name(x) in ("expand", "repeat") and fx.shape(source) == (
-        *shape[:-3],
-        1,
-        *shape[-2:],
-    ):
-        return source
-    if fx.op(x) is not aten.reshape.default or fx.base_name(source) not in ("expand", "repeat"):
+    source, batch, matrix = fx.skip_copies(x.all_input_nodes[0]), shape[:-3], shape[-2:]
+    if named := match.call(x, _INTERLEAVE):
+        return source if named["dim"] in (-3, len(batch)) else x
+    if fx.op(x) in _REPEATS:
+        return source if fx.shape(source) == (*batch, 1, *matrix) else x
+    # [heads, 1, rows, width] is repeated along its second axis alone, and then flattened.
+    if fx.op(source) not in _REPEATS or len(fx.shape(source)) != len(shape) + 1:
         return x
-    single = source.all_input_nodes[0]
-    fewer = (*shape[:-3], *fx.shape(single)[-4:-3], *shape[-2:])
-    if fx.shape(single) != (*fewer[:-2], 1, *fewer[-2:]) or fx.shape(source)[:-3] != fewer[:-2]:
+    single, (heads, group) = source.all_input_nodes[0], fx.shape(source)[-4:-2]
+    if fx.shape(single) != (*batch, heads, 1, *matrix):
+        return x
+    if fx.shape(source) != (*batch, heads, group, *matrix):
         return x
     earlier = fx.skip_copies(single)
-    if (
-        fx.base_name(earlier) in ("unsqueeze", "reshape")
-        and fx.shape(earlier.all_input_nodes[0]) == fewer
-    ):
-        return earlier.all_input_nodes[0]
+    if fx.op(earlier) in (aten.unsqueeze.default, aten.reshape.default):
+        original = earlier.all_input_nodes[0]
+        if fx.shape(original) == (*batch, heads, *matrix):
+            return original
     return graph.call(aten.squeeze.dim, single, -3)
 
 
 def attend(graph: GraphEditor, call: Call) -> Node:
     if call.is_causal and call.mask:
         raise Refusal("it has both a mask and is_causal")
-    bias, rows = masks.bias_and_rows(graph, call.mask)
     if call.is_causal:
         bias = masks.causal_bias(graph, call.q, call.k)
-    result = graph.call(kernels.ATTENTION, call.q, call.k, call.v, bias, call.scale)
-    return masks.zero_hidden_rows(graph, graph.require_lowered(result), rows)
+    else:
+        bias = masks.bias_of(graph, call.mask)
+    result = graph.fuse(kernels.tiled_attention, call.q, call.k, call.v, bias.scores, call.scale)
+    return masks.zero_hidden_rows(graph, result, bias)
 
 
 @rewrite(SDPA, requires=["tiled_attention"])
@@ -116,18 +121,21 @@ def attention(graph: GraphEditor, node: Node) -> Node:
     return attend(graph, parsed(graph, node))
 
 
-def _qkv(queries: int = 4, keys: int = 6, heads: int = 2, batch: int = 2) -> tuple[Any, ...]:
+# Cases.
+
+
+def _qkv(queries: int = 4, keys: int = 6, heads: int = 2, batch: int = 2) -> tuple[Tensor, ...]:
     return randn(batch, 4, queries, 8), randn(batch, heads, keys, 8), randn(batch, heads, keys, 5)
 
 
 @attention.cases
 def _attention() -> Iterator[Case]:
-    def interleaved(q: Any, k: Any, v: Any) -> Any:
+    def interleaved(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(
             q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
         )
 
-    def expanded(q: Any, *kv: Any) -> Any:
+    def expanded(q: Tensor, *kv: Tensor) -> Tensor:
         k, v = (t[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for t in kv)
         return F.scaled_dot_product_attention(q, k, v, scale=0.7)
 

@@ -1,7 +1,7 @@
 """Each way to write a cache becomes the one form of index_put that can run in place."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -16,24 +16,37 @@ WRITES = (
     aten.select_scatter.default,
 )
 _HEADS_FIRST = (0, 2, 1, 3)
+_ON_THE_WAY = (
+    *(aten.transpose.int, aten.permute.default),
+    *(aten.slice.Tensor, aten.narrow.default, aten.alias.default),
+)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What a write puts where."""
+
+    dim: int
+    index: Node  # Positions along that axis, never negative.
+    values: Node
 
 
 def state_behind(graph: GraphEditor, node: Node) -> Node | None:
-    while fx.op(node) in WRITES or fx.base_name(node) == "alias":
+    while fx.op(node) in WRITES or fx.op(node) is aten.alias.default:
         node = node.all_input_nodes[0]
     return node if graph.is_state(node) else None
 
 
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
-    if fx.op(node) is aten.slice_scatter.default and fx.shape(named["src"]) == fx.shape(cache):
+    if fx.op(node) is aten.slice_scatter.default and _alike(named["src"], cache):
         return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
         return None
-    place = _place(graph, node, named, fx.shape(cache))
+    place = _place(graph, node)
     if place is None:
         return _by_rows(graph, node, cache) if fx.op(node) is aten.index_put.default else None
-    dim, index, values = place
+    dim, index, values = place.dim, place.index, place.values
     wanted = list(fx.shape(cache))
     wanted[dim] = fx.shape(index)[0]
     if list(fx.shape(values)) != wanted or fx.dtype(values) != fx.dtype(cache):
@@ -46,6 +59,10 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     return _put(graph, cache, dim, index, values)
 
 
+def _alike(first: Node, second: Node) -> bool:
+    return fx.shape(first) == fx.shape(second) and fx.dtype(first) == fx.dtype(second)
+
+
 def _put(graph: GraphEditor, cache: Node, dim: int, index: Node, values: Node) -> Node:
     if not fx.tensors(values)[0].is_contiguous():
         values = graph.call(aten.clone.default, values, memory_format=torch.contiguous_format)
@@ -55,8 +72,11 @@ def _put(graph: GraphEditor, cache: Node, dim: int, index: Node, values: Node) -
 
 def _copied(graph: GraphEditor, node: Node) -> Node:
     """An assignment's right side, if it fills the left side without broadcasting."""
-    source: Any = node.args[1] if fx.op(node) is aten.copy.default else node
-    source = source.args[0] if fx.op(source) is aten.expand.default else source
+    source = node
+    if fx.op(source) is aten.copy.default:
+        source = fx.arguments(source)["src"]
+    if fx.op(source) is aten.expand.default:
+        source = source.all_input_nodes[0]
     if fx.dtype(source) != fx.dtype(node) or len(fx.shape(source)) > len(fx.shape(node)):
         return node
     source = with_rank(graph, source, len(fx.shape(node)))
@@ -73,43 +93,48 @@ def with_rank(graph: GraphEditor, values: Node, rank: int) -> Node:
     return values
 
 
-def _place(
-    graph: GraphEditor, node: Node, named: dict[str, Any], shape: tuple[Any, ...]
-) -> tuple[int, Node, Node] | None:
-    """The axis, the positions along it, and the values."""
-    call = graph.call
-    if fx.op(node) is aten.index_put.default:
-        given = [(dim, index) for dim, index in enumerate(named["indices"]) if index]
-        dim, index = given[0]
-        if (
-            len(given) > 1
-            or len(fx.shape(index)) != 1
-            or fx.dtype(index) in (torch.bool, torch.uint8)
-        ):
-            return None
-        values = with_rank(graph, named["values"], len(shape))
-        return dim, _not_negative(graph, index, graph.size(node, dim)), values
-    dim = named["dim"] % len(shape)
-    if fx.op(node) is aten.index_copy.default:
-        return (
-            (dim, named["index"], named["source"]) if len(fx.shape(named["index"])) == 1 else None
-        )
-    values, start = _copied(graph, named["src"]), named.get("start", named.get("index")) or 0
-    if fx.op(node) is aten.select_scatter.default:
-        values = call(aten.unsqueeze.default, values, dim)
-    elif (
-        named["step"] != 1
-        or (isinstance(start, int) and start < 0)
-        or (isinstance(start, Node) and fx.size_range(start, start.meta["val"].node.expr)[0] < 0)
-    ):
+def _place(graph: GraphEditor, node: Node) -> _Place | None:
+    named, rank = fx.arguments(node), len(fx.shape(node))
+    if rank == 0:
         return None
-    index = call(aten.add.Scalar, call(aten.arange.default, graph.size(values, dim)), start)
-    if fx.op(node) is aten.select_scatter.default:
+    if fx.op(node) is aten.index_put.default:
+        return _place_of_index_put(graph, node)
+    dim = named["dim"] % rank
+    if fx.op(node) is aten.index_copy.default:
+        is_list = len(fx.shape(named["index"])) == 1
+        return _Place(dim, named["index"], named["source"]) if is_list else None
+    values, selects = _copied(graph, named["src"]), fx.op(node) is aten.select_scatter.default
+    start = named["index"] if selects else named["start"] or 0
+    if selects:
+        values = graph.call(aten.unsqueeze.default, values, dim)
+    elif named["step"] != 1 or _may_be_negative(start):
+        return None
+    count = graph.call(aten.arange.default, graph.size(values, dim))
+    index = graph.call(aten.add.Scalar, count, start)
+    if selects:
         index = _not_negative(graph, index, graph.size(node, dim))
-    return dim, index, values
+    return _Place(dim, index, values)
 
 
-def _not_negative(graph: GraphEditor, index: Node, size: Any) -> Node:
+def _place_of_index_put(graph: GraphEditor, node: Node) -> _Place | None:
+    named = fx.arguments(node)
+    given = {dim: index for dim, index in enumerate(named["indices"]) if index}
+    if len(given) != 1:
+        return None
+    dim, index = given.popitem()
+    if len(fx.shape(index)) != 1 or fx.dtype(index) not in (torch.int64, torch.int32):
+        return None
+    values = with_rank(graph, named["values"], len(fx.shape(node)))
+    return _Place(dim, _not_negative(graph, index, graph.size(node, dim)), values)
+
+
+def _may_be_negative(start: int | Node) -> bool:
+    if isinstance(start, int):
+        return start < 0
+    return fx.size_range(start, start.meta["val"].node.expr)[0] < 0
+
+
+def _not_negative(graph: GraphEditor, index: Node, size: int | Node | None) -> Node:
     wrapped = graph.call(aten.add.Scalar, index, size)
     return graph.call(aten.where.self, graph.call(aten.lt.Scalar, index, 0), wrapped, index)
 
@@ -124,7 +149,7 @@ def _can_reshape(graph: GraphEditor, write: Node, cache: Node) -> bool:
         graph.is_state(cache)
         and graph.final_state(cache) is write
         and not any(
-            fx.base_name(user) not in ("slice", "select") or is_used(user)
+            fx.op(user) not in (aten.slice.Tensor, aten.select.int) or is_used(user)
             for user in cache.users
             if user is not write
         )
@@ -139,8 +164,7 @@ def _is_read_heads_first(write: Node) -> bool:
     for reader in readers:
         if axes(reader) == _HEADS_FIRST:
             return True
-        passing = ("transpose", "permute", "slice", "narrow", "alias")
-        readers += [user for user in reader.users if fx.base_name(user) in passing]
+        readers += [user for user in reader.users if fx.op(user) in _ON_THE_WAY]
     return False
 
 

@@ -1,0 +1,92 @@
+"""Every private name of torch and ExecuTorch that we use."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack._passes import XNNPACKPassManager
+from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
+    XNNHeader,
+    _get_schema_bytes,
+)
+from executorch.exir._serialize._flatbuffer import _flatc_decompile
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  It defines ops.
+from executorch.exir.tracer import _default_decomposition_table as decomposition_table
+from torch._decomp import decomposition_table as all_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import detect_fake_mode
+from torch._library.custom_ops import OPDEFS as CUSTOM_OPS
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._pytree import tree_flatten_spec
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+__all__ = [
+    "CUSTOM_OPS",
+    "ConstantSource",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "HigherOrderOperator",
+    "NamedDataStore",
+    "OpOverload",
+    "OpOverloadPacket",
+    "ValueRanges",
+    "XNNPACKPassManager",
+    "all_decompositions",
+    "bound_sympy",
+    "decomposition_table",
+    "deserialize_pte_binary",
+    "detect_fake_mode",
+    "enable_python_dispatcher",
+    "exir_ops",
+    "tree_flatten_spec",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+assert_scalar = torch.ops.aten._assert_scalar.default
+assert_tensor_metadata = torch.ops.aten._assert_tensor_metadata.default
+unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def is_edge_op(target: object) -> bool:
+    return isinstance(target, EdgeOpOverload)
+
+
+def aten_op(target: object) -> Any:
+    """The ATen op behind an edge op."""
+    return target._op if isinstance(target, EdgeOpOverload) else target
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def forget_unbacked_sizes(tensor: object) -> None:
+    """Stops a fake tensor from answering nonzero() or item() with the symbol it gave before."""
+    if isinstance(tensor, FakeTensor):
+        tensor.nonzero_memo = tensor.item_memo = None
+        tensor.unique_memo = tensor.unique_consecutive_memo = None
+
+
+def flatbuffer_to_json(blob: bytes) -> dict[str, Any]:
+    """An XNNPACK delegate's graph."""
+    header = XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH])
+    with tempfile.TemporaryDirectory() as folder:
+        schema, binary = Path(folder, "schema.fbs"), Path(folder, "graph.bin")
+        schema.write_bytes(_get_schema_bytes())
+        binary.write_bytes(blob[header.flatbuffer_offset :][: header.flatbuffer_size])
+        _flatc_decompile(folder, str(schema), str(binary), ["--raw-binary"])
+        text = binary.with_suffix(".json").read_text()
+    return json.loads(re.sub(r": (-?(?:inf|nan))\b", r': "\1"', text))

@@ -1,0 +1,1 @@
+"""The vocabulary that all other layers share. Nothing here knows about graphs."""

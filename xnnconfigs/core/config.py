@@ -1,0 +1,150 @@
+"""The four kinds of config, and the decorators that make them."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from xnnconfigs.core.case import Case
+
+Kind = Literal["rewrite", "lowering", "policy", "upstream"]
+Scope = Literal["node", "delegate"]
+Body: TypeAlias = Callable[..., Any]
+CaseMaker: TypeAlias = Callable[[], Iterable["Case"]]
+Names: TypeAlias = str | Iterable[str] | None
+
+
+@dataclass(eq=False)
+class Config:
+    """A named unit that users can list, switch off and test. Make one with a decorator."""
+
+    kind: Kind
+    name: str
+    body: Any
+    doc: str = ""
+    ops: tuple[Any, ...] = ()
+    default: bool = True
+    overrides: str | None = None
+    requires: tuple[str, ...] = ()
+    keeps_half: bool = False
+    scope: Scope = "node"
+    visitor: type | None = None
+    plugin: str = ""
+    case_makers: list[CaseMaker] = field(default_factory=list, repr=False)
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+    def cases(self, make: CaseMaker) -> CaseMaker:
+        """Decorates a function that yields this config's test cases."""
+        self.case_makers.append(make)
+        return make
+
+    def __str__(self) -> str:
+        return f"Config {self.name!r} of plugin {self.plugin!r}"
+
+
+class Rewrite(Config):
+    """Changes the ATen graph, before anything is decomposed."""
+
+
+class Lowering(Config):
+    """Composes an op of XNNPACK nodes."""
+
+
+class Policy(Config):
+    """Has the last word on a node, or on a would-be delegate."""
+
+
+class Upstream(Config):
+    """An XNNPartitionerConfig and its NodeVisitor, as ExecuTorch writes them."""
+
+
+_TYPES = {"rewrite": Rewrite, "lowering": Lowering, "policy": Policy, "upstream": Upstream}
+
+
+def typed_copy(config: Config) -> Config:
+    """A copy whose type is its kind, also of a Config that was made without a decorator."""
+    return _TYPES[config.kind](**{f.name: getattr(config, f.name) for f in fields(Config)})
+
+
+def names(given: Names) -> list[str]:
+    """One name counts as a list of one."""
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def _decorator(
+    kind: Kind, name: str | None, requires: Names, **settings: Any
+) -> Callable[[Body], Config]:
+    def make(body: Body) -> Config:
+        doc = inspect.getdoc(body) or ""
+        needed = tuple(names(requires))
+        return _TYPES[kind](kind, name or body.__name__, body, doc, requires=needed, **settings)
+
+    return make
+
+
+def lowering(
+    *ops: object,
+    name: str | None = None,
+    keeps_half: bool = False,
+    default: bool = True,
+    overrides: str | None = None,
+    requires: Iterable[str] = (),
+) -> Callable[[Body], Config]:
+    """Makes a config of `body(builder, *arguments of the op)`, which returns the op's result.
+
+    The body sees float16 operands as float32, unless `keeps_half` is set.
+    """
+    settings = {"keeps_half": keeps_half, "default": default, "overrides": overrides}
+    return _decorator("lowering", name, requires, ops=ops, **settings)
+
+
+def rewrite(
+    *ops: object,
+    name: str | None = None,
+    default: bool = True,
+    overrides: str | None = None,
+    requires: Iterable[str] = (),
+    before: Iterable[str] = (),
+    after: Iterable[str] = (),
+) -> Callable[[Body], Config]:
+    """Makes a config of `body(graph, node)`, which returns a node to use instead, or None.
+
+    With no ops named, the body sees every call. `before` and `after` name other rewrites.
+    A Refusal undoes the body's edits, and shows in the report as a near miss.
+    """
+    order = {"before": tuple(names(before)), "after": tuple(names(after))}
+    settings = {"default": default, "overrides": overrides, **order}
+    return _decorator("rewrite", name, requires, ops=ops, **settings)
+
+
+def policy(
+    *,
+    scope: Scope = "node",
+    name: str | None = None,
+    default: bool = True,
+    overrides: str | None = None,
+    requires: Iterable[str] = (),
+) -> Callable[[Body], Config]:
+    """Makes a config of `body(subject, verdict)`, which returns a Refusal, or None to allow.
+
+    The subject is one node, or the nodes of a would-be delegate. `verdict` is the answer so far.
+    """
+    return _decorator("policy", name, requires, scope=scope, default=default, overrides=overrides)
+
+
+def upstream_pair(
+    config: type,
+    visitor: type | None,
+    *,
+    name: str | None = None,
+    default: bool = True,
+    overrides: str | None = None,
+) -> Config:
+    """Makes a config of an unchanged XNNPartitionerConfig and its NodeVisitor."""
+    doc = inspect.cleandoc(config.__doc__ or "")
+    name = name or config.__name__
+    return Upstream(
+        "upstream", name, config, doc, default=default, overrides=overrides, visitor=visitor
+    )

@@ -1,0 +1,23 @@
+"""The tensors that XNNPACK computes on, and the refusals for all others."""
+
+import torch
+
+from xnnconfigs.core.refusal import Cause, Refusal
+
+FLOATS = (torch.float32, torch.float16)
+MAX_RANK = 6
+SMALL_CONSTANT_BYTES = 4096
+READABLE_ELEMENTS = 64
+"""A lowering may read a constant of at most this many elements."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_refusal(dtype: torch.dtype) -> Refusal:
+    return Refusal(f"it works on {dtype_name(dtype)}, not on float32 or float16", Cause.DTYPE)
+
+
+def rank_refusal(rank: int) -> Refusal:
+    return Refusal(f"it needs a tensor of rank {rank}, and XNNPACK allows {MAX_RANK}", Cause.RANK)

@@ -1,0 +1,18 @@
+"""The hooks that a plugin may implement."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from xnnconfigs.core.config import Config
+
+hookspec = pluggy.HookspecMarker("xnnconfigs")
+hookimpl = pluggy.HookimplMarker("xnnconfigs")
+
+
+@hookspec
+def xnnconfigs_configs() -> Iterable["Config"]:
+    """Returns the plugin's configs. Its rewrites run in the order given."""
+    raise NotImplementedError

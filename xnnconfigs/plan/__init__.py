@@ -1,0 +1,1 @@
+"""Plans memory so that caches are written in place, and read without a copy."""

@@ -1,0 +1,41 @@
+"""Runs writes to state in place. ExecuTorch's own pass converts every index_put, right or not."""
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.compat.names import exir_ops
+from xnnconfigs.core import marks
+from xnnconfigs.support.constants import Constants
+
+aten = torch.ops.aten
+
+
+def write_state_in_place(program: ExportedProgram) -> None:
+    """Turns index_put into index_put_, where a chain of them leads to the state's final value."""
+    place = {node: index for index, node in enumerate(program.graph.nodes)}
+    targets = [spec.target for spec in program.graph_signature.output_specs]
+    results = fx.results(program.graph)
+    for state, name in Constants(program).state.items():
+        for write in _chain(state, results[targets.index(name)], place):
+            write.target = exir_ops.edge.aten.index_put_.default
+    program.graph_module.recompile()
+
+
+def _chain(state: Node, final: Node, place: dict[Node, int]) -> list[Node]:
+    """The writes from `state` to `final`, if each is the last reader of what it overwrites."""
+    writes = []
+    node = final
+    while node is not state:
+        if fx.op(node) is not aten.index_put.default or not marks.IN_PLACE.of(node):
+            return []
+        old, indices, values, *_ = fx.arguments(node).values()
+        is_last = max(old.users, key=place.__getitem__) is node
+        # A view shares the memory, and may be read after the write.
+        is_viewed = any(fx.op(user) is aten.view_copy.default for user in old.users)
+        if not is_last or is_viewed or old is values or old in indices:
+            return []
+        writes.append(node)
+        node = old
+    return writes

@@ -1,0 +1,121 @@
+"""Runs a .pte on ExecuTorch's aarch64 runtime, under qemu. runner.cpp describes the two files."""
+
+import io
+import os
+import struct
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from executorch.exir.tensor import get_scalar_type, scalar_type_enum
+
+from xnnconfigs.runtime import toolchain
+from xnnconfigs.runtime.calls import POISON, Call, Result, crash
+from xnnconfigs.runtime.cpus import cpu_named
+
+_NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
+
+
+def run(buffer: bytes, calls: Sequence[Call], cpu: str) -> list[Result]:
+    """Makes the calls in turn on one default `Module`. A crash is the last result."""
+    processor, qemu = cpu_named(cpu), toolchain.qemu()
+    runner = toolchain.runner()
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)  # qemu looks here first for any absolute path.
+        (root / "lib").symlink_to(toolchain.c_library())
+        (root / "proc").mkdir()
+        (root / "proc/cpuinfo").write_text(_cpuinfo(processor.part))
+        (root / "model.pte").write_bytes(buffer)
+        (root / "calls").write_bytes(b"".join(map(_call, calls)))
+        (root / "results").touch()
+        command = [qemu, "-L", name, "-cpu", processor.model]
+        for variable, value in POISON.items():
+            command += ["-E", f"{variable}={value}"]
+        command += [str(runner), "model.pte", "calls", "results"]
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
+        stream = io.BytesIO((root / "results").read_bytes())
+    results = []
+    while stream.tell() < len(stream.getbuffer()):
+        results.append(_read_result(stream, done.stderr))
+    if done.returncode:
+        results[len(calls) - 1 :] = [crash(done.returncode, done.stderr)]
+    return results
+
+
+def _cpuinfo(part: int) -> str:
+    core = (
+        "processor\t: {}\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
+        f"CPU variant\t: 0x1\nCPU part\t: {part:#x}\nCPU revision\t: 0\n\n"
+    )
+    return "".join(core.format(number) for number in range(os.cpu_count() or 1))
+
+
+def _numbers(*numbers: int) -> bytes:
+    return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+def _text(data: bytes) -> bytes:
+    return _numbers(len(data)) + data
+
+
+def _call(call: Call) -> bytes:
+    values = b"".join(map(_value, call.inputs))
+    return _text(call.method.encode()) + _numbers(len(call.inputs)) + values
+
+
+def _value(value: object) -> bytes:
+    if isinstance(value, torch.Tensor):
+        return _numbers(_TENSOR) + _tensor(value)
+    if isinstance(value, int):
+        return _numbers(_BOOL if isinstance(value, bool) else _INT, value)
+    if isinstance(value, float):
+        return _numbers(_DOUBLE) + struct.pack("<d", value)
+    if isinstance(value, str):
+        return _numbers(_TEXT) + _text(value.encode())
+    return _numbers(_NONE)
+
+
+def _tensor(tensor: torch.Tensor) -> bytes:
+    """As the Python runtime does, it keeps channels-last, and makes all else contiguous."""
+    order = tuple(range(tensor.dim()))
+    if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
+        order = (0, 2, 3, 1)
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.copy_(tensor.detach().permute(order).flatten())
+    header = _numbers(scalar_type_enum(tensor.dtype), tensor.dim(), *tensor.shape, *order)
+    return header + _text(flat.view(torch.uint8).numpy().tobytes())
+
+
+def _read(stream: io.BytesIO, count: int = 1) -> tuple[int, ...]:
+    return struct.unpack(f"<{count}q", stream.read(8 * count))
+
+
+def _read_result(stream: io.BytesIO, log: str) -> Result:
+    error, count = _read(stream, 2)
+    if error:
+        said = [line.partition("] ")[2] for line in log.splitlines() if line.startswith("E ")]
+        return Result(error=f"error {error:#x}: {'; '.join(said[:3])}")
+    return Result([_read_value(stream) for _ in range(count)])
+
+
+def _read_value(stream: io.BytesIO) -> object:
+    (tag,) = _read(stream)
+    if tag == _TENSOR:
+        return _read_tensor(stream)
+    if tag == _DOUBLE:
+        return struct.unpack("<d", stream.read(8))[0]
+    if tag == _NONE:
+        return None
+    (number,) = _read(stream)
+    return bool(number) if tag == _BOOL else number
+
+
+def _read_tensor(stream: io.BytesIO) -> torch.Tensor:
+    scalar_type, rank = _read(stream, 2)
+    sizes, order = _read(stream, rank), _read(stream, rank)
+    memory, dtype = bytearray(stream.read(*_read(stream))), get_scalar_type(scalar_type)
+    flat = torch.frombuffer(memory, dtype=dtype) if memory else torch.empty(0, dtype=dtype)
+    stored = flat.reshape([sizes[axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(rank)])

@@ -1,0 +1,33 @@
+"""What goes to a runtime, and what comes back."""
+
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Result:
+    """One call's outputs, or what went wrong."""
+
+    outputs: list[Any] | None = None
+    error: str = ""
+    crashed: bool = False
+
+
+@dataclass
+class Call:
+    inputs: list[Any]
+    method: str = "forward"
+
+
+def crash(exit_code: int, log: str) -> Result:
+    if exit_code < 0:
+        how = signal.Signals(-exit_code).name
+    else:
+        last_line = log.strip().rpartition("\n")[2]
+        how = f"exit code {exit_code}: {last_line}"
+    return Result(error=f"the runtime crashed with {how}", crashed=True)
+
+
+POISON = {"MALLOC_PERTURB_": "127", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+"""glibc then overwrites fresh and freed memory, so that reading either goes wrong every time."""

@@ -1,0 +1,72 @@
+"""Runs a .pte on this machine, in another process, so that a native crash is only a result."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from xnnconfigs.runtime.calls import POISON, Call, Result, crash
+
+
+class Host:
+    """A worker process, which starts at the first run, and again after a crash."""
+
+    def __init__(self, poisoned: bool = True) -> None:
+        self._environment = POISON if poisoned else {}
+        self._worker: subprocess.Popen[str] | None = None
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._stop()
+        self._log.close()
+
+    def run(self, buffer: bytes, calls: Sequence[Call], etdump: Path | None = None) -> list[Result]:
+        """Makes the calls in turn on one loaded file. A crash is the last result."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "model.pte").write_bytes(buffer)
+            request = {
+                "calls": [asdict(call) for call in calls],
+                "etdump": str(etdump or ""),
+                "libraries": sorted(torch.ops.loaded_libraries),  # They may hold kernels.
+            }
+            torch.save(request, folder / "request")
+            survived = self._serve(name)
+            done = (folder / str(number) for number in range(len(calls)))
+            results = [Result(**torch.load(path)) for path in done if path.exists()]
+        if not survived:
+            exit_code = self._stop()
+            self._log.seek(0)
+            results[len(calls) - 1 :] = [crash(exit_code, self._log.read())]
+        return results
+
+    def _serve(self, folder: str) -> bool:
+        worker = self._worker = self._worker or subprocess.Popen(
+            [sys.executable, "-m", "xnnconfigs.runtime.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | self._environment,
+            text=True,
+        )
+        assert worker.stdin and worker.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(folder, file=worker.stdin, flush=True)
+        return bool(worker.stdout.readline())
+
+    def _stop(self) -> int:
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return 0
+        worker.communicate()  # It ends with its input.
+        return worker.returncode

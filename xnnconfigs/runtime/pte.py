@@ -1,0 +1,72 @@
+"""Reads the XNNPACK graphs out of a .pte, ours or stock's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
+from xnnconfigs.core.text import printable
+
+_NO_ID = 2**32 - 1
+
+
+@dataclass
+class Delegate:
+    method: str
+    index: int
+    backend: str
+    graph: dict[str, Any] | None  # As schema.fbs names things. None for another backend.
+
+
+def delegates(pte: bytes) -> list[Delegate]:
+    program = deserialize_pte_binary(pte).program
+    return [
+        Delegate(
+            plan.name,
+            index,
+            entry.id,
+            flatbuffer_to_json(program.backend_delegate_data[entry.processed.index].data)
+            if entry.id == "XnnpackBackend"
+            else None,
+        )
+        for plan in program.execution_plan
+        for index, entry in enumerate(plan.delegates)
+    ]
+
+
+def kind_of(node: dict[str, Any]) -> str:
+    return str(node["xnode_union_type"]).removeprefix("XNN")
+
+
+def listing(delegate: Delegate) -> Iterator[str]:
+    """One line for each input, node and output. Dynamic axes show their declared size."""
+    title = printable(f"{delegate.method}, delegate {delegate.index}: {delegate.backend}")
+    if not (graph := delegate.graph):
+        yield f"{title} (not shown)"
+        return
+    values = {}
+    for entry in graph.get("xvalues", []):
+        value = entry["xvalue_union"].get("tensor_value", entry["xvalue_union"])
+        values[value.get("id_out", 0)] = value
+
+    def typed(index: int) -> str:
+        datatype = values[index]["datatype"].removeprefix("xnn_datatype_")
+        return f"{datatype}{values[index].get('dims', [])}"
+
+    def operand(index: int) -> str:
+        return f"const {typed(index)}" if values[index].get("constant_buffer_idx") else f"%{index}"
+
+    yield f"{title}, {len(graph.get('xnodes', []))} nodes"
+    yield from (f"  input %{index}: {typed(index)}" for index in graph.get("input_ids", []))
+    for node in graph.get("xnodes", []):
+        fields = node["xnode_union"] | node.get("output_min_max", {})
+        ids = {name: i for name, i in fields.items() if name.endswith("_id") and i != _NO_ID}
+        results = [f"%{i}: {typed(i)}" for name, i in ids.items() if "output" in name]
+        arguments = [operand(i) for name, i in ids.items() if "output" not in name]
+        arguments += [
+            f"{name}={value}"
+            for name, value in fields.items()
+            if not name.endswith("_id") and name != "num_dims" and (value or "output" in name)
+        ]
+        yield f"  {', '.join(results)} = {kind_of(node)}({', '.join(arguments)})"
+    yield f"  output {', '.join(f'%{index}' for index in graph.get('output_ids', []))}"

@@ -1,0 +1,1 @@
+"""The dry run and its verdicts, which the stages share."""

@@ -1,0 +1,96 @@
+"""Turns a node's arguments into builder values, the same way in a dry run and for real."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from xnnconfigs import fx
+from xnnconfigs.builder import Builder, Value
+from xnnconfigs.builder.graph import Tensor
+from xnnconfigs.builder.value import value_of
+from xnnconfigs.core import marks
+from xnnconfigs.core.dtypes import READABLE_ELEMENTS
+from xnnconfigs.core.sizes import size_of
+from xnnconfigs.support.constants import grows, has_fixed_size
+from xnnconfigs.support.steps import SHARED
+
+
+class Operands:
+    """With `computed`, constants hold data, and other values come from it. Else it is a dry run."""
+
+    def __init__(
+        self,
+        constants: Mapping[Node, torch.Tensor],
+        is_folded: Callable[[Node], bool] | None = None,
+        computed: Mapping[Node, Value] | None = None,
+    ) -> None:
+        self._constants, self._computed = constants, computed
+        self.is_folded = is_folded or self._can_fold
+        self._tensors: dict[Node, Tensor] = {}
+
+    def is_constant(self, node: Node) -> bool:
+        return node in self._constants or self.is_folded(node)
+
+    def absorbed(self, node: Node) -> list[Node]:
+        """The calls on constants that vanish into this node's lowering."""
+        folded = [n for n in node.all_input_nodes if self.is_folded(n)]
+        return [found for n in folded for found in (*self.absorbed(n), n)]
+
+    def of(self, builder: Builder, node: Node) -> dict[str, Any]:
+        return {
+            name: map_arg(argument, lambda n: self.value(builder, n))
+            for name, argument in fx.arguments(node).items()
+        }
+
+    def value(self, builder: Builder, node: Node) -> Any:
+        """A Value, or for a node that is no tensor, its number or formula."""
+        fake = node.meta.get("val")
+        if not isinstance(fake, torch.Tensor):
+            return size_of(fake)
+        if self._computed is not None and not self.is_constant(node):
+            return self._computed[node]
+        if node not in self._tensors:
+            self._tensors[node] = Tensor(fx.shape(node), fake.dtype)
+            if self.is_constant(node):
+                self._fill(self._tensors[node], node)
+        return value_of(builder, self._tensors[node])
+
+    def _fill(self, tensor: Tensor, node: Node) -> None:
+        sources = self._sources(node)
+        tensor.is_constant = True
+        tensor.readable = all(map(self._is_readable, sources))
+        tensor.shared = any(source.meta.get(SHARED) for source in sources)
+        tensor.external_file = next(filter(None, map(marks.EXTERNAL_FILE.of, sources)), None)
+        if tensor.readable or self._computed is not None:
+            tensor.data = self._data(node)
+
+    def _is_readable(self, node: Node) -> bool:
+        if node in self._constants:
+            return marks.CONTENTS.of(node) is not None
+        return node.meta["val"].numel() <= READABLE_ELEMENTS
+
+    def _can_fold(self, node: Node) -> bool:
+        """A node with several users cannot join them all, so it stays a node."""
+        return (
+            len(node.users) == 1
+            and fx.is_pure(node)
+            and not fx.is_quantization(node)
+            and isinstance(node.meta.get("val"), torch.Tensor)
+            and has_fixed_size(node)
+            and all(map(self.is_constant, node.all_input_nodes))
+            and not grows(node, node.all_input_nodes)
+        )
+
+    def _sources(self, node: Node) -> list[Node]:
+        return [node, *(s for earlier in node.all_input_nodes for s in self._sources(earlier))]
+
+    def _data(self, node: Node) -> torch.Tensor:
+        if node not in self._constants:
+            args, kwargs = map_arg((node.args, node.kwargs), self._data)
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if self._computed is not None:
+            return self._constants[node]
+        return torch.tensor(marks.CONTENTS.of(node), dtype=fx.dtype(node)).reshape(fx.shape(node))

@@ -1,0 +1,58 @@
+"""Runs a .pte on each chosen processor, and compares it with eager PyTorch."""
+
+import copy
+import os
+from functools import cache
+
+import torch
+
+from xnnconfigs.compat.names import tree_leaves
+from xnnconfigs.runtime import arm
+from xnnconfigs.runtime.calls import Call, Result
+from xnnconfigs.runtime.host import Host
+
+TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
+HOST = "host"
+
+
+@cache
+def _host() -> Host:
+    """One worker serves all cases, since it takes seconds to start."""
+    return Host()
+
+
+def chosen_cpus(cpu: str | None) -> list[str]:
+    names = cpu or os.environ.get("XNNCONFIGS_CPU") or HOST
+    return [name.strip() for name in names.split(",")]
+
+
+def results_on(cpu: str, buffer: bytes, calls: list[Call]) -> list[Result]:
+    return _host().run(buffer, calls) if cpu == HOST else arm.run(buffer, calls, cpu)
+
+
+def compare(
+    buffer: bytes, eager: torch.nn.Module, runs: list[tuple[torch.Tensor, ...]], cpu: str | None
+) -> None:
+    with torch.no_grad():
+        wanted = [copy.deepcopy(tree_leaves(eager(*copy.deepcopy(inputs)))) for inputs in runs]
+    for name in chosen_cpus(cpu):
+        results = results_on(name, buffer, [Call(list(inputs)) for inputs in runs])
+        for number, result in enumerate(results):
+            run = f"Run {number} on {name}, with {runs[number][0].flatten()[:3].tolist()}...,"
+            if result.outputs is None:
+                raise RuntimeError(f"{run} failed: {result.error}")
+            outputs = result.outputs[-len(wanted[number]) :]  # Mutated inputs come first.
+            for got, expected in zip(outputs, wanted[number], strict=True):
+                _assert_close(got, expected, run)
+
+
+def _assert_close(got: torch.Tensor, expected: torch.Tensor, run: str) -> None:
+    tolerance = TOLERANCES.get(expected.dtype, 1e-4) if expected.is_floating_point() else 0
+    torch.testing.assert_close(
+        got,
+        expected,
+        rtol=tolerance,
+        atol=tolerance,
+        equal_nan=True,
+        msg=lambda text: f"{run} differs from eager. {text}",
+    )
