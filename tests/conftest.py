@@ -19,5 +19,6 @@ def _list_operators_once():
 @pytest.fixture(autouse=True)
 def _repeatable(monkeypatch):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Tests run side by side.
     monkeypatch.setenv("XNNCONFIGS_AUTOLOAD", "0")
     monkeypatch.delenv("XNNCONFIGS_EXPLAIN", raising=False)

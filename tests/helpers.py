@@ -2,11 +2,16 @@ import importlib
 import tempfile
 
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.runtime import Runtime
 from torch import nn
 
 import xnnconfigs
 from xnnconfigs.compat.names import deserialize_pte_binary
+from xnnconfigs.prepare.functional import functional_copy
+from xnnconfigs.prepare.run import normalize
+from xnnconfigs.prepare.workspace import Workspace
+from xnnconfigs.registry.selection import Selection
 
 
 class Net(nn.Module):
@@ -61,3 +66,15 @@ def registry(*configs):
     result = xnnconfigs.Registry(autoload=False)
     result.register(plugin(*configs), "mine")
     return result
+
+
+def selection(*configs, disable=()):
+    stock = XnnpackPartitioner().target_partitioner_configs.values()
+    return Selection(registry(*configs), [], list(disable), stock, None, {})
+
+
+def workspace(program, *configs):
+    """A program as the first rewrite gets it."""
+    space = Workspace(functional_copy(program), selection(*configs))
+    normalize(space)
+    return space

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -120,12 +121,12 @@ def dtype(node: Node) -> torch.dtype | None:
     return getattr(node.meta.get("val"), "dtype", None)
 
 
-def ranges(node: Node) -> Ranges:
+def ranges(node: Node, from_zero: Iterable[Size] = ()) -> Ranges:
     for near in (node, *node.all_input_nodes):
         for value in tree_leaves(near.meta.get("val")):
             owner = getattr(value, "fake_mode", None) or getattr(value, "node", None)
             if environment := getattr(owner, "shape_env", None):
-                return Ranges(environment.var_to_range)
+                return Ranges(environment.var_to_range, from_zero)
     return Ranges({})
 
 

@@ -1,6 +1,7 @@
 """Deciding, constants and permutations: what the rest of the builder stands on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -54,6 +55,20 @@ class Core:
     def upper_bound(self, size: Size) -> int:
         """The most that a size can be; 2**31 - 1 if it has no bound."""
         return self._ranges.upper(size)
+
+    @contextmanager
+    def assuming_positive(self, *sizes: Size) -> Iterator[None]:
+        """Within it, the inputs' axes behind these sizes count as never 0, whatever their Dim says.
+
+        That saves the spare row with which products step around an empty tensor.
+        """
+        before = self._ranges.from_zero
+        symbols = {s for size in sizes if is_dynamic(size) for s in size.free_symbols}
+        self._ranges.from_zero = before - symbols
+        try:
+            yield
+        finally:
+            self._ranges.from_zero = before
 
     def read(self, x: Value | float) -> torch.Tensor | None:
         """The contents of a number, or of a constant of at most 64 elements. Else None."""

@@ -222,8 +222,9 @@ class Elementwise(Shapes):
         if isinstance(a, Value) and not isinstance(b, Value) and b == neutral:
             return a
         dtype = lead.dtype
-        if dtype == torch.float16 and (len(values) < 2 or values[0].dtype != values[1].dtype):
-            dtype = torch.float32  # A number may not fit in float16.
+        # A number may not fit in float16, and a float16 constant may be widened at load.
+        if [v.dtype for v in values if not v.is_constant] != [dtype, dtype]:
+            dtype = torch.float32
         operands = [self._as_operand(v, lead, dtype) for v in (a, b)]
         rank = max(v.ndim for v in operands)
         order = tuple(range(rank))

@@ -17,12 +17,23 @@ def _axes(x: Value, dims: Sequence[int]) -> list[int]:
     return sorted({axis_of(dim, x.ndim) for dim in dims}) if x.ndim else []
 
 
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 class Reductions(Products):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
-        """The mean over some axes, accumulated in float32."""
+        """The mean over some axes: the sum, accumulated in float32, divided by the count."""
         self._floats(x)
         dims = _axes(x, dims)
-        result = self._rough_mean(self.cast(x, torch.float32), dims)
+        wide, count = self.cast(x, torch.float32), product(x.shape[dim] for dim in dims)
+        if is_dynamic(count):
+            result = self.sum(wide, dims) / self._count(wide, dims)
+        elif count == _power_of_two(count):
+            result = self._rough_mean(wide, dims)
+        else:
+            share, scale = self._scaled_sum(wide, dims)
+            result = share / (count / scale)
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
@@ -30,15 +41,13 @@ class Reductions(Products):
         self._floats(x)
         dims = _axes(x, dims)
         result = self.cast(x, torch.float32)
-        for dim in reversed(dims):
-            size = x.shape[dim]
-            if is_dynamic(size):
-                rows = self.transpose(result, dim, -1)
-                ones = self.reshape(self.full_like(rows, 1.0, [-1]), (size, 1))
-                result = self.transpose(rows @ ones, dim, -1)
-            else:  # A mean over a power of two loses no bit to its division.
-                padded = 1 << (size - 1).bit_length()
-                result = self.mean(self.pad(result, dim, 0, padded - size), [dim]) * padded
+        fixed = [dim for dim in dims if not is_dynamic(x.shape[dim])]
+        result, scale = self._scaled_sum(result, fixed)
+        for dim in sorted(set(dims) - set(fixed), reverse=True):
+            rows = self.transpose(result, dim, -1)
+            ones = self.reshape(self.full_like(rows, 1.0, [-1]), (x.shape[dim], 1))
+            result = self.transpose(rows @ ones, dim, -1)
+        result *= scale
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def softmax(self, x: Value, dim: int) -> Value:
@@ -54,6 +63,23 @@ class Reductions(Products):
         result = self._value(self._layout.node("Softmax", [tensor], tensor.shape), order)
         return self.cast(self.slice(result, dim, spare), x.dtype)
 
+    def _scaled_sum(self, x: Value, dims: Sequence[int]) -> tuple[Value, int]:
+        """The sum over fixed axes divided by a power of two, which loses no bit, and that power."""
+        scale = 1
+        for dim in (d for d in x.order if d in dims):
+            size = x.shape[dim]
+            padded = _power_of_two(size)
+            if dim == x.order[-1] and 1 < size <= _LONGEST_ROW:
+                x = self._weighted_sum(x, dim, 1 / padded)
+            else:
+                x = self._rough_mean(self.pad(x, dim, 0, padded - size), [dim])
+            scale *= padded
+        return x, scale
+
+    def _count(self, x: Value, dims: Sequence[int]) -> Value:
+        """How many elements these axes hold at run time."""
+        return self.sum(self.full_like(x, 1.0, dims), dims)
+
     def _rough_mean(self, x: Value, dims: Sequence[int]) -> Value:
         """It multiplies by a rounded 1 / n, so the mean of 41 ones is not 1."""
         while pending := [d for d in x.order if d in dims and x.shape[d] != 1]:
@@ -68,7 +94,7 @@ class Reductions(Products):
             if len(dims) > 1:
                 dims = dims[:-1]
             elif x.shape[innermost] <= _LONGEST_ROW:
-                return self._mean_by_product(x, innermost)
+                return self._weighted_sum(x, innermost, 1 / x.shape[innermost])
         tensor, first = self._dense(x, order), order.index(dims[0])
         last = first + 1
         while last < x.ndim and (order[last] in dims or tensor.shape[last] == 1):
@@ -85,7 +111,7 @@ class Reductions(Products):
             return self._value(self._layout.reshaped(pooled, kept), order)
         dim, size = dims[-1], x.shape[dims[-1]]
         if not is_dynamic(size):
-            return self._mean_by_product(x, dim)
+            return self._weighted_sum(x, dim, 1 / size)
         units = [d for d in order if x.shape[d] == 1]
         if x.ndim < 3 or not units:
             return self.squeeze(self._mean_of_some(self.unsqueeze(x, -1), [dim]), -1)
@@ -93,6 +119,6 @@ class Reductions(Products):
         moved = [*rest[:-1], units[0], dim, rest[-1]]
         return self._value(self._pool_axes(self._dense(x, moved), True), moved)
 
-    def _mean_by_product(self, x: Value, dim: int) -> Value:
-        row = self.constant(torch.full((1, x.shape[dim]), 1 / x.shape[dim]))
+    def _weighted_sum(self, x: Value, dim: int, weight: float) -> Value:
+        row = self.constant(torch.full((1, x.shape[dim]), weight))
         return self.transpose(self.linear(self.transpose(x, dim, -1), row), dim, -1)

@@ -146,7 +146,10 @@ class Spatial(Norms):
     ) -> Value:
         """The mean of each window. Padding does not count, and NaN is dropped."""
         wide = self.cast(x, torch.float32)
-        return self.cast(self._pool("AvgPooling2d", wide, kernel, stride, before, after), x.dtype)
+        mean = self._pool("AvgPooling2d", wide, kernel, stride, before, after)
+        # The kernel multiplies by a rounded 1 / n, so that the mean of 121 ones is not 1.
+        count = torch.tensor(float(math.prod(kernel)))
+        return self.cast(mean / (count.reciprocal() * count).item(), x.dtype)
 
     def resize_bilinear(self, x: Value, size: Pair, align_corners: bool = False) -> Value:
         """As F.interpolate(mode="bilinear"), to a fixed size."""
@@ -216,7 +219,7 @@ class Spatial(Norms):
         self._floats(x)
         empty = self._ranges.may_be_empty
         self.require(
-            not any(map(empty, x.shape[1:])),
+            not any(map(self._ranges.data_may_empty, x.shape[1:])),
             "XNNPACK fails on an image with no pixels, and the data can make one",
             Cause.EMPTY,
         )

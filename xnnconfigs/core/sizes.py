@@ -48,8 +48,11 @@ def data_symbols(shape: Iterable[Size]) -> list[sympy.Symbol]:
 class Ranges:
     """What is proven about each symbol."""
 
-    def __init__(self, known: Mapping[sympy.Symbol, ValueRanges]) -> None:
+    def __init__(
+        self, known: Mapping[sympy.Symbol, ValueRanges], from_zero: Iterable[sympy.Symbol] = ()
+    ) -> None:
         self._known = known
+        self.from_zero = set(from_zero)  # Tracing takes the sizes of inputs to be at least 2.
 
     def _bounds(self, size: Size) -> ValueRanges:
         anything = ValueRanges.unknown_int()
@@ -62,9 +65,16 @@ class Ranges:
         """LARGEST stands for no bound."""
         return int(min(self._bounds(size).upper, LARGEST)) if is_dynamic(size) else int(size)
 
-    def may_be_empty(self, size: Size) -> bool:
-        """Whether data can make it 0. Export takes the sizes of inputs to be positive."""
+    def data_may_empty(self, size: Size) -> bool:
+        """Whether the contents of a tensor can make it 0."""
         return bool(data_symbols([size])) and self.lower(size) < 1
+
+    def may_be_empty(self, size: Size) -> bool:
+        """Whether data can make it 0, or an input whose dynamic axis starts at 0."""
+        if not is_dynamic(size):
+            return False
+        symbols = size.free_symbols & self.from_zero
+        return self.data_may_empty(size) or any(size.subs(symbol, 0) == 0 for symbol in symbols)
 
     def could_equal(self, a: Size, b: Size) -> bool:
         """Compares at one large point, which tells a wrong formula from another spelling."""

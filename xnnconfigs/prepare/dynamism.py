@@ -1,7 +1,6 @@
 """Keeps later traces from fixing a dynamic size at its example value, and tells when one does."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from torch.export import ExportedProgram
@@ -9,8 +8,9 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.compat.guards import keep_bounds
 from xnnconfigs.core.errors import warn
-from xnnconfigs.core.sizes import Shape, size_of
+from xnnconfigs.core.sizes import LARGEST, Ranges, Shape, size_of
 from xnnconfigs.prepare.copies import with_graph
 
 
@@ -55,31 +55,38 @@ def _example_shape(node: Node) -> Shape:
     return tuple((isinstance(s, torch.SymInt) and s.node.hint) or size_of(s) for s in sizes)
 
 
-@dataclass(frozen=True)
-class _Axis:
-    name: str
-    size: torch.SymInt
+def _dynamic_axes(program: ExportedProgram) -> dict[str, torch.SymInt]:
+    return {
+        f"axis {axis} of the input {node.name!r}": size
+        for node in filter(fx.dtype, program.graph.find_nodes(op="placeholder"))
+        for axis, size in enumerate(node.meta["val"].shape)
+        if fx.is_dynamic(size_of(size))
+    }
 
 
 class DynamicInputs:
     """The dynamic sizes of the inputs of one lowering, as they were before any trace of ours."""
 
     def __init__(self) -> None:
-        self._axes: list[_Axis] = []
+        self._axes: list[tuple[str, torch.SymInt]] = []
 
     def add(self, program: ExportedProgram) -> None:
-        for node in filter(fx.dtype, program.graph.find_nodes(op="placeholder")):
-            for axis, size in enumerate(node.meta["val"].shape):
-                if fx.is_dynamic(size_of(size)):
-                    self._axes.append(_Axis(f"axis {axis} of the input {node.name!r}", size))
+        self._axes += _dynamic_axes(program).items()
+        keep_bounds(program)
 
     def check(self, program: ExportedProgram) -> None:
-        """Warns of each size that a trace has fixed."""
-        for axis in self._axes:
-            now = size_of(axis.size)
+        """Warns of each size that a trace has fixed or narrowed."""
+        keep_bounds(program)
+        for name, size in _dynamic_axes(program).items():
+            declared = program.range_constraints.get(size_of(size))
+            most = Ranges(size.node.shape_env.var_to_range).upper(size_of(size))
+            if declared is not None and most < min(declared.upper, LARGEST):
+                warn(f"Tracing cut the bound of {name} from {declared.upper} to {most}.")
+        for name, size in self._axes:
+            now = size_of(size)
             if not fx.is_dynamic(now):
                 warn(
-                    f"Tracing fixed {axis.name} at its example size, so the .pte is right for "
+                    f"Tracing fixed {name} at its example size, so the .pte is right for "
                     f"{now} alone. Export again with an example size that no other axis has."
                 )
         self._axes = []

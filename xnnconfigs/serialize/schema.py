@@ -4,8 +4,12 @@ from dataclasses import dataclass, fields
 from functools import cache
 
 import torch
+from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNDatatype
 from executorch.backends.xnnpack.utils.xnnpack_constants import XNN_INVALID_VALUE_ID
+
+from xnnconfigs.builder.graph import Declaration, Tensor
 
 NO_ID = XNN_INVALID_VALUE_ID
 DATATYPES = {
@@ -28,3 +32,32 @@ class IdFields:
 def id_fields(kind: type) -> IdFields:
     names = [field.name for field in fields(kind) if field.name.endswith("_id")]
     return IdFields([n for n in names if "output" not in n], [n for n in names if "output" in n])
+
+
+def raw(data: torch.Tensor) -> bytes:
+    flat = torch.empty(data.numel(), dtype=data.dtype).copy_(data.reshape(-1))
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def declaration_of(tensor: Tensor) -> Declaration:
+    """A tensor of the builder's, as an upstream visitor would declare it."""
+    if tensor.declaration:
+        return tensor.declaration
+    form, data = tensor.quantization, tensor.data
+    if form is None:
+        parameters = schema.PerTensorQuant(1.0, 0) if tensor.dtype == torch.bool else None
+        return Declaration(DATATYPES[tensor.dtype], parameters, None if data is None else raw(data))
+    if form.is_dynamic:
+        return Declaration(XNNDatatype.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(1))
+    assert form.scales is not None and data is not None
+    codes = raw(NodeVisitor.convert_to_qc4w(data) if form.bits == 4 else data)
+    count = form.scales.numel()
+    if form.group_size:
+        parameters = schema.PerChannelGroupQuant([], 0, form.group_size, num_scales=count)
+        scales = raw(form.scales.bfloat16())
+        return Declaration(XNNDatatype.xnn_datatype_qbint4, parameters, codes, scales)
+    datatype = (
+        XNNDatatype.xnn_datatype_qcint4 if form.bits == 4 else XNNDatatype.xnn_datatype_qcint8
+    )
+    parameters = schema.PerChannelQuant([], 0, num_scales=count)
+    return Declaration(datatype, parameters, codes, raw(form.scales.float()))

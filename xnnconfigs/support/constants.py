@@ -9,7 +9,7 @@ from xnnconfigs import fx
 from xnnconfigs.compat.names import FakeTensor
 from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import READABLE_ELEMENTS, SMALL_CONSTANT_BYTES
-from xnnconfigs.core.sizes import Ranges, dynamic_count, size_of
+from xnnconfigs.core.sizes import Ranges, data_symbols, dynamic_count, size_of
 
 _LIFTED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (
@@ -26,6 +26,8 @@ class Constants:
         signature = program.graph_signature
         mutated = {spec.target for spec in signature.output_specs if spec.kind in _MUTATIONS}
         placeholders = program.graph.find_nodes(op="placeholder")
+        declared = program.range_constraints.items()
+        self._from_zero = [s for s, known in declared if known.lower == 0 and not data_symbols([s])]
         self.data: dict[Node, torch.Tensor] = {}
         self.state: dict[Node, str] = {}  # Mutated buffers and inputs, with their names.
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
@@ -37,7 +39,7 @@ class Constants:
                 self.data[node] = stored(program, name)
 
     def ranges(self, node: Node) -> Ranges:
-        return fx.ranges(node)
+        return fx.ranges(node, self._from_zero)
 
     def note_small_contents(self) -> None:
         for node, data in self.data.items():

@@ -76,7 +76,7 @@ def empty_refusal(node: Node) -> Refusal | None:
     if fx.op(node) not in _FAIL_ON_EMPTY or not fx.data_sizes(node):
         return None
     shapes = [fx.shape(n) for n in node.all_input_nodes if fx.dtype(n)]
-    if not any(fx.ranges(node).may_be_empty(size) for shape in shapes for size in shape):
+    if not any(fx.ranges(node).data_may_empty(size) for shape in shapes for size in shape):
         return None
     if fx.op(node) is aten.convolution.default and not dynamic_count(shapes[0][1:]):
         return None  # The serializer repairs this one's result.

@@ -40,8 +40,9 @@ def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object)
 
 
 def _attend(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
-    scores = q @ b.transpose(k, -1, -2)
-    return b.softmax(scores + bias if bias else scores, -1) @ v
+    with b.assuming_positive(*q.shape[-2:], *v.shape[-2:]):
+        scores = q @ b.transpose(k, -1, -2)
+        return b.softmax(scores + bias if bias else scores, -1) @ v
 
 
 def _part(b: Builder, bias: Value | None, dim: int, start: int, count: int) -> Value | None:

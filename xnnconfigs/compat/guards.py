@@ -1,0 +1,49 @@
+"""Takes back what tracing a convolution does to the bounds of dynamic sizes.
+
+The fake convolution asks which of PyTorch's kernels would run. One of them wants at most 20,480
+elements, and that guard narrows the size's range, by which the .pte's memory is then planned.
+"""
+
+import contextlib
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
+
+from xnnconfigs.compat.names import ValueRanges, aten_op, enable_python_dispatcher
+
+aten = torch.ops.aten
+_CONVOLUTIONS = (
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution),
+    *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
+)
+
+
+def keep_bounds(program: ExportedProgram) -> None:
+    """Provokes each such guard, and widens the range again. No later trace asks a second time."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if getattr(aten_op(node.target), "overloadpacket", None) in _CONVOLUTIONS:
+                _provoke(node, program)
+
+
+def _provoke(node: Node, program: ExportedProgram) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+    images = args[0]
+    if all(isinstance(size, int) for size in images.shape):
+        return
+    _widen(images.fake_mode.shape_env, program)
+    with images.fake_mode, enable_python_dispatcher(), contextlib.suppress(RuntimeError):
+        aten_op(node.target)(*args, **kwargs)  # If it fails, the real trace says why.
+    _widen(images.fake_mode.shape_env, program)
+
+
+def _widen(environment: ShapeEnv, program: ExportedProgram) -> None:
+    guards = (guard for guard in environment.guards if str(guard.sloc).endswith(" in conv)"))
+    for symbol in {symbol for guard in guards for symbol in guard.expr.free_symbols}:
+        declared, now = program.range_constraints.get(symbol), environment.var_to_range[symbol]
+        if declared is not None:
+            least = min(now.lower, max(declared.lower, 2))
+            environment.var_to_range[symbol] = ValueRanges(least, max(now.upper, declared.upper))

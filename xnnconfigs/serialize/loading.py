@@ -1,0 +1,68 @@
+"""What keeps constants right when a phone loads the file, with XNNPACK's weight cache on."""
+
+import hashlib
+
+import torch
+
+from xnnconfigs.builder.graph import Op, Tensor
+from xnnconfigs.serialize.schema import raw
+
+_FILTER, _BIAS = 1, 2
+_PACKING = ("FullyConnected", "Conv2d", "DepthwiseConv2d", "ConvTranspose2d")
+_NEVER_WIDENED = ("Convert", "Copy", "StaticReshape", "StaticTranspose", "StaticSlice")
+_SEAL_BYTES = 16
+
+
+def _is_stored(tensor: Tensor | None) -> bool:
+    if tensor and tensor.declaration:
+        return tensor.declaration.data is not None and not tensor.producer
+    return tensor is not None and tensor.data is not None
+
+
+def is_packed(op: Op, place: int) -> bool:
+    """Whether the runtime copies this input at load, and then frees it."""
+    if op.kind not in _PACKING or place not in (_FILTER, _BIAS):
+        return False
+    return _is_stored(op.inputs[place])
+
+
+def seal(op: Op, place: int, tensor: Tensor) -> bytes:
+    """What is appended to a constant's bytes: a digest of all else that its packing depends on.
+
+    The weight cache spans the process, and knows a packed weight by the name of its bytes alone.
+    A new name would not do, since the file stores equal bytes once. A float matrix gets one seal
+    however it is read, so that it is stored once too.
+    """
+    if not _is_stored(tensor):
+        return b""
+    is_filter = place == _FILTER and op.kind in _PACKING
+    if not is_filter and len(tensor.shape) != 2:
+        return b""
+    facts: list[object] = [tensor.shape, *_numbers(tensor)]
+    if is_filter and op.kind != "FullyConnected":
+        facts += [op.kind, sorted(op.attributes.items())]
+    elif is_filter and op.attributes.get("flags"):
+        facts.append(op.attributes["flags"])
+    if is_filter:
+        others = [t for t in (op.inputs[0], *op.inputs[_BIAS:], *op.outputs) if t]
+        facts += [_numbers(t) for t in others if t.declaration or t.dtype != tensor.dtype]
+    return hashlib.sha256(repr(facts).encode()).digest()[:_SEAL_BYTES]
+
+
+def _numbers(tensor: Tensor) -> list[object]:
+    """How a tensor's bytes stand for numbers."""
+    if declared := tensor.declaration:
+        return [declared.datatype, declared.parameters, declared.scales]
+    if (form := tensor.quantization) and form.scales is not None:
+        return [form.bits, form.group_size, hashlib.sha256(raw(form.scales)).hexdigest()]
+    return [tensor.dtype]
+
+
+def must_avoid_weight_cache(ops: list[Op]) -> bool:
+    """Whether XNNPACK may widen a 16-bit constant at load, as it does where it has no kernel.
+
+    It then calls a function that ExecuTorch's weight cache leaves uninitialized. A delegate whose
+    packed weights lie in its own blob, and so have no names, does not use that cache.
+    """
+    read = (t for op in ops if op.kind not in _NEVER_WIDENED for t in op.inputs if _is_stored(t))
+    return any(t.dtype in (torch.float16, torch.bfloat16) for t in read if t)
