@@ -2,27 +2,39 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import pytest
+
 import xnnconfigs
-from xnnconfigs.tools.catalog import markdown
+from docs import generate
+from xnnconfigs.testing import tests_for
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_table_of_configs_is_current():
-    assert (ROOT / "docs/configs.md").read_text() == markdown()
+@pytest.mark.parametrize("page", ["configs.md", "reference.md", "stages.md"])
+def test_a_generated_page_is_current(page):
+    write = generate.PAGES[page]
+    assert (ROOT / "docs" / page).read_text() == write()
 
 
-def test_the_reference_names_all_that_is_public():
-    pages = {
-        "builder.md": dir(xnnconfigs.Builder),
-        "plugins.md": [*dir(xnnconfigs.GraphEditor), *xnnconfigs.fx.__all__],
-        "report.md": list(xnnconfigs.Cause),
-    }
-    for page, names in pages.items():
-        text = (ROOT / "docs" / page).read_text()
-        assert [n for n in names if not n.startswith("_") and f"`{n}" not in text] == []
+def test_each_cause_is_explained():
+    text = (ROOT / "docs/report.md").read_text()
+    assert [cause for cause in xnnconfigs.Cause if f"`{cause}`" not in text] == []
+
+
+FUSION = re.search(
+    r"(?s)## A fusion.*?```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text()
+)[1]
+fusion_plugin = types.ModuleType("fusion_plugin")
+exec(FUSION, vars(fusion_plugin))
+test_the_fusion_in_the_docs = tests_for(fusion_plugin)
+
+
+def test_the_fusion_fits_in_40_lines():
+    assert len(FUSION.splitlines()) <= 40
 
 
 def test_the_walk_through_a_plugin(tmp_path):

@@ -7,6 +7,8 @@ from torch import randn
 
 import xnnconfigs
 from tests.helpers import Net, export, kernels, runner
+from xnnconfigs import job
+from xnnconfigs.prepare.functional import functional_copy
 
 
 def step(m, x, at):
@@ -44,7 +46,8 @@ def assert_same_calls(buffer, eager, *order):
 def test_methods_share_their_cache(start, names):
     programs, eager = methods(start, *names)
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(strict=["softmax", "bmm", "matmul"])
-    buffer = xnnconfigs.lower(programs, partitioner).buffer
+    with pytest.warns(UserWarning, match=r"share the buffer 'cache'.*share_memory_arenas=true"):
+        buffer = xnnconfigs.lower(programs, partitioner).buffer
     assert_same_calls(buffer, eager, *names, *names)
     if start is torch.zeros and "peek" not in names:
         assert "aten::index_put_" in kernels(buffer)
@@ -75,3 +78,10 @@ def test_size_names_hold_across_methods():
     programs = {name: export(ramp, *inputs) for name in "ab"}
     run = runner(xnnconfigs.lower(programs, size_bounds={"u0": 5}).buffer)
     torch.testing.assert_close(run(*inputs, name="b")[0], ramp(*inputs))
+
+
+def test_each_method_is_traced_once(monkeypatch):
+    traced = []
+    monkeypatch.setattr(job, "functional_copy", lambda p: traced.append(p) or functional_copy(p))
+    xnnconfigs.lower({name: export(torch.sin, randn(4)) for name in "ab"})
+    assert len(traced) == 2

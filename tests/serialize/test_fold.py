@@ -10,7 +10,7 @@ def net(step):
 
 
 def test_scales_and_offsets_join_the_weights():
-    model = net(lambda m, x: m.b((m.a(x) * m.c + m.c).sin() * m.c + 2))
+    model = net(lambda m, x: m.b((m.a(x) * m.c + m.c).sin() * m.c))
     check(Case(model, randn(3, 8), nodes={"Multiply": 0, "Add": 0}))
 
 
@@ -28,6 +28,7 @@ def test_a_scale_by_row_is_not_taken_for_one_by_column():
 
 def test_an_offset_cancels_before_the_product():
     check(Case(net(lambda m, x: m.a(x + -4096.0)), randn(3, 8) + 4096, nodes={"Add": 1}))
+    check(Case(net(lambda m, x: m.a(x * 2 + -60)), randn(3, 8) + 30, nodes={"Add": 1}))
 
 
 def test_inputs_constants_and_repeats_can_be_outputs():

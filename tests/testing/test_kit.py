@@ -37,3 +37,14 @@ def test_the_traps_come_unasked():
     variants = dict(traps.variants(Case(torch.sin, randn(2, 3, 4, 5))))
     assert list(variants) == ["after-convolution", "float16", "data-dependent-batch"]
     assert any(not keep.any() for keep, _ in variants["data-dependent-batch"].more)
+
+
+def test_a_custom_op_can_be_a_case():
+    @torch.library.custom_op("kit::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    double.register_fake(torch.empty_like)
+    config, case = lowering("kit.double.default")(lambda b, x: x + x), Case(double, randn(2, 4))
+    assert all(traps.applies(variant) for _, variant in traps.variants(case))
+    check(case, registry=registry(config))

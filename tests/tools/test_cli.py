@@ -165,3 +165,9 @@ def test_help_does_not_import_torch():
     )
     assert "explain" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_our_warnings_are_shown(cli, tmp_path):
+    torch.export.save(export(torch.lgamma, randn(4)), tmp_path / "model.pt2")
+    code, _, err = cli("lower", tmp_path / "model.pt2")
+    assert code == 0 and "xnnconfigs: warning: The .pte will not load" in err

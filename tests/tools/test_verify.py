@@ -1,11 +1,13 @@
 import sys
 
+import pytest
 import torch
 from torch import nn, randn
 from torch.export import Dim
 
 import xnnconfigs
 from tests.helpers import Net, export, registry
+from xnnconfigs.tools.inputs import flat
 
 aten = torch.ops.aten
 
@@ -44,3 +46,11 @@ def test_a_native_crash_is_reported(monkeypatch, tmp_path):
     assert not result
     assert (result.checks[0].status, result.culprit) == ("crash", None)
     assert "SIGSEGV" in str(result)
+
+
+def test_a_nested_dict_is_read_by_its_keys():
+    program = export(lambda d: d["a"] - d["b"]["c"], {"a": randn(3), "b": {"c": randn(3)}})
+    a, c = randn(3), randn(3)
+    assert list(map(id, flat(program, ({"b": {"c": c}, "a": a},)))) == [id(a), id(c)]
+    with pytest.raises(ValueError, match=r"takes .* like"):
+        flat(program, ({"b": {"x": c}, "a": a},))

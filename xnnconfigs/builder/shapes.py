@@ -64,6 +64,7 @@ class Shapes(Core):
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """As torch.reshape. With several dynamic axes, only fixed axes can split or merge."""
         self._floats(x)
+        check(list(shape).count(-1) <= 1, "only one size can be inferred")
         if -1 in shape:
             known = product(size for size in shape if size != -1)
             rest = size_of(sympy.cancel(sympy.sympify(product(x.shape)) / known))
@@ -72,7 +73,7 @@ class Shapes(Core):
         if shape == x.shape:
             return x
         fits = self._ranges.could_equal(product(x.shape), product(shape))
-        whole = all(is_dynamic(size) or isinstance(size, int) for size in shape)
+        whole = all(is_dynamic(size) or (isinstance(size, int) and size >= 0) for size in shape)
         check(fits and whole, f"{list(x.shape)} cannot be reshaped to {list(shape)}")
         groups = _groups(x.shape, shape)
         if dynamic_count(shape) > 1:

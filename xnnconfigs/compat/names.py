@@ -22,6 +22,7 @@ from executorch.exir.tracer import _default_decomposition_table as decomposition
 from torch._decomp import decomposition_table as all_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._export.verifier import SpecViolationError
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import OPDEFS as CUSTOM_OPS
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -41,6 +42,7 @@ __all__ = [
     "NamedDataStore",
     "OpOverload",
     "OpOverloadPacket",
+    "SpecViolationError",
     "ValueRanges",
     "XNNPACKPassManager",
     "all_decompositions",

@@ -1,5 +1,7 @@
 """Programs that share the caller's weights, and can be changed without touching the caller's."""
 
+import copy
+
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Graph
 
@@ -18,3 +20,10 @@ def with_graph(
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
+
+
+def copied_graph(program: ExportedProgram) -> Graph:
+    graph = copy.deepcopy(program.graph)
+    for old, new in zip(program.graph.nodes, graph.nodes, strict=True):
+        new.name = old.name  # Copying renames one that shadows a builtin, such as `input`.
+    return graph

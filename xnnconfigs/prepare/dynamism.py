@@ -11,7 +11,7 @@ from xnnconfigs import fx
 from xnnconfigs.compat.guards import keep_bounds
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.sizes import LARGEST, Ranges, Shape, size_of
-from xnnconfigs.prepare.copies import with_graph
+from xnnconfigs.prepare.copies import copied_graph, with_graph
 
 
 def with_results_apart(program: ExportedProgram) -> ExportedProgram:
@@ -23,9 +23,7 @@ def with_results_apart(program: ExportedProgram) -> ExportedProgram:
     places = _lookalike_results(program)
     if not places:
         return program
-    graph, signature = copy.deepcopy(program.graph), copy.deepcopy(program.graph_signature)
-    for old, new in zip(program.graph.nodes, graph.nodes, strict=True):
-        new.name = old.name  # Copying renames one that shadows a builtin, such as `input`.
+    graph, signature = copied_graph(program), copy.deepcopy(program.graph_signature)
     results = fx.results(graph)
     for place in places:
         view = results[place]

@@ -68,7 +68,7 @@ class _Folder:
 
     def fold_forward(self, op: Op) -> None:
         affine = _affine(op)
-        products = self._products_after(op.outputs[0]) if affine else None
+        products = self._products_after(op.outputs[0], affine.scales) if affine else None
         if not affine or not products:
             return
         # An offset may cancel its operand, which must happen before the product rounds it.
@@ -94,16 +94,16 @@ class _Folder:
             source = maker.inputs[0]
         return None
 
-    def _products_after(self, tensor: Tensor) -> list[Op] | None:
-        """All readers of a tensor, if each is a linear that takes it as rows."""
+    def _products_after(self, tensor: Tensor, scales: bool) -> list[Op] | None:
+        """All readers of a tensor, if each is a product over its last axis."""
         found: list[Op] = []
         for reader in self._readers[tensor]:
             if reader and _keeps_rows(reader):
-                further = self._products_after(reader.outputs[0])
+                further = self._products_after(reader.outputs[0], scales)
                 if further is None:
                     return None
                 found += further
-            elif reader and reader.kind == "FullyConnected" and self._can_change(reader):
+            elif reader and _absorbs(reader, scales) and self._can_change(reader):
                 found.append(reader)
             else:
                 return None
@@ -159,6 +159,12 @@ def _follows_a_norm(tensor: Tensor) -> bool:
         else:
             break
     return tensor.normalized
+
+
+def _absorbs(product: Op, scales: bool) -> bool:
+    """A convolution's padding gets no offset, so it can take in only a scale."""
+    is_plain_convolution = product.kind == "Conv2d" and product.attributes["groups"] == 1
+    return product.kind == "FullyConnected" or (scales and is_plain_convolution)
 
 
 def _keeps_rows(op: Op) -> bool:
