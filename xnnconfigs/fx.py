@@ -205,3 +205,13 @@ def graphs(program: torch.export.ExportedProgram) -> list[Graph]:
 def results(graph: Graph) -> list[Any]:
     """What a graph returns: nodes, and maybe numbers or None."""
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def module_names(node: Node) -> set[str]:
+    """The path and the class of each module around a node."""
+    names = set()
+    for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+        parts = str(path).split(".")
+        names |= {".".join(parts[:end]) for end in range(1, len(parts) + 1)}
+        names.add(getattr(kind, "__name__", str(kind)).rpartition(".")[2])
+    return names - {""}

@@ -10,17 +10,19 @@ from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
+from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.errors import InputError, unknown
-from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.partition.run import partitioned
 from xnnconfigs.prepare.dynamism import DynamicInputs
 from xnnconfigs.prepare.functional import functional_copy
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.report import collect, text
 from xnnconfigs.report.model import Report
+from xnnconfigs.report.quantization import fail_on_stray_quantization
 from xnnconfigs.report.strict import Strictness
 from xnnconfigs.serialize.backend import delegation_spec
 
@@ -31,7 +33,7 @@ class Settings:
 
     selection: Selection
     versions: dict[str, str | None]
-    size_bounds: SizeBounds
+    request: Request
     strict: list[str] | bool
     per_op: bool
     split_weights: bool
@@ -49,11 +51,12 @@ class Phase(IntEnum):
 class Job:
     def __init__(self, settings: Settings) -> None:
         self.report = Report(plugins=dict(settings.versions))
-        self._settings = settings
+        self.settings = settings
         self._strictness = Strictness(settings.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()
         self._size_names: set[str] = set()
+        self._layer_names: set[str] | None = None  # None until a method is prepared.
         self._prepared: list[ExportedProgram] = []
         self._specs: list[DelegationSpec] = []
 
@@ -65,7 +68,7 @@ class Job:
 
     def needs_ops_kept_whole(self, program: ExportedProgram) -> bool:
         """Whether it holds work for an upstream config, which plain `to_edge` would decompose."""
-        ops = {op for config in self._settings.selection.active(Upstream) for op in config.ops}
+        ops = {op for config in self.settings.selection.active(Upstream) for op in config.ops}
         ops.add(torch.ops.quantized_decomposed.dequantize_per_tensor.default)
         return any(fx.op(node) in ops for node in program.graph.nodes)
 
@@ -85,7 +88,7 @@ class Job:
         return dict(zip(copies, self._prepared, strict=True))
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
-        settings = self._settings
+        settings = self.settings
         self._prepared = []
         self._dynamic_inputs.check(program)
         result = partitioned(program, settings.selection, settings.per_op, settings.split_weights)
@@ -102,7 +105,10 @@ class Job:
         if settings.verbose:
             print(self.report, file=sys.stderr)
 
-        self._check_size_bounds()
+        self._check_request()
+        if any(map(fx.is_quantization, result.outside)):
+            fail_on_stray_quantization(leftovers, self.report.near_misses)
+            register_quantized_kernels()
         text.warn_of_missing_kernels(leftovers)
         self._strictness.learn_names(program.graph)
         self._strictness.enforce(list(filter(collect.runs_at_all, result.outside)), leftovers)
@@ -112,21 +118,28 @@ class Job:
         self._strictness.learn_names(program.graph)
         for node in program.graph.nodes:
             self._size_names.update(map(str, node.meta.get("unbacked_bindings") or ()))
+        self._layer_names = set(self._layer_names or ())
+        if self.settings.request.keep_float:
+            self._layer_names.update(*map(fx.module_names, program.graph.nodes))
         self._dynamic_inputs.add(program)
         return functional_copy(program)
 
     def _rewritten(self, functional: ExportedProgram, keep_whole: bool) -> ExportedProgram:
-        selection, tally = self._settings.selection, Tally()
+        selection, tally = self.settings.selection, Tally()
         unshielded = selection.kept_whole() if keep_whole else []
         self._ledger.before_rewrites(functional)
-        result = rewritten(functional, selection, self._settings.size_bounds, unshielded, tally)
+        result = rewritten(functional, selection, self.settings.request, unshielded, tally)
         self._ledger.after_rewrites(result)
         self.report.fired.update(tally.fired)
         self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
         return result
 
-    def _check_size_bounds(self) -> None:
-        bounds = self._settings.size_bounds
+    def _check_request(self) -> None:
+        request = self.settings.request
+        if request.quantize and self._layer_names is None:
+            raise InputError("quantize needs a flow that rewrites. Call prepare() before to_edge.")
+        request.check_layers(self._layer_names or set())
+        bounds = request.size_bounds
         if isinstance(bounds, Mapping) and (missing := set(bounds) - self._size_names):
             known = ", ".join(sorted(self._size_names)) or "none"
             raise InputError(f"{unknown('size', min(missing), ())} The program's are: {known}.")

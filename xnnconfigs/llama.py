@@ -40,9 +40,7 @@ def lower_llama(
         manager.export().pt2e_quantize(quantizers)
     partitioner = partitioner or ExtendedXnnpackPartitioner()
     edge = delegated(exporter.export_module(manager), partitioner, manager.metadata)
-    # A quantized embedding has a kernel only once it is fused.
-    fuse = bool(config.quantization.embedding_quantize)
-    return planned(edge, partitioner, do_quant_fusion_and_const_prop=fuse)
+    return planned(edge, partitioner)
 
 
 def main() -> None:

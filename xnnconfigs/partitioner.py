@@ -1,7 +1,7 @@
 """ExtendedXnnpackPartitioner: stock's interface over the registry's configs."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
@@ -14,9 +14,10 @@ from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.compat.options import option_names
 from xnnconfigs.core.config import Upstream, names
-from xnnconfigs.core.errors import InputError, unknown, warn
-from xnnconfigs.core.sizes import LARGEST, SizeBounds
+from xnnconfigs.core.errors import unknown, warn
+from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.job import Job, Phase, Settings, require_program
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.report.model import Report
@@ -40,12 +41,14 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         size_bounds: SizeBounds = None,
         strict: Iterable[str] | bool = False,
         split_weights: bool = True,
+        quantize: str | None = None,
+        keep_float: Iterable[str] | None = None,
         **kwargs: object,
     ) -> None:
         self.registry = registry or Registry()
         pairs = [config.body for config in self.registry.configs if isinstance(config, Upstream)]
         _check_option_names(kwargs, [*(configs or ()), *pairs])
-        _check_size_bounds(size_bounds)
+        request = Request(size_bounds, quantize, tuple(names(keep_float)))
         if configs and not any(issubclass(c, tuple(ALL_PARTITIONER_CONFIGS)) for c in configs):
             warn("configs= replaces all of stock's configs. To add to them, register a plugin.")
         if isinstance(config_precisions, ConfigPrecisionType):
@@ -58,7 +61,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         self._settings = Settings(
             selection=selection,
             versions={plugin.name: plugin.version for plugin in self.registry.plugins},
-            size_bounds=size_bounds,
+            request=request,
             strict=strict if isinstance(strict, bool) else names(strict),
             per_op=per_op_mode,
             split_weights=split_weights,
@@ -117,13 +120,3 @@ def _check_option_names(given: Iterable[str], configs: list[type]) -> None:
     for name in given:
         if name not in known:
             raise TypeError(unknown("argument", name, known))
-
-
-def _check_size_bounds(given: SizeBounds) -> None:
-    if given is None:
-        return
-    bounds = given.values() if isinstance(given, Mapping) else [given]
-    if not all(type(bound) is int and 0 < bound < LARGEST for bound in bounds):
-        raise InputError(
-            "size_bounds takes a positive int, or one for each name, as in {'u0': 64}."
-        )

@@ -14,12 +14,15 @@ from executorch.exir import (
 )
 from torch.export import ExportedProgram
 
+from xnnconfigs.compat.segments import share_constants
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.job import require_program
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.plan.prefixes import PrefixSharingPlanner
+from xnnconfigs.plan.settings import merged
 from xnnconfigs.plan.writes import write_state_in_place
+from xnnconfigs.serialize.loading import SEAL_BYTES
 
 if TYPE_CHECKING:
     from executorch.export import ExportRecipe, QuantizationRecipe
@@ -34,20 +37,21 @@ def lower(
     *,
     constant_methods: dict[str, Any] | None = None,
     progress: Progress = lambda step: None,
+    backend_config: ExecutorchBackendConfig | None = None,
     **options: Any,
 ) -> ExecutorchProgramManager:
     """Lowers a program, or one for each method, with the fastest settings.
 
     Returns ExecuTorch's ExecutorchProgramManager, whose `buffer` is the .pte. `options` go to a
     new partitioner; pass one of your own to read its report. Methods share mutable buffers
-    of the same name.
+    of the same name. Our settings are merged into `backend_config`.
     """
     if partitioner and options:
         raise TypeError("Pass a partitioner, or the options for one, but not both.")
     partitioner = partitioner or ExtendedXnnpackPartitioner(**options)
     edge = delegated(program, partitioner, constant_methods, progress)
     progress("planning memory and writing")
-    return planned(edge, partitioner)
+    return planned(edge, partitioner, backend_config)
 
 
 def recipe(quantization: "QuantizationRecipe | None" = None, **options: Any) -> "ExportRecipe":
@@ -96,7 +100,9 @@ def delegated(
 
 
 def planned(
-    edge: EdgeProgramManager, partitioner: ExtendedXnnpackPartitioner, **settings: bool
+    edge: EdgeProgramManager,
+    partitioner: ExtendedXnnpackPartitioner,
+    config: ExecutorchBackendConfig | None = None,
 ) -> ExecutorchProgramManager:
     for leftover in partitioner.report.leftovers:
         if leftover.cause is Cause.UNBOUNDED_SIZE:
@@ -106,8 +112,9 @@ def planned(
     for method in methods:
         write_state_in_place(method)
     stateful = any(method.graph_signature.buffers_to_mutate for method in methods)
-    planner = PrefixSharingPlanner(share_mutable_buffers=stateful and len(methods) > 1)
-    return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planner, **settings))
+    manager = edge.to_executorch(merged(config, share_buffers=stateful and len(methods) > 1))
+    share_constants(manager, trailer=SEAL_BYTES)
+    return manager
 
 
 def _check_shared_state(programs: dict[str, ExportedProgram]) -> None:

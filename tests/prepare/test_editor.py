@@ -10,6 +10,7 @@ from torch.export import Dim
 import xnnconfigs
 from tests.helpers import Net, export, registry, workspace
 from xnnconfigs import Refusal, fx, match, rewrite
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.run import Tally, apply
 from xnnconfigs.support.constants import stored
 
@@ -20,7 +21,7 @@ def applied(body, program, op=aten.sin.default):
     space, tally = workspace(program), Tally()
     space.tidy()
     before = str(space.graph)
-    apply(rewrite(op, name="mine")(body), space, None, tally)
+    apply(rewrite(op, name="mine")(body), space, Request(), tally)
     return space, tally, before
 
 

@@ -10,6 +10,7 @@ from torch.fx import Interpreter
 from tests.helpers import workspace
 from tests.trust.programs import random_case
 from xnnconfigs.core.config import Rewrite
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.run import Tally, apply
 from xnnconfigs.support.constants import stored
 from xnnconfigs.testing import check
@@ -46,7 +47,7 @@ def test_each_rewrite_alone_changes_no_result(seed):
     space = workspace(torch.export.export(fresh(case.model), case.inputs, dynamic_shapes=shapes))
     wanted, tally = outputs(space, calls), Tally()
     for config in space.selection.active(Rewrite):
-        apply(config, space, None, tally)
+        apply(config, space, Request(), tally)
         if tally.fired[config.name]:
             got = outputs(space, calls)
             torch.testing.assert_close(

@@ -32,23 +32,22 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 
 class Elementwise(Shapes):
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """From float32, float16 or bool, to float32 or float16."""
+        """From a float or bool, or from any constant, to float32, float16 or bfloat16."""
         if dtype not in FLOATS:
             raise dtype_refusal(dtype)
         if x.dtype == dtype:
             return x
-        tensor = x.tensor
-        if x.dtype not in (*FLOATS, torch.bool):
-            if not x.is_constant:
-                raise dtype_refusal(x.dtype)
-            folded = self._layout.derived(
-                lambda data: data.to(dtype), [tensor], tensor.shape, dtype
-            )
-            return self._value(folded, x.order)
-        cast = self._layout.folded(lambda data: data.to(dtype), [tensor], tensor.shape, dtype)
-        return self._value(
-            cast or self._layout.node("Convert", [tensor], tensor.shape, dtype), x.order
-        )
+        source, shape = x.tensor, x.tensor.shape
+        if x.dtype not in (*FLOATS, torch.bool) and not x.is_constant:
+            raise dtype_refusal(x.dtype)
+        if (
+            x.is_constant and x.dtype != torch.bool
+        ):  # A wider copy is narrowed again when it is stored.
+            result = self._layout.derived(lambda data: data.to(dtype), [source], shape, dtype)
+        else:
+            folded = self._layout.folded(lambda data: data.to(dtype), [source], shape, dtype)
+            result = folded or self._layout.node("Convert", [source], shape, dtype)
+        return self._value(result, x.order)
 
     def add(self, a: Operand, b: Operand) -> Value:
         """a + b, with broadcasting, as in all binary ops."""

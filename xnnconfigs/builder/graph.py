@@ -44,6 +44,7 @@ class Tensor:
     readable: bool = False  # A dry run sees this constant's data too.
     shared: bool = False  # Others read this constant, so a changed copy would add to the file.
     normalized: bool = False  # A norm made it, so its elements are of the order of 1.
+    widened_from: torch.dtype | None = None  # The file may hold this constant in 16 bits.
     external_file: str | None = None
     quantization: Quantization | None = None
     declaration: Declaration | None = None
@@ -61,7 +62,7 @@ class Op:
     inputs: list[Tensor | None]
     outputs: list[Tensor]
     attributes: dict[str, Any]
-    turn: int
+    turn: float
     debug_handle: int
     clamp: tuple[float, float] | None = None
 

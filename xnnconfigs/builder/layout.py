@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from xnnconfigs.builder.graph import Graph, Tensor
-from xnnconfigs.core.dtypes import MAX_RANK, SMALL_CONSTANT_BYTES, rank_refusal
+from xnnconfigs.core.dtypes import HALVES, MAX_RANK, SMALL_CONSTANT_BYTES, rank_refusal
 from xnnconfigs.core.sizes import Ranges, Shape, Size, dynamic_count, is_dynamic, product
 
 Compute = Callable[..., torch.Tensor]
@@ -97,7 +97,10 @@ class Layout:
             result.data = compute(*(t.data for t in inputs))
         result.readable = all(t.readable for t in inputs)
         result.shared = any(t.shared for t in inputs)
-        result.external_file = inputs[0].external_file
+        largest = max(inputs, key=lambda t: product(t.shape))
+        result.external_file = largest.external_file
+        if dtype == torch.float32:
+            result.widened_from = largest.dtype if largest.dtype in HALVES else largest.widened_from
         return result
 
     def dense(self, x: View, order: Sequence[int] | None = None) -> Tensor:

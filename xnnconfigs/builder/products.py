@@ -38,11 +38,18 @@ class Products(Elementwise):
         return result + bias if bias else result
 
     def quantized_linear(
-        self, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
+        self,
+        x: Value,
+        weight: Value,
+        scales: Value,
+        bias: Value | None,
+        bits: int,
+        quantize_input: bool = True,
     ) -> Value:
         """As linear, with each row of x quantized to 8 bits, and a symmetric int8 weight.
 
         Its values fit in `bits`, 8 or 4. `scales` is [outputs, groups]; groups need 4 bits.
+        Without `quantize_input`, x stays as it is, and there can be no groups.
         """
         self._floats(x)
         _check_depth(x, weight, -1)
@@ -53,7 +60,14 @@ class Products(Elementwise):
             check(bias.shape == weight.shape[:1], "the bias must have one entry for each output")
             offsets = self._dense(bias)
             offsets = self._layout.derived(torch.Tensor.float, [offsets], bias.shape, torch.float32)
-        return self._fully_connected(x, self._quantized_weight(weight, scales, bits), offsets)
+        stored = self._quantized_weight(weight, scales, bits)
+        rule = "XNNPACK takes groups only if the input is quantized too"
+        self.require(quantize_input or scales.shape[1] == 1, rule, Cause.QUANTIZATION)
+        wide = self.cast(x, torch.float32)
+        if quantize_input:
+            return self.cast(self._fully_connected(wide, stored, offsets, True), x.dtype)
+        result = self._fully_connected(wide, stored, None)  # This kernel would scale a bias too.
+        return self.cast(result + self._value(offsets) if offsets else result, x.dtype)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """As torch.matmul."""
@@ -113,12 +127,15 @@ class Products(Elementwise):
         form = Quantization(bits, scales=self._dense(scales).data, group_size=group_size)
         return replace(self._dense(weight), quantization=form)
 
-    def _fully_connected(self, x: Value, weight: Tensor, bias: Tensor | None) -> Value:
+    def _fully_connected(
+        self, x: Value, weight: Tensor, bias: Tensor | None, quantize_input: bool = False
+    ) -> Value:
         if x.ndim == 1:
-            return self.squeeze(self._fully_connected(self.unsqueeze(x, 0), weight, bias), 0)
+            row = self.unsqueeze(x, 0)
+            return self.squeeze(self._fully_connected(row, weight, bias, quantize_input), 0)
         order = x.order if x.order[-1] == x.ndim - 1 else tuple(range(x.ndim))
         rows = self._dense(x, order)
-        if weight.quantization:
+        if quantize_input:
             quantized = Tensor(rows.shape, torch.int8, quantization=Quantization(is_dynamic=True))
             rows = self._layout.graph.add("Convert", [rows], quantized)
         shape = (*rows.shape[:-1], weight.shape[0])

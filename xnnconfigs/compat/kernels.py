@@ -1,5 +1,6 @@
 """The ops that the stock runtime has a kernel for, from the lists that it is built from."""
 
+import importlib
 from functools import cache
 from importlib import resources
 
@@ -40,3 +41,12 @@ def has_kernel(op: OpOverload) -> bool:
     except (RuntimeError, AssertionError):
         return False
     return out_variant.name() in kernel_names()
+
+
+def register_quantized_kernels() -> None:
+    """Without this library's out variants, `to_executorch` cannot write a quantize or dequantize.
+
+    It must be loaded after the runtime, or XNNPACK misjudges the processor in this process.
+    """
+    importlib.import_module("executorch.runtime")
+    importlib.import_module("executorch.kernels.quantized")

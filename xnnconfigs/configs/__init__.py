@@ -11,7 +11,6 @@ from xnnconfigs.configs import (
     norms,
     pooling,
     products,
-    quantized,
     reductions,
     rope,
     rows,
@@ -20,6 +19,7 @@ from xnnconfigs.configs import (
     unbacked,
 )
 from xnnconfigs.configs.attention import cache, kernels, llama, sdpa
+from xnnconfigs.configs.quantization import linears, quantizer, tables
 
 
 @xnnconfigs.hookimpl
@@ -30,8 +30,12 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         unbacked.dynamic_split,
         unbacked.nonzero,
         unbacked.bucketize,
+        products.flattened_linear,
         folding.constant_folding,
-        quantized.quantized_linear,
+        linears.quantized_linear,
+        tables.quantized_embedding,
+        tables.stray_dequantization,
+        quantizer.quantize,
         folding.fill_folding,
         folding.shared_work,
         llama.llama_ops,
@@ -41,7 +45,6 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         norms.spelled_rms_norm,
         gelu.spelled_gelu,
         rope.rope,
-        products.flattened_linear,
         shapes.dynamic_expand,
         shapes.early_sizes,
         rows.early_row,
@@ -49,7 +52,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         # Lowerings.
         kernels.tiled_attention,
         kernels.cached_attention,
-        quantized.quantized_product,
+        linears.quantized_product,
+        linears.weight_only_product,
         products.linear,
         products.matmul,
         convolution.convolution,

@@ -19,12 +19,14 @@ def rope(graph: GraphEditor, node: Node) -> Node | None:
 
     With two dynamic axes, or in float16, it is lowered as it is spelled.
     """
-    shape = fx.shape(node) if fx.dtype(node) == torch.float32 else ()
+    shape = fx.shape(node) if fx.dtype(node) in (torch.float32, torch.bfloat16) else ()
     if not 0 < len(shape) <= 4 or sum(map(fx.is_dynamic, shape)) > 1 or fx.data_sizes(node):
         return None
     for plain, turned in match.sum(node):
         for (x, cos), (rotated, sin) in product(match.product(plain), match.product(turned)):
-            if not all(isinstance(n, Node) and fx.dtype(n) == torch.float32 for n in (x, cos, sin)):
+            if not all(
+                isinstance(n, Node) and fx.dtype(n) == fx.dtype(node) for n in (x, cos, sin)
+            ):
                 continue
             if not _is_rotation_of(rotated, x) or fx.shape(x) != shape:
                 continue

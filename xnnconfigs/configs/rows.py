@@ -10,10 +10,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.quantized import quantized_product
+from xnnconfigs.configs.quantization.linears import quantized_product, weight_only_product
 
 aten = torch.ops.aten
-_LINEARS = (aten.linear.default, quantized_product.op)
+_LINEARS = (aten.linear.default, quantized_product.op, weight_only_product.op)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default, aten.type_as.default)
 

@@ -29,7 +29,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: obj
 def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Keeps a number operand a literal, at full precision, and casts integer operands first."""
     dtype = fx.dtype(node)
-    if dtype not in (torch.float32, torch.float16):
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return None
     target, args = fx.op(node), list(node.args)
     for index, operand in enumerate(args):

@@ -109,7 +109,10 @@ def expand(b: Builder, x: Value, shape: Sequence[int], implicit: bool) -> Value:
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
     """An expand to a dynamic size becomes a product with a row of ones made outside."""
     x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
-    if fx.dtype(node) not in (torch.float32, torch.float16) or x.op == "placeholder":
+    if (
+        fx.dtype(node) not in (torch.float32, torch.float16, torch.bfloat16)
+        or x.op == "placeholder"
+    ):
         return None
     old = (*[1] * (len(sizes) - len(fx.shape(x))), *fx.shape(x))
     grown = [new if had == 1 and new != -1 else 1 for had, new in zip(old, sizes, strict=True)]

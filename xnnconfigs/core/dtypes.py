@@ -4,7 +4,8 @@ import torch
 
 from xnnconfigs.core.refusal import Cause, Refusal
 
-FLOATS = (torch.float32, torch.float16)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
 MAX_RANK = 6
 SMALL_CONSTANT_BYTES = 4096
 READABLE_ELEMENTS = 64
@@ -16,7 +17,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_refusal(dtype: torch.dtype) -> Refusal:
-    return Refusal(f"it works on {dtype_name(dtype)}, not on float32 or float16", Cause.DTYPE)
+    return Refusal(
+        f"it works on {dtype_name(dtype)}, not on float32, float16 or bfloat16", Cause.DTYPE
+    )
 
 
 def rank_refusal(rank: int) -> Refusal:

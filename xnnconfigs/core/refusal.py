@@ -32,7 +32,7 @@ _ADVICE = {
     Cause.DYNAMIC_SHAPE: "Export with fewer dynamic axes.",
     Cause.SYMBOLIC_ARGUMENT: "Make the argument a fixed number, or accept the fallback.",
     Cause.ARGUMENT: "Use arguments that the config supports, or accept the fallback.",
-    Cause.QUANTIZATION: "Quantize with XNNPACKQuantizer, or with torchao's 8da4w.",
+    Cause.QUANTIZATION: "Use a form from docs/quantization.md, or pass quantize=.",
     Cause.SWITCHED_OFF: "Switch the config on.",
     Cause.NO_CONFIG: "If it is costly, install or write a plugin for it.",
     Cause.COST: "Nothing: the fallback is the cheaper way.",

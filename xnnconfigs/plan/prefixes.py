@@ -29,8 +29,8 @@ class _Alias:
 class PrefixSharingPlanner(MemoryPlanningPass):
     """Turns the copy of a contiguous slice into `empty.out`, which only sets a tensor's sizes."""
 
-    def __init__(self, share_mutable_buffers: bool = False) -> None:
-        super().__init__(share_mutable_buffers=share_mutable_buffers)
+    def __init__(self, **settings: object) -> None:
+        super().__init__(**settings)
         self._late: list[_Alias] = []
 
     def run_multimethod(self) -> None:

@@ -13,7 +13,8 @@ from xnnconfigs import fx
 from xnnconfigs.compat.names import assert_scalar
 from xnnconfigs.core import marks
 from xnnconfigs.core.composite import Composite
-from xnnconfigs.core.sizes import Size, SizeBounds, size_of
+from xnnconfigs.core.sizes import Size, size_of
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.workspace import Workspace
 from xnnconfigs.support.constants import stored
 from xnnconfigs.support.verdicts import Denial
@@ -28,9 +29,9 @@ class GraphEditor:
     If a rewrite refuses, what it did through these methods is undone.
     """
 
-    def __init__(self, workspace: Workspace, size_bounds: SizeBounds) -> None:
+    def __init__(self, workspace: Workspace, request: Request) -> None:
         self._space = workspace
-        self._size_bounds = size_bounds
+        self._request = request
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Adds a call to an ATen op, or to an `operator` function on sizes.
@@ -52,12 +53,10 @@ class GraphEditor:
 
     def constant(self, data: torch.Tensor, like: Node | None = None) -> Node:
         """Adds a constant. It is stored in the same file as the constants that `like` reads."""
-        node = self._space.add_constant(data.detach().contiguous())
-        if like:
-            for source in (like, *like.all_input_nodes):
-                if file := marks.EXTERNAL_FILE.of(source):
-                    marks.EXTERNAL_FILE.put(node, file)
-        return node
+        read = [like, *like.all_input_nodes] if like else []
+        files = {marks.EXTERNAL_FILE.of(node) for node in read if node.op == "placeholder"}
+        file = files.pop() if len(files) == 1 else None
+        return self._space.add_constant(data.detach().contiguous(), file)
 
     def value(self, node: object) -> torch.Tensor | None:
         """The contents of a constant. A buffer that the program writes is not one."""
@@ -117,9 +116,14 @@ class GraphEditor:
 
     def size_bound(self, name: str, proven: int | None) -> int | None:
         """The user's bound for a data-dependent size. One number bounds all that have none."""
-        if isinstance(self._size_bounds, Mapping):
-            return self._size_bounds.get(name)
-        return None if proven else self._size_bounds
+        bounds = self._request.size_bounds
+        if isinstance(bounds, Mapping):
+            return bounds.get(name)
+        return None if proven else bounds
+
+    def requested_quantization(self, node: Node) -> str | None:
+        """The user's `quantize`, unless `keep_float` names a module around this node."""
+        return self._request.quantization_of(node)
 
     def is_state(self, node: Node) -> bool:
         """Whether a node is a buffer or input that the program writes."""

@@ -13,10 +13,10 @@ from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_v
 from xnnconfigs.core.config import Rewrite
 from xnnconfigs.core.errors import blamed_on
 from xnnconfigs.core.refusal import Refusal
-from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.prepare import decomposing, state
 from xnnconfigs.prepare.dynamism import with_results_apart
 from xnnconfigs.prepare.editor import GraphEditor
+from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.twins import needs_twin, twin_of
 from xnnconfigs.prepare.workspace import Workspace
 from xnnconfigs.registry.selection import Selection
@@ -40,7 +40,7 @@ class Tally:
 def rewritten(
     functional: ExportedProgram,
     selection: Selection,
-    size_bounds: SizeBounds,
+    request: Request,
     unshielded: Collection[OpOverload],
     tally: Tally,
 ) -> ExportedProgram:
@@ -48,7 +48,7 @@ def rewritten(
     space = Workspace(functional, selection)
     normalize(space)
     for config in selection.active(Rewrite):
-        apply(config, space, size_bounds, tally)
+        apply(config, space, request, tally)
     _unshare_dequantization(space)
     state.set_results_apart(space)
     state.note_zero_buffers(space)
@@ -69,9 +69,9 @@ def normalize(space: Workspace) -> None:
     drop_gradients(space.graph)
 
 
-def apply(config: Rewrite, space: Workspace, size_bounds: SizeBounds, tally: Tally) -> None:
+def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> None:
     """Runs one rewrite over the whole graph."""
-    graph = GraphEditor(space, size_bounds)
+    graph = GraphEditor(space, request)
     for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue

@@ -1,5 +1,6 @@
 """The program while it is rewritten: adding nodes, keeping their shapes true, and undoing."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,7 @@ from xnnconfigs.compat.names import (
     enable_python_dispatcher,
     forget_unbacked_sizes,
 )
+from xnnconfigs.core import marks
 from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.support.claims import Judge
@@ -98,16 +100,21 @@ class Workspace:
         node.meta["val"] = None
         return node
 
-    def add_constant(self, data: torch.Tensor) -> Node:
+    def add_constant(self, data: torch.Tensor, file: str | None) -> Node:
         """One that nothing comes to read is dropped at the end."""
+        suffix = str(len(self.specs))
+        if file:  # Other programs find it in that file by its name, so that follows its contents.
+            suffix = hashlib.sha256(data.flatten().view(torch.uint8).numpy()).hexdigest()[:16]
         first = next(node for node in self.graph.nodes if not self._is_lifted(node))
         with self.graph.inserting_before(first):
-            node = self.graph.placeholder(f"c_xnnconfigs_{len(self.specs)}")
+            node = self.graph.placeholder(f"c_xnnconfigs_{suffix}")
         name = node.target = node.name
         while name in self.program.constants:
             name += "_"
         node.meta["val"] = self.fake(data)
         note_contents(node, data)
+        if file:
+            marks.EXTERNAL_FILE.put(node, file)
         self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
         self.program.constants[name] = self.constants.data[node] = data
         return node

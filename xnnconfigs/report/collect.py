@@ -37,7 +37,8 @@ def runs_at_all(node: Node) -> bool:
 
 def module_of(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    paths = (str(path) for path, _ in reversed(stack.values()))
+    # torchao's weights are parametrizations, which run as a module inside their layer.
+    paths = (str(path).partition(".parametrizations.")[0] for path, _ in reversed(stack.values()))
     return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")
 
 
@@ -65,7 +66,9 @@ def near_miss(node: Node, denial: Denial) -> NearMiss:
         op=fx.op_name(node),
         module=module_of(node),
         source=fx.source_line(node),
+        cause=denial.refusal.cause,
         reason=denial.refusal.reason,
+        advice=denial.refusal.advice,
     )
 
 

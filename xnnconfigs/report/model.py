@@ -37,7 +37,9 @@ class NearMiss:
     op: str
     module: str
     source: str
+    cause: Cause
     reason: str
+    advice: str
 
 
 @dataclass

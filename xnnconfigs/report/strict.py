@@ -20,11 +20,7 @@ def names_of(node: Node) -> set[str]:
     if function := node.meta.get("torch_fn"):
         called = function[1].rpartition(".")[2]
         names |= {called, f"aten.{called}", f"aten.{called}.default"}
-    for path, kind in (node.meta.get("nn_module_stack") or {}).values():
-        parts = str(path).split(".")
-        names |= {".".join(parts[:end]) for end in range(1, len(parts) + 1)}
-        names.add(getattr(kind, "__name__", str(kind)).rpartition(".")[2])
-    return names - {""}
+    return (names | fx.module_names(node)) - {""}
 
 
 class Strictness:

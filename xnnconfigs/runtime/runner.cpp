@@ -31,7 +31,6 @@ ThreadPool* get_threadpool();
 
 using namespace executorch::extension;
 using namespace executorch::runtime;
-using executorch::aten::ArrayRef;
 using executorch::aten::ScalarType;
 using executorch::aten::Tensor;
 
@@ -87,7 +86,7 @@ class Inputs {
 
   std::deque<TensorPtr> tensors_;
   std::deque<std::string> texts_;
-  std::deque<ArrayRef<char>> views_;
+  std::deque<executorch::aten::ArrayRef<char>> views_;
 };
 
 void write_number(std::ostream& out, int64_t number) {

@@ -75,6 +75,7 @@ def _build(scratch: Path, version: str) -> Path:
 def _run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise InputError(f"cannot build the Arm runner: {last_line}")
+        lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
+        telling = next((line for line in lines if "error" in line.lower()), lines[-1])
+        raise InputError(f"cannot build the Arm runner: {telling}")
     return done.stdout

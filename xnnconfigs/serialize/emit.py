@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 
+import torch
 from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.builder import Builder, Value
-from xnnconfigs.builder.graph import Tensor
+from xnnconfigs.builder.graph import Tensor, ops_behind
 from xnnconfigs.builder.layout import Layout
 from xnnconfigs.builder.value import value_of
 from xnnconfigs.compat.names import NamedDataStore
@@ -17,6 +18,7 @@ from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.serialize import flatbuffer
 from xnnconfigs.serialize.fold import fold_into_weights
+from xnnconfigs.serialize.narrow import narrow_constants
 from xnnconfigs.serialize.splice import Splice
 from xnnconfigs.support import lowerings
 from xnnconfigs.support.constants import Constants
@@ -54,6 +56,7 @@ class _Emitter:
         for place, node in enumerate(fx.results(self._graph), len(arguments)):
             outputs[self._output(node, outputs)] = place
         fold_into_weights(outputs)
+        narrow_constants(ops_behind(outputs))
         externals = flatbuffer.Externals(inputs, outputs, len(arguments) + len(outputs))
         return flatbuffer.write(externals, self._layout.ranges, store)
 
@@ -65,7 +68,10 @@ class _Emitter:
 
     def _output(self, node: Node, earlier: dict[Tensor, int]) -> Tensor:
         """Each output needs a node of its own that writes it."""
-        tensor = self._layout.dense(self._values[node], _memory_order(node))
+        value = self._values[node]
+        if fx.dtype(node) == torch.bfloat16:
+            value = self._builder.cast(value, torch.bfloat16)
+        tensor = self._layout.dense(value, _memory_order(node))
         if tensor.producer and tensor not in earlier:
             return tensor
         copy = Tensor(tensor.shape, tensor.dtype, declaration=tensor.declaration)

@@ -116,7 +116,9 @@ class _Folder:
         if not weight or weight.data is None or weight.data.dtype != torch.float32:
             return False
         # Other programs, such as a LoRA adapter's, find a .ptd's weights by their contents.
-        if weight.shared or weight.external_file or len(self._readers[weight]) > 1:
+        if weight.external_file or weight.widened_from:
+            return False
+        if weight.shared or len(self._readers[weight]) > 1:
             return False
         return not bias or bias.data is not None
 

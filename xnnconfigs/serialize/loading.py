@@ -10,13 +10,17 @@ from xnnconfigs.serialize.schema import raw
 _FILTER, _BIAS = 1, 2
 _PACKING = ("FullyConnected", "Conv2d", "DepthwiseConv2d", "ConvTranspose2d")
 _NEVER_WIDENED = ("Convert", "Copy", "StaticReshape", "StaticTranspose", "StaticSlice")
-_SEAL_BYTES = 16
+SEAL_BYTES = 16
 
 
 def _is_stored(tensor: Tensor | None) -> bool:
     if tensor and tensor.declaration:
         return tensor.declaration.data is not None and not tensor.producer
     return tensor is not None and tensor.data is not None
+
+
+def is_filter(op: Op, place: int) -> bool:
+    return place == _FILTER and op.kind in _PACKING
 
 
 def is_packed(op: Op, place: int) -> bool:
@@ -35,18 +39,17 @@ def seal(op: Op, place: int, tensor: Tensor) -> bytes:
     """
     if not _is_stored(tensor):
         return b""
-    is_filter = place == _FILTER and op.kind in _PACKING
-    if not is_filter and len(tensor.shape) != 2:
+    if not is_filter(op, place) and len(tensor.shape) != 2:
         return b""
     facts: list[object] = [tensor.shape, *_numbers(tensor)]
-    if is_filter and op.kind != "FullyConnected":
+    if is_filter(op, place) and op.kind != "FullyConnected":
         facts += [op.kind, sorted(op.attributes.items())]
-    elif is_filter and op.attributes.get("flags"):
+    elif is_filter(op, place) and op.attributes.get("flags"):
         facts.append(op.attributes["flags"])
-    if is_filter:
+    if is_filter(op, place):
         others = [t for t in (op.inputs[0], *op.inputs[_BIAS:], *op.outputs) if t]
         facts += [_numbers(t) for t in others if t.declaration or t.dtype != tensor.dtype]
-    return hashlib.sha256(repr(facts).encode()).digest()[:_SEAL_BYTES]
+    return hashlib.sha256(repr(facts).encode()).digest()[:SEAL_BYTES]
 
 
 def _numbers(tensor: Tensor) -> list[object]:

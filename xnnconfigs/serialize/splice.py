@@ -30,7 +30,10 @@ class Splice:
         """The value of each node that is read outside the island."""
         island, builder = self._island, self._builder
         for index in island.graph.input_ids:
-            value = operands.value(builder, island.inputs[self._external_id(index)])
+            source = island.inputs[self._external_id(index)]
+            value = operands.value(builder, source)
+            if fx.dtype(source) == torch.bfloat16:  # Lowerings hand it on in float32.
+                value = builder.cast(value, torch.bfloat16)
             self._values[index] = value if value.ndim else builder.reshape(value, (1,))
             if value.dtype == torch.int8 and not value.tensor.declaration:
                 value.tensor.declaration = self._tensor(index).declaration

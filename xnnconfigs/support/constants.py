@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from xnnconfigs import fx
 from xnnconfigs.compat.names import FakeTensor
 from xnnconfigs.core import marks
-from xnnconfigs.core.dtypes import READABLE_ELEMENTS, SMALL_CONSTANT_BYTES
+from xnnconfigs.core.dtypes import HALVES, READABLE_ELEMENTS, SMALL_CONSTANT_BYTES
 from xnnconfigs.core.sizes import Ranges, data_symbols, dynamic_count, size_of
 
 _LIFTED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -82,4 +82,6 @@ def has_fixed_size(node: Node) -> bool:
 
 def grows(node: Node, sources: list[Node]) -> bool:
     """Whether storing a node's result, in place of its sources, would swell the file."""
+    if fx.op(node) in fx.CASTS and fx.dtype(sources[0]) in HALVES:
+        return False  # The serializer narrows it again.
     return bytes_of([node]) > bytes_of(sources) + SMALL_CONSTANT_BYTES

@@ -11,7 +11,7 @@ from xnnconfigs import fx
 from xnnconfigs.builder import Builder, Value
 from xnnconfigs.compat.names import schema_of
 from xnnconfigs.core.config import Config
-from xnnconfigs.core.dtypes import FLOATS, MAX_RANK, dtype_refusal, rank_refusal
+from xnnconfigs.core.dtypes import FLOATS, HALVES, MAX_RANK, dtype_refusal, rank_refusal
 from xnnconfigs.core.errors import blamed_on
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import is_dynamic
@@ -58,8 +58,10 @@ def apply(
 
 def _call(config: Config, builder: Builder, named: dict[str, Any]) -> Any:
     def widened(value: Value) -> Value:
-        half = value.dtype == torch.float16 and not config.keeps_half
-        return builder.cast(value, torch.float32) if half else value
+        is_kept = value.dtype == torch.float16 and config.keeps_half
+        return (
+            builder.cast(value, torch.float32) if value.dtype in HALVES and not is_kept else value
+        )
 
     named = {name: _map_values(widened, argument) for name, argument in named.items()}
     formals = schema_of(builder.op).arguments
@@ -83,7 +85,8 @@ def _checked(builder: Builder, result: Node, value: object) -> Value:
         map(fx.ranges(result).could_equal, value.shape, wanted)
     ):
         raise ValueError(f"it returned shape {list(value.shape)}, not {list(wanted)}")
-    value = builder.cast(value, result.meta["val"].dtype)
+    if fx.dtype(result) != torch.bfloat16:  # That is rounded only as it leaves the delegate.
+        value = builder.cast(value, result.meta["val"].dtype)
     if any(map(is_dynamic, value.shape)):
         value.relabel(wanted)
     return value

@@ -12,7 +12,7 @@ from xnnconfigs.builder import Builder, Value
 from xnnconfigs.builder.graph import Tensor
 from xnnconfigs.builder.value import value_of
 from xnnconfigs.core import marks
-from xnnconfigs.core.dtypes import READABLE_ELEMENTS
+from xnnconfigs.core.dtypes import HALVES, READABLE_ELEMENTS
 from xnnconfigs.core.sizes import size_of
 from xnnconfigs.support.constants import grows, has_fixed_size
 from xnnconfigs.support.steps import SHARED
@@ -64,6 +64,11 @@ class Operands:
         tensor.readable = all(map(self._is_readable, sources))
         tensor.shared = any(source.meta.get(SHARED) for source in sources)
         tensor.external_file = next(filter(None, map(marks.EXTERNAL_FILE.of, sources)), None)
+        if tensor.dtype == torch.float32:
+            halves = (
+                fx.dtype(n) for n in sources if n in self._constants and fx.dtype(n) in HALVES
+            )
+            tensor.widened_from = next(halves, None)
         if tensor.readable or self._computed is not None:
             tensor.data = self._data(node)
 

@@ -49,6 +49,10 @@ Imports = Annotated[
     Names, _many("--import", metavar="MODULE", help="Import custom ops or types first.")
 ]
 Strict = Annotated[Names, _many(metavar="OP|MODULE", help="Fail if it stays outside the delegate.")]
+Quantize = Annotated[
+    str | None, Option(metavar="int8|int4|float16", help="Quantize linears and embedding tables.")
+]
+KeepFloat = Annotated[Names, _many(metavar="MODULE", help="Leave a layer out of --quantize.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 
 
@@ -77,6 +81,20 @@ def _size_bounds(given: Names) -> int | dict[str, int] | None:
     return bounds.get("", bounds or None)
 
 
+def _constant_method(given: str) -> tuple[str, object]:
+    name, _, value = given.partition("=")
+    try:
+        parsed = json.loads(value)
+    except ValueError as error:
+        raise InputError(
+            f"--constant takes NAME=JSON, as in get_eos_ids=[2], not {given}"
+        ) from error
+    entries = parsed if isinstance(parsed, list) else [parsed]
+    if name in ("", "forward") or not all(isinstance(e, int | float | str) for e in entries):
+        raise InputError(f"--constant {given} needs a name of its own, and numbers or strings")
+    return name, parsed
+
+
 def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The program, and the partitioner's options, from the parameters that commands share."""
     files.check_pt2(given["model"])
@@ -91,6 +109,8 @@ def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         "registry": _registry(given["skip"], given["no_autoload"]),
         "enable": given["enable"],
         "disable": given["disable"],
+        "quantize": given["quantize"],
+        "keep_float": given["keep_float"],
         "strict": given.get("strict") or False,
     }
     xnnconfigs.ExtendedXnnpackPartitioner(**options)
@@ -101,10 +121,18 @@ def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 def lower(
     model: Model,
     output: Annotated[Path | None, Option("-o", "--output", help="Default: MODEL.pte.")] = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")
+    ] = None,
+    constant: Annotated[
+        Names, _many(metavar="NAME=JSON", help="Add a method that returns this.")
+    ] = None,
     enable: Enable = None,
     disable: Disable = None,
     strict: Strict = None,
     size_bound: Bounds = None,
+    quantize: Quantize = None,
+    keep_float: KeepFloat = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
@@ -114,11 +142,28 @@ def lower(
     with working() as say:
         output = output or Path(model.parent, f"{model.stem}.pte")
         files.check_writable(output, model)
+        if weights:
+            files.check_writable(weights, model)
+            if weights.resolve() == output.resolve():
+                raise InputError(f"cannot write both the program and its weights to {output}")
+        constants = dict(map(_constant_method, constant or ()))
         program, options = _load(given)
+        from xnnconfigs.tools import ptd
+
         partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
-        manager = xnnconfigs.lower(program, partitioner, progress=say)
+        config = ptd.send_weights_out(program) if weights else None
+        manager = xnnconfigs.lower(
+            program,
+            partitioner,
+            constant_methods=constants or None,
+            progress=say,
+            backend_config=config,
+        )
+        if weights:
+            ptd.write(manager, weights)
         files.write_atomically(output, manager.write_to_file)
-    print(text.summary(partitioner.report), printable(f"wrote {output}"), sep="\n")
+    print(text.summary(partitioner.report))
+    print(printable(f"wrote {output} and {weights}" if weights else f"wrote {output}"))
 
 
 @app.command()
@@ -136,6 +181,8 @@ def explain(
     disable: Disable = None,
     strict: Strict = None,
     size_bound: Bounds = None,
+    quantize: Quantize = None,
+    keep_float: KeepFloat = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
@@ -176,6 +223,8 @@ def verify(
     enable: Enable = None,
     disable: Disable = None,
     size_bound: Bounds = None,
+    quantize: Quantize = None,
+    keep_float: KeepFloat = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,

@@ -7,10 +7,11 @@ from typing import Any
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.errors import InputError, LoweringError, warn
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import delegated, planned
 from xnnconfigs.report.model import Report
+from xnnconfigs.report.quantization import stray_quantization
 from xnnconfigs.tools.inputs import example
 from xnnconfigs.tools.stock import explain_stock
 
@@ -29,7 +30,12 @@ def reports_on(
     reports = []
     if ours:
         partitioner = ExtendedXnnpackPartitioner(**options)
-        edge = delegated(program, partitioner, progress=say)
+        try:
+            edge = delegated(program, partitioner, progress=say)
+        except LoweringError as error:
+            if profile or not stray_quantization(partitioner.report.leftovers):
+                raise
+            warn(str(error))
         reports.append(partitioner.report)
         if profile:
             _profile(partitioner.report, edge, partial(planned, edge, partitioner), inputs, say)

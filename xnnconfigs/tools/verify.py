@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -23,6 +23,7 @@ from xnnconfigs.runtime.calls import Call, Result
 from xnnconfigs.runtime.cpus import cpu_named
 from xnnconfigs.runtime.host import Host
 from xnnconfigs.tools import inputs as samples
+from xnnconfigs.tools.quantization import Accuracy, QuantizedModel
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32, _QUANTIZED = 2e-4, 5e-2
@@ -45,6 +46,8 @@ class Verification:
     checks: list[Check]
     culprit: str | None = None
     """The config whose switching off cures the fault."""
+    accuracy: Accuracy | None = None
+    """With `quantize`, this is against the float model, and the checks against the quantized."""
 
     def __bool__(self) -> bool:
         return all(check.status in ("ok", "skipped") for check in self.checks)
@@ -55,7 +58,16 @@ class Verification:
             lines.append(f"At fault: config {self.culprit}. With it disabled, all checks hold.")
         elif not self:
             lines.append("Switching configs off does not cure it, so look at the fallback kernels.")
+        if self.accuracy:
+            lines += str(self.accuracy).splitlines()
         return "\n".join(map(printable, lines))
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    verification: Verification
+    partitioner: ExtendedXnnpackPartitioner
+    result: Result  # Of the first call.
 
 
 def verify(
@@ -88,10 +100,16 @@ def verify(
     progress("running eager")
     wanted, skipped = _eager(program, calls, ends)
     calls = {label: call for label, call in (calls | ends).items() if label in wanted}
-    if tolerance is None and any(map(fx.is_quantization, program.graph.nodes)):
+    settings = ExtendedXnnpackPartitioner(**options).new_job().settings
+    form, exact = settings.request.quantize, next(iter(wanted.values()))
+    if form:
+        quantized = QuantizedModel(program, settings)
+        wanted = dict(zip(calls, quantized.run(list(calls.values())), strict=True))
+    rounds = form in ("int8", "int4") or any(map(fx.is_quantization, program.graph.nodes))
+    if tolerance is None and rounds:
         tolerance = _QUANTIZED
 
-    def attempt(off: list[str]) -> tuple[Verification, ExtendedXnnpackPartitioner]:
+    def attempt(off: list[str]) -> _Attempt:
         progress(f"lowering and running{f' with {len(off)} configs off' * bool(off)}")
         enable = [name for name in names(options.get("enable")) if name not in off]
         changed: dict[str, Any] = {
@@ -102,17 +120,25 @@ def verify(
         results = _run(lower(program, partitioner).buffer, list(map(Call, calls.values())), cpu)
         pairs = zip(wanted.items(), results, strict=False)
         checks = [_check(label, result, outputs, tolerance) for (label, outputs), result in pairs]
-        return Verification(checks + skipped), partitioner
+        return _Attempt(Verification(checks + skipped), partitioner, results[0])
 
     def cures(off: list[str]) -> bool:
         try:
             with warnings.catch_warnings(action="ignore", category=LoweringWarning):
-                return bool(attempt(off)[0])
+                return bool(attempt(off).verification)
         except Exception:  # Some programs do not lower at all without a config.
             return False
 
-    first, partitioner = attempt([])
-    return first if first else Verification(first.checks, _culprit(partitioner, cures))
+    first = attempt([])
+    verification = first.verification
+    if not verification:
+        verification = replace(verification, culprit=_culprit(first.partitioner, cures))
+    if form and first.result.outputs:
+        progress("quantizing each layer alone")
+        layers = quantized.errors_by_layer(next(iter(calls.values())))
+        accuracy = Accuracy.between(first.result.outputs[-len(exact) :], exact, layers)
+        verification = replace(verification, accuracy=accuracy)
+    return verification
 
 
 def _run(buffer: bytes, calls: list[Call], cpu: str | None) -> list[Result]:

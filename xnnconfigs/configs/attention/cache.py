@@ -91,8 +91,9 @@ def _cache_behind(node: Node) -> _CacheRead | None:
 
 
 def _widens(node: Node) -> bool:
-    half = fx.op(node) is aten._to_copy.default and fx.dtype(node.all_input_nodes[0]) == torch.half
-    return half and fx.dtype(node) == torch.float32
+    if fx.op(node) is not aten._to_copy.default or fx.dtype(node) != torch.float32:
+        return False
+    return fx.dtype(node.all_input_nodes[0]) in (torch.float16, torch.bfloat16)
 
 
 def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:

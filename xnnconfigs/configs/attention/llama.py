@@ -59,7 +59,7 @@ def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
 
 
 def _check(named: dict[str, Any]) -> None:
-    if fx.dtype(named["query"]) not in (torch.float32, torch.float16):
+    if fx.dtype(named["query"]) not in (torch.float32, torch.float16, torch.bfloat16):
         raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
     if named.get("drpout_p"):
         raise Refusal("it has dropout")

@@ -1,0 +1,69 @@
+"""Stores once what a .pte holds twice: a table for the fallback kernels and for a delegate.
+
+The format has no name for that, but nothing keeps two of its segments from overlapping. So the
+delegate's segment is cut out of the finished file, and pointed into the constants' segment.
+"""
+
+import struct
+from dataclasses import dataclass
+
+import flatbuffers
+from executorch.exir import ExecutorchProgramManager
+from executorch.exir._serialize._cord import Cord
+from executorch.exir._serialize._program import _ExtendedHeader
+from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
+
+_HEADER_AT = 8
+_OFFSET_FIELD, _SIZE_FIELD = 4, 6  # Their places in a DataSegment's vtable.
+_ALIGNMENT = 128
+_LEAST_BYTES = 2**16
+
+
+@dataclass
+class _Segment:
+    table: flatbuffers.table.Table
+    offset: int
+    size: int
+
+    def write(self, head: bytearray) -> None:
+        for field, value in ((_OFFSET_FIELD, self.offset), (_SIZE_FIELD, self.size)):
+            if place := self.table.Offset(field):  # A field that is 0 is not stored.
+                struct.pack_into("<Q", head, self.table.Pos + place, value)
+
+
+def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
+    """A delegate's copy may end in `trailer` further bytes, which nothing reads."""
+    sizes = {len(buffer.storage) for buffer in manager.executorch_program.constant_buffer}
+    named = manager._named_data.buffers if manager._named_data else ()
+    if not any(len(data) - trailer in sizes and len(data) > _LEAST_BYTES for data in named):
+        return
+    whole = memoryview(bytes(manager._pte_data))
+    header = _ExtendedHeader.from_bytes(
+        whole[_HEADER_AT:][: _ExtendedHeader.NUM_HEAD_BYTES].tobytes()
+    )
+    head, body = bytearray(whole[: header.segment_base_offset]), whole[header.segment_base_offset :]
+    program = Program.GetRootAs(bytes(head))
+    listed = map(program.Segments, range(program.SegmentsLength()))
+    segments = [_Segment(entry._tab, entry.Offset(), entry.Size()) for entry in listed]
+    constants = program.ConstantSegment()
+    base = segments[constants.SegmentIndex()].offset
+    starts = [base + constants.Offsets(index) for index in range(constants.OffsetsLength())]
+    candidates = {program.NamedData(i).SegmentIndex() for i in range(program.NamedDataLength())}
+
+    pieces, kept_from, removed = [], 0, 0
+    for index, segment in enumerate(segments):
+        start, size = segment.offset, segment.size - trailer
+        segment.offset -= removed
+        if index in candidates and size in sizes and size > _LEAST_BYTES:
+            data = body[start : start + size].tobytes()
+            twin = next((s for s in starts if body[s : s + size].tobytes() == data), None)
+            if twin is not None:
+                starts.remove(twin)  # The weight cache tells its weights apart by their address.
+                cut = size // _ALIGNMENT * _ALIGNMENT
+                pieces.append(body[kept_from:start])
+                kept_from, removed = start + cut, removed + cut
+                segment.offset, segment.size = twin, size
+        segment.write(head)
+    header.segment_data_size -= removed
+    head[_HEADER_AT : _HEADER_AT + header.length] = header.to_bytes()
+    manager._pte_data = Cord(b"".join([head, *pieces, body[kept_from:]]))

@@ -1,0 +1,1 @@
+"""Quantized weights: reading their forms, lowering them, and making them from float ones."""

@@ -1,0 +1,250 @@
+"""Linear layers whose weights are quantized."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn, randn
+from torch.fx import Node
+
+from xnnconfigs import (
+    Builder,
+    Case,
+    Cause,
+    GraphEditor,
+    Refusal,
+    Value,
+    composite,
+    fx,
+    match,
+    rewrite,
+)
+from xnnconfigs.configs.quantization import forms
+
+aten = torch.ops.aten
+PRODUCTS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
+GROUP = 32
+"""XNNPACK's groups hold a multiple of this many weights."""
+
+
+def _weight_only_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, bits: int
+) -> Tensor:
+    scaled = (weight.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+    return nn.functional.linear(x, scaled.to(x.dtype), bias)
+
+
+def _quantized_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, bits: int
+) -> Tensor:
+    from torchao.quantization.utils import per_token_dynamic_quant
+
+    return _weight_only_linear(per_token_dynamic_quant(x), weight, scales, bias, bits)
+
+
+def _like_linear(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@composite(_quantized_linear, like=_like_linear)
+def quantized_product(
+    b: Builder, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
+) -> Value:
+    """Serializes a linear that quantizes each row of its input to 8 bits.
+
+    It runs in float32 also for a 16-bit model, since only then does XNNPACK choose KleidiAI.
+    """
+    return b.quantized_linear(x, weight, scales, bias, bits)
+
+
+@composite(_weight_only_linear, like=_like_linear)
+def weight_only_product(
+    b: Builder, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
+) -> Value:
+    """Serializes a linear with float inputs, and 8-bit or 4-bit weights by row."""
+    return b.quantized_linear(x, weight, scales, bias, bits, quantize_input=False)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ weight + bias` in any of its spellings."""
+
+    x: Node
+    weight: Node
+    bias: Node | None
+    has_outputs_first: bool  # As nn.Linear stores its weight.
+
+
+def linear_of(node: Node) -> Linear | None:
+    named = fx.arguments(node)
+    if fx.op(node) is aten.linear.default:
+        found = Linear(named["input"], named["weight"], named["bias"], True)
+    elif fx.op(node) is not aten.addmm.default:
+        found = Linear(*named.values(), None, False)  # type: ignore[call-arg]
+    elif named["alpha"] == named["beta"] == 1:
+        found = Linear(named["mat1"], named["mat2"], named["self"], False)
+    else:
+        return None
+    return found if len(fx.shape(found.weight)) == 2 else None
+
+
+@rewrite(*PRODUCTS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"])
+def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
+    """A linear with a quantized weight becomes one node, from torchao's ops or spelled out.
+
+    Weights have 8 or 4 bits by row, with or without zero points. If the input is quantized as
+    the model runs, they may also have 4 bits in groups of a multiple of 32.
+    """
+    if fx.op(node) is aten.mul.Tensor:
+        return _integer_product(graph, node)
+    linear = linear_of(node)
+    weight = forms.stored(graph, linear.weight) if linear else None
+    if not linear or not weight or any(map(_is_static, node.all_input_nodes)):
+        return None
+    weight = (weight if linear.has_outputs_first else weight.transposed()).by_rows()
+    if rows := forms.before_rounding(linear.x):
+        return product(graph, rows, weight, linear.bias, quantize_input=True)
+    if constant := forms.stored(graph, linear.x):  # Export has rounded it already.
+        rows = graph.constant(constant.dequantized().to(node.meta["val"].dtype), like=linear.x)
+        return product(graph, rows, weight, linear.bias, quantize_input=True)
+    return product(graph, linear.x, weight, linear.bias, quantize_input=False)
+
+
+def _is_static(operand: Node) -> bool:
+    """Whether it is an activation with a fixed scale. Stock's configs have kernels for those."""
+    fixed = fx.op(operand) is torch.ops.quantized_decomposed.dequantize_per_tensor.default
+    return fixed and operand.all_input_nodes[0].op != "placeholder"
+
+
+def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
+    """`_int_mm(quantize(x), codes) * scale of x`, as from Int8DynamicActivationInt8WeightConfig."""
+    for cast, scales in match.product(node):
+        is_cast = fx.op(cast) is aten._to_copy.default and isinstance(scales, Node)
+        named = match.call(cast.args[0], aten._int_mm.default) if is_cast else None
+        if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
+            continue
+        quantize, codes = _before_reshapes(named["self"]), graph.value(named["mat2"])
+        x = forms.dynamically_quantized(quantize)
+        if not x or codes is None or _before_reshapes(scales) is not forms.scale_of(quantize):
+            continue
+        if not forms.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
+            continue
+        ones = torch.ones(codes.shape[1], 1)
+        weight = forms.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
+        rows = graph.call(aten.reshape.default, x, [-1, len(codes)])
+        result = product(graph, rows, weight, None, quantize_input=True)
+        if fx.dtype(result) == fx.dtype(node):
+            return result
+        return graph.call(aten._to_copy.default, result, dtype=fx.dtype(node))
+    return None
+
+
+def _before_reshapes(node: Node) -> Node:
+    while fx.op(node) in (aten.reshape.default, aten.clone.default):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def product(
+    graph: GraphEditor, x: Node, weight: forms.Stored, bias: Node | None, quantize_input: bool
+) -> Node:
+    """`x @ weight.T + bias`, for a weight that `by_rows` gave."""
+    if refusal := _broken_rule(weight, quantize_input):
+        raise refusal
+    is_plain = not bias or (
+        graph.value(bias) is not None and fx.shape(bias) == (len(weight.codes),)
+    )
+    codes, scales = constants(graph, weight, weight.codes, weight.scales)
+    kernel = quantized_product if quantize_input else weight_only_product
+    result = graph.fuse(kernel, x, codes, scales, bias if is_plain else None, weight.bits)
+    if weight.zero_points.any():
+        result = graph.call(aten.sub.Tensor, result, _offsets(graph, x, weight))
+    return result if is_plain else graph.call(aten.add.Tensor, result, bias)
+
+
+def constants(graph: GraphEditor, weight: forms.Stored, *tensors: Tensor) -> list[Node]:
+    return [graph.constant(tensor, like=weight.source) for tensor in tensors]
+
+
+def _broken_rule(weight: forms.Stored, quantize_input: bool) -> Refusal | None:
+    group = weight.group_size
+    if group == weight.codes.shape[1]:
+        return None
+    has = f"its weight has {weight.bits} bits in groups of {group}"
+    by_row = f"or int{weight.bits} by row (PerAxis(0))"
+    nearest = f"Use Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP})), {by_row}."
+    if not quantize_input:
+        rule = "XNNPACK takes groups only if the input is quantized too"
+    elif weight.bits != 4:
+        rule = "XNNPACK's groups have 4 bits"
+    elif group % GROUP:
+        rule = f"XNNPACK's groups hold a multiple of {GROUP} weights"
+    else:
+        return None
+    if weight.codes.shape[1] % GROUP:
+        nearest = f"Quantize it to int{weight.bits} by row (PerAxis(0))."
+    return Refusal(f"{has}, and {rule}", Cause.QUANTIZATION, nearest)
+
+
+def _offsets(graph: GraphEditor, x: Node, weight: forms.Stored) -> Node:
+    """XNNPACK's weights are symmetric. Zero points act on the sum of each group of inputs."""
+    groups, scales = weight.scales.shape[1], weight.scales
+    if groups > 1:
+        scales = scales.bfloat16().float()  # As XNNPACK stores them.
+    members = torch.eye(groups).repeat_interleave(weight.group_size, 1)
+    summing = graph.once(members.shape, partial(graph.constant, members.to(torch.int8)))
+    ones = graph.once(("ones", groups), partial(graph.constant, torch.ones(groups, 1)))
+    sums = graph.fuse(weight_only_product, x, summing, ones, None, 4)
+    (amounts,) = constants(graph, weight, (weight.zero_points * scales).to(x.meta["val"].dtype))
+    return graph.call(aten.linear.default, sums, amounts)
+
+
+# Cases.
+
+
+class _Exact(nn.Module):
+    """Two linears on one input, with scales that are powers of two, so nothing is rounded."""
+
+    def __init__(self, bits: int, group: int) -> None:
+        from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(64, 8) for _ in range(2))
+        for weight in (p.data for p in self.parameters() if p.dim() == 2):
+            weight.copy_(torch.randint(-7, 8, (8, 64)) / 64)
+            weight[:, ::32] = (2 ** (bits - 1) - 0.5) / 64
+        dtype = getattr(torch, f"int{bits}")
+        quantize_(self, Int8DynamicActivationIntxWeightConfig(dtype, PerGroup(group)))
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [linear(x) for linear in self.linears]
+
+
+def _rows() -> torch.Tensor:
+    return (
+        torch.cat([torch.tensor([-128.0, 127]).expand(3, 2), (randn(3, 62) * 20).round()], 1) / 32
+    )
+
+
+@quantized_linear.cases
+def _groups() -> Iterator[Case]:
+    yield Case(_Exact(4, 32), _rows(), nodes={"Convert": 1, "FullyConnected": 2}, traps=False)
+
+
+@quantized_product.cases
+def _whole_rows() -> Iterator[Case]:
+    yield Case(_Exact(4, 64), _rows(), traps=False)
+    yield Case(_Exact(8, 64), _rows(), traps=False)
+
+
+@weight_only_product.cases
+def _weight_only() -> Iterator[Case]:
+    scales, zero_points = randn(8, 1) / 50, torch.randint(-3, 4, (8, 1))
+    for most in (8, 128):
+        codes = torch.randint(-most, most, (8, 4096), dtype=torch.int8)
+        yield Case(
+            lambda x, codes=codes: x @ ((codes.to(x.dtype) - zero_points) * scales.to(x.dtype)).t(),
+            randn(3, 4096) / 64,
+            traps=False,
+        )
