@@ -1,12 +1,23 @@
 """Attention over a cache, alone: one program, lowered by us and with llama::custom_sdpa kept."""
 
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.harness import Worker, arguments, built, load_pte, race, relative_error, saved, show
+from benchmarks.harness import (
+    Figures,
+    Worker,
+    arguments,
+    built,
+    load_pte,
+    race,
+    relative_error,
+    saved,
+    show,
+)
 
 
 class Attention(torch.nn.Module):
@@ -31,7 +42,7 @@ def _step(heads: str, width: int, tokens: int, filled: int) -> list[torch.Tensor
     return [*parts, torch.tensor([filled - tokens])]
 
 
-def _build(path: Path, engine: str, heads: str, options: Any) -> dict[str, Any]:
+def _build(path: Path, engine: str, heads: str, options: Namespace) -> Figures:
     import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
 
     import xnnconfigs

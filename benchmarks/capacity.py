@@ -1,11 +1,10 @@
 """An early decode step of a small attention layer, over a small cache and one 32 times as large."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.harness import Worker, arguments, built, load_pte, race, saved, show
+from benchmarks.harness import Figures, Worker, arguments, built, load_pte, race, saved, show
 
 CAPACITIES = 256, 8192
 STEP = torch.ones(1, 1, 512), torch.tensor([20])
@@ -24,7 +23,7 @@ class Layer(torch.nn.Module):
         return torch.nn.functional.scaled_dot_product_attention(q, keys, values, mask)
 
 
-def _build(path: Path, engine: str, capacity: int) -> dict[str, Any]:
+def _build(path: Path, engine: str, capacity: int) -> Figures:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 

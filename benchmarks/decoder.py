@@ -5,12 +5,22 @@ All engines get the same model from ExecuTorch's llama exporter:
 """
 
 import json
+from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.harness import Worker, arguments, built, load_pte, race, relative_error, saved, show
+from benchmarks.harness import (
+    Figures,
+    Worker,
+    arguments,
+    built,
+    load_pte,
+    race,
+    relative_error,
+    saved,
+    show,
+)
 from benchmarks.profile import show_profile
 
 SMOLLM2 = {
@@ -51,7 +61,7 @@ def _save_checkpoint(path: Path) -> None:
     torch.save(weights, path)
 
 
-def _build(path: Path, engine: str, options: Any) -> dict[str, Any]:
+def _build(path: Path, engine: str, options: Namespace) -> Figures:
     from executorch.examples.models.llama import export_llama_lib
     from executorch.extension.llm.export.config.llm_config import LlmConfig
 

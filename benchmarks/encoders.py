@@ -1,14 +1,14 @@
 """Encoders through xnnconfigs, stock, hand-tuned stock, ONNX Runtime and eager PyTorch."""
 
 import statistics
-from typing import Any
+from argparse import Namespace
 
 from benchmarks import engines, gemm
-from benchmarks.harness import arguments, race, relative_error, show
+from benchmarks.harness import Worker, arguments, load_pte, race, relative_error, show
 from benchmarks.profile import show_profile
 
 
-def compare(name: str, options: Any) -> dict[str, float]:
+def compare(name: str, options: Namespace) -> dict[str, float]:
     """Prints one model's table and returns each engine's time relative to the first's."""
     from benchmarks.models import ENCODERS  # Here, so that workers do not load transformers.
 
@@ -19,6 +19,10 @@ def compare(name: str, options: Any) -> dict[str, float]:
     model = recipe("sdpa")
     wanted, flop = model.module(*model.inputs).numpy(), gemm.flop_of(model.module, model.inputs)
     entrants = {e: (engines.start(e, name, recipe, options), model.inputs) for e in figures}
+    if options.baseline:
+        path = options.baseline / engines.file_of("ours", name, options).name
+        entrants["baseline"] = Worker(load_pte, options.threads, path), model.inputs
+        figures["baseline"] = {}
     entrants["gemm"] = gemm.start(options), gemm.INPUTS
     seconds = race(entrants, options.rounds)
     rate, first = gemm.FLOP / seconds["gemm"], options.engines[0]

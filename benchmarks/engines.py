@@ -1,6 +1,7 @@
 """How each engine builds and loads an encoder."""
 
 import time
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from benchmarks.harness import Run, Worker, built, load_pte, saved
+from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved
 
 if TYPE_CHECKING:
     from benchmarks.models import Model
@@ -17,14 +18,14 @@ ENGINES = ("ours", "stock", "tuned", "onnxruntime", "eager")
 Recipe = Callable[[str], "Model"]
 
 
-def _ours(path: Path, recipe: Recipe, disable: Sequence[str] = ()) -> dict[str, Any]:
+def _ours(path: Path, recipe: Recipe, disable: Sequence[str] = ()) -> Figures:
     import xnnconfigs
 
     program, lower = recipe("sdpa").export(), xnnconfigs.lower
     return saved(path, lambda: lower(program, disable=disable))
 
 
-def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> dict[str, Any]:
+def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> Figures:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.utils.configs import get_transform_passes
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -43,18 +44,18 @@ def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> dict[str, Any]:
     return saved(path, lower)
 
 
-def _tuned(path: Path, recipe: Recipe) -> dict[str, Any]:
+def _tuned(path: Path, recipe: Recipe) -> Figures:
     return _stock(path, recipe, tuned=True)
 
 
-def _onnx(path: Path, recipe: Recipe) -> dict[str, Any]:
+def _onnx(path: Path, recipe: Recipe) -> Figures:
     program = recipe("sdpa").export()
     start = time.perf_counter()
     torch.onnx.export(program, f=path, external_data=False, verbose=False)
     return {"file MB": path.stat().st_size / 1e6, "lowering s": time.perf_counter() - start}
 
 
-def _load_onnx(threads: int, path: Path) -> Run:
+def load_onnx(threads: int, path: Path) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -75,7 +76,7 @@ def _load_eager(threads: int, recipe: Recipe) -> Run:
     return torch.inference_mode()(lambda inputs: module(*inputs))
 
 
-def build(engine: str, name: str, recipe: Recipe, options: Any) -> dict[str, Any]:
+def build(engine: str, name: str, recipe: Recipe, options: Namespace) -> Figures:
     if engine == "eager":
         return {}
     builder: Any = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}.get(
@@ -85,12 +86,12 @@ def build(engine: str, name: str, recipe: Recipe, options: Any) -> dict[str, Any
     return dict(built(file_of(engine, name, options), engine in options.reuse, builder, recipe))
 
 
-def start(engine: str, name: str, recipe: Recipe, options: Any) -> Worker:
+def start(engine: str, name: str, recipe: Recipe, options: Namespace) -> Worker:
     if engine == "eager":
         return Worker(_load_eager, options.threads, recipe)
-    load = _load_onnx if engine == "onnxruntime" else load_pte
+    load = load_onnx if engine == "onnxruntime" else load_pte
     return Worker(load, options.threads, file_of(engine, name, options))
 
 
-def file_of(engine: str, name: str, options: Any) -> Path:
+def file_of(engine: str, name: str, options: Namespace) -> Path:
     return Path(options.folder, f"{name}-{engine}.{'onnx' if engine == 'onnxruntime' else 'pte'}")

@@ -1,20 +1,20 @@
 """The yardstick: what a plain XNNPACK matrix product reaches, and what a model needs."""
 
+from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import Worker, built, load_pte, saved
+from benchmarks.harness import Figures, Worker, built, load_pte, saved
 
 _ROWS, _WIDTH, _LAYERS = 1024, 768, 4
 FLOP = 2 * _ROWS * _WIDTH * _WIDTH * _LAYERS
 INPUTS = (torch.ones(_ROWS, _WIDTH),)
 
 
-def _build(path: Path) -> dict[str, Any]:
+def _build(path: Path) -> Figures:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
@@ -24,7 +24,7 @@ def _build(path: Path) -> dict[str, Any]:
     return saved(path, edge.to_executorch)
 
 
-def start(options: Any) -> Worker:
+def start(options: Namespace) -> Worker:
     path = options.folder / "gemm.pte"
     built(path, True, _build)
     return Worker(load_pte, options.threads, path)

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import importlib
 import json
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ import torch
 from tabulate import tabulate
 
 Run = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+Figures = dict[str, float]
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -34,6 +36,9 @@ def arguments(description: str | None, engines: Sequence[str]) -> argparse.Argum
     parser.add_argument(
         "--reuse", nargs="*", default=[], metavar="ENGINE", help="keep these engines' built files"
     )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FOLDER", help="also race the files of another commit"
+    )
     parser.add_argument("--build-only", action="store_true")
     return parser
 
@@ -45,12 +50,12 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def _measured(build: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+def _measured(build: Callable[..., Figures], *args: Any) -> Figures:
     warnings.simplefilter("ignore")
     return {**build(*args), "lowering peak MB": peak_mb()}
 
 
-def built(path: Path, reuse: bool, build: Callable[..., dict[str, Any]], *args: Any) -> Any:
+def built(path: Path, reuse: bool, build: Callable[..., Figures], *args: Any) -> Figures:
     """Runs `build(path, *args)` in a fresh process and returns the figures that it reports."""
     figures = path.with_suffix(".json")
     if not (reuse and figures.exists()):
@@ -61,7 +66,7 @@ def built(path: Path, reuse: bool, build: Callable[..., dict[str, Any]], *args: 
     return json.loads(figures.read_text())
 
 
-def saved(path: Path, lower: Callable[[], Any]) -> dict[str, Any]:
+def saved(path: Path, lower: Callable[[], Any]) -> Figures:
     """Times a lowering that returns an ExecutorchProgramManager, and writes its .pte."""
     start = time.perf_counter()
     manager = lower()
@@ -81,11 +86,12 @@ def load_pte(threads: int, path: Path, llm_kernels: bool = False) -> Run:
     from executorch.extension.pybindings import portable_lib
     from executorch.runtime import Runtime, Verification
 
+    runtime = Runtime.get()  # Before any library of kernels, or XNNPACK misjudges the processor.
+    importlib.import_module("executorch.kernels.quantized")
     if llm_kernels:
-        import executorch.extension.llm.custom_ops.custom_ops
-        import executorch.kernels.quantized  # noqa: F401
+        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
     portable_lib._unsafe_reset_threadpool(threads)
-    program = Runtime.get().load_program(path, verification=Verification.Minimal)
+    program = runtime.load_program(path, verification=Verification.Minimal)
     method = program.load_method("forward")
     return lambda inputs, _owner=program: method.execute(list(inputs))[-1]  # type: ignore[misc]
 

@@ -1,13 +1,22 @@
-"""What each package in plugins/ gains on a model that uses its ops. Install both first."""
+"""What each package in plugins/ gains on a model that uses its ops. Install them first."""
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from benchmarks.harness import Worker, arguments, built, load_pte, race, relative_error, saved, show
+from benchmarks.harness import (
+    Figures,
+    Worker,
+    arguments,
+    built,
+    load_pte,
+    race,
+    relative_error,
+    saved,
+    show,
+)
 
 
 def _activations() -> tuple[nn.Module, torch.Tensor]:
@@ -39,7 +48,32 @@ def _vision() -> tuple[nn.Module, torch.Tensor]:
     return nn.Sequential(*layers), torch.randn(1, 3, 192, 192)
 
 
-MODELS = {"activations": _activations, "vision": _vision}
+class _Snake(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.rand(1, channels, 1) + 0.5)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + (self.alpha + 1e-9).reciprocal() * torch.sin(self.alpha * x).pow(2)
+
+
+class _ResidualUnit(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def _snake() -> tuple[nn.Module, torch.Tensor]:
+    """The last stage of a vocoder in the style of DAC, on a second of sound."""
+    units = [
+        _ResidualUnit(
+            _Snake(32), nn.Conv1d(32, 32, 7, 1, 3 * d, d), _Snake(32), nn.Conv1d(32, 32, 1)
+        )
+        for d in (1, 3, 9)
+    ]
+    return nn.Sequential(*units), torch.randn(1, 32, 24000)
+
+
+MODELS = {"activations": _activations, "snake": _snake, "vision": _vision}
 
 
 def _model(name: str) -> tuple[nn.Module, torch.Tensor]:
@@ -47,7 +81,7 @@ def _model(name: str) -> tuple[nn.Module, torch.Tensor]:
     return MODELS[name]()
 
 
-def _build(path: Path, name: str, engine: str) -> dict[str, Any]:
+def _build(path: Path, name: str, engine: str) -> Figures:
     import xnnconfigs
 
     module, x = _model(name)

@@ -17,6 +17,7 @@ _KINDS = {
     "linears": "Fully Connected|Convolution",
     "attention products": "Batch Matrix Multiply",
     "softmax": "Softmax",
+    "copies": "Copy|Transpose|Slice|Concat|Constant Pad",
     "other nodes": "",
 }
 

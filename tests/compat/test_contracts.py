@@ -1,6 +1,5 @@
 """Contracts with private names, and with behaviour that ExecuTorch does not document."""
 
-import inspect
 import operator
 import re
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 from executorch.backends.xnnpack.partition import config as stock
 from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from executorch.exir import lowered_backend_module, to_edge
-from executorch.exir.backend import backend_api
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.utils import is_identical_graph
 from executorch.runtime import Runtime
@@ -20,7 +18,7 @@ import xnnconfigs
 from tests.helpers import export, runner
 from xnnconfigs.compat import messages, names, options, versions
 from xnnconfigs.compat.assertions import raise_lower_limits
-from xnnconfigs.compat.backend_id import BackendId
+from xnnconfigs.compat.backend_id import BackendId, discard_fused_copy
 from xnnconfigs.compat.guards import keep_bounds
 from xnnconfigs.compat.kernels import has_kernel, kernel_names
 from xnnconfigs.serialize.backend import XnnconfigsPreprocess
@@ -112,8 +110,12 @@ def test_upstream_keeps_its_reason_in_words_that_we_know(config, function, x, to
 
 
 def test_a_delegates_copy_is_a_submodule_named_after_its_tag():
-    assert 'f"fused_{tag}"' in inspect.getsource(lowered_backend_module.create_submodule_from_nodes)
-    assert "create_submodule_from_nodes" in inspect.getsource(backend_api)
+    module = to_edge(export(torch.sin, randn(4))).exported_program().graph_module
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    lowered_backend_module.create_submodule_from_nodes(module, calls, "tag7")
+    assert [name for name, _ in module.named_children() if "tag7" in name]
+    discard_fused_copy(module, "tag7")
+    assert not [name for name, _ in module.named_children() if "tag7" in name]
 
 
 def test_a_raised_assertion_lets_strides_be_ordered_and_is_not_emitted():

@@ -4,9 +4,10 @@ The fake convolution asks which of PyTorch's kernels would run. One of them want
 elements, and that guard narrows the size's range, by which the .pte's memory is then planned.
 """
 
-import contextlib
+from contextlib import suppress
 
 import torch
+from torch._subclasses.fake_tensor import disable_fake_tensor_cache
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -35,7 +36,8 @@ def _provoke(node: Node, program: ExportedProgram) -> None:
     if all(isinstance(size, int) for size in images.shape):
         return
     _widen(images.fake_mode.shape_env, program)
-    with images.fake_mode, enable_python_dispatcher(), contextlib.suppress(RuntimeError):
+    mode = images.fake_mode
+    with mode, disable_fake_tensor_cache(mode), enable_python_dispatcher(), suppress(RuntimeError):
         aten_op(node.target)(*args, **kwargs)  # If it fails, the real trace says why.
     _widen(images.fake_mode.shape_env, program)
 

@@ -24,7 +24,7 @@ def size_of(number: object) -> Size:
 
 def is_dynamic(size: Size) -> bool:
     """Whether a size is known only at run time."""
-    return isinstance(size, sympy.Basic) and not size.is_Integer
+    return isinstance(size, sympy.Basic) and not size.is_Number
 
 
 def dynamic_count(shape: Iterable[Size]) -> int:

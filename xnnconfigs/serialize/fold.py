@@ -54,7 +54,9 @@ class _Folder:
         if not affine or not product:
             return False
         weight, bias = _parameters(product)
-        if affine.scales:
+        if _is_quantized(product):
+            _fold_into_quantized(product, affine, bias)
+        elif affine.scales:
             along = [1] * weight.dim()
             along[_CHANNEL_AXIS[product.kind]] = -1
             _store(product, weight * affine.constant.reshape(along), bias * affine.constant)
@@ -86,7 +88,7 @@ class _Folder:
         source: Tensor | None = affine.operand
         while source and source.producer and len(self._readers[source]) == 1:
             maker = source.producer
-            if self._can_change(maker):
+            if self._can_change(maker) or _takes_quantized(maker, affine):
                 return maker
             moves = maker.kind in ("StaticReshape", "StaticTranspose")
             if not _keeps_rows(maker) and not (moves and affine.constant.numel() == 1):
@@ -161,6 +163,32 @@ def _follows_a_norm(tensor: Tensor) -> bool:
         else:
             break
     return tensor.normalized
+
+
+def _is_quantized(product: Op) -> bool:
+    return any(tensor and tensor.quantization for tensor in product.inputs)
+
+
+def _takes_quantized(op: Op, affine: _Affine) -> bool:
+    """Whether the scales by row of a quantized linear, and its bias, can take the constant in."""
+    weight = op.inputs[1] if op.kind == "FullyConnected" else None
+    if not weight or not weight.quantization or weight.shared or weight.external_file:
+        return False
+    if affine.scales:  # Scales must stay positive, and those of groups have only 8 bits.
+        return not weight.quantization.group_size and bool((affine.constant > 0).all())
+    rows = op.inputs[0]
+    return rows is not None and rows.is_dynamically_quantized  # Else the kernel scales its bias.
+
+
+def _fold_into_quantized(op: Op, affine: _Affine, bias: torch.Tensor) -> None:
+    weight = op.inputs[1]
+    assert weight and weight.quantization and weight.quantization.scales is not None
+    if affine.scales:
+        scales = weight.quantization.scales * affine.constant[:, None]
+        op.inputs[1] = replace(weight, quantization=replace(weight.quantization, scales=scales))
+    bias = bias * affine.constant if affine.scales else bias + affine.constant
+    if bias.any() or op.inputs[2]:
+        op.inputs[2] = Tensor(tuple(bias.shape), bias.dtype, is_constant=True, data=bias)
 
 
 def _absorbs(product: Op, scales: bool) -> bool:

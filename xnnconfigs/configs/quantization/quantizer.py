@@ -90,10 +90,10 @@ def _rounded(matrix: torch.Tensor, bits: int, source: Node) -> forms.Stored:
     # Each side of 0 may use all of its codes, and nothing is clipped.
     mapping = MappingType.SYMMETRIC_NO_CLIPPING_ERR
     matrix = matrix.contiguous()
-    scales, _ = choose_qparams_affine(matrix, mapping, block, torch.int8, least, most, eps=1e-30)
+    scales, zeros = choose_qparams_affine(matrix, mapping, block, torch.int8, least, most, 1e-30)
     if bits == 4:
         scales = scales.bfloat16().float()  # XNNPACK stores them so, and the codes should know.
-    codes = quantize_affine(matrix, block, scales, None, torch.int8, least, most)
+    codes = quantize_affine(matrix, block, scales, zeros, torch.int8, least, most)
     scales = scales.reshape(rows, -1)
     return forms.Stored(codes, scales, torch.zeros_like(scales), bits, source)
 
