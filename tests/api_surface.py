@@ -44,7 +44,7 @@ def _members(kind):
     found = {field.name: [] for field in fields}
     for name in dir(kind):
         member = getattr(kind, name)
-        ours = getattr(member, "__module__", "xnnconfigs").startswith("xnnconfigs")
+        ours = (getattr(member, "__module__", None) or "xnnconfigs").startswith("xnnconfigs")
         if inspect.isfunction(member) and name.startswith("__"):
             found |= {name: []} if ours and kind.__name__ == "Value" else {}
         elif ours and not name.startswith("_"):

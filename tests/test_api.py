@@ -56,6 +56,6 @@ def test_each_public_name_has_a_docstring():
     for owner, kind in list(subjects.items()):
         for name, member in inspect.getmembers(kind) if inspect.isclass(kind) else ():
             function = getattr(member, "fget", member)
-            if name[0] != "_" and getattr(function, "__module__", "").startswith("xnnconfigs"):
+            if name[0] != "_" and str(getattr(function, "__module__", "")).startswith("xnnconfigs"):
                 subjects[f"{owner}.{name}"] = function
     assert [name for name, subject in subjects.items() if not subject.__doc__] == []

@@ -37,6 +37,7 @@ def test_the_fusion_fits_in_40_lines():
     assert len(FUSION.splitlines()) <= 40
 
 
+@pytest.mark.slow
 def test_the_walk_through_a_plugin(tmp_path):
     folder, site = tmp_path / "xnnconfigs-tangent", tmp_path / "site"
     folder.mkdir()

@@ -25,6 +25,7 @@ PARAMS = {
 
 
 @pytest.mark.parametrize("custom_op", [[], ["--use_sdpa_with_kv_cache"]])
+@pytest.mark.slow
 def test_stories(tmp_path, custom_op):
     (tmp_path / "params.json").write_text(json.dumps(PARAMS))
     torch.save(construct_transformer(ModelArgs(**PARAMS)).state_dict(), tmp_path / "model.pth")

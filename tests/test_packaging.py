@@ -28,6 +28,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.slow
 def test_it_installs_and_lowers_outside_the_checkout(source, tmp_path):
     site, x = tmp_path / "site", torch.randn(4)
     subprocess.check_call([*PIP, "install", *ALONE, "--target", site, source(tmp_path / "source")])

@@ -108,14 +108,12 @@ def test_weights_can_stay_outside_the_delegate():
     assert check(case, force_non_static_weights_for_f32_linear=True).report.fired["LinearConfig"]
 
 
-def test_bfloat16_goes_to_stocks_configs():
-    program, partitioner = (
-        export(nn.Linear(8, 8).bfloat16(), randn(2, 8).bfloat16()),
-        ExtendedXnnpackPartitioner(enable_bf16=True),
-    )
-    to_edge_transform_and_lower(program, partitioner=[partitioner])
-    assert isinstance(partitioner, XnnpackPartitioner)
-    assert partitioner.report.fired["LinearConfig"]
+@pytest.mark.parametrize("disable", [[], ["unary"]])
+def test_stocks_switch_for_bfloat16(disable):
+    net = Net(lambda m, x: m.a(x).sigmoid() * x, a=nn.Linear(8, 8).bfloat16())
+    outcome = check(Case(net, randn(2, 8).bfloat16()), enable_bf16=True, disable=disable)
+    assert outcome.report.fired["SigmoidConfig"] == len(disable)
+    assert isinstance(ExtendedXnnpackPartitioner(), XnnpackPartitioner)
 
 
 def test_a_linear_in_a_branch():

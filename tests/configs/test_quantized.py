@@ -21,6 +21,7 @@ test_cases = tests_for(
     linears.quantized_product,
     linears.weight_only_product,
     tables.quantized_embedding,
+    tables.table_rows,
     tables.stray_dequantization,
     quantizer.quantize,
 )

@@ -52,19 +52,20 @@ def test_equal_codes_keep_their_own_scales(scheme):
 def test_a_native_crash_fails_one_case_alone():
     @xnnconfigs.lowering(torch.ops.aten.tan.default, name="reckless")
     def reckless(b, x):
-        padded = b.pad(x, 0, 1, 0)
-        padded.tensor.producer.attributes |= {"pre_paddings": [2**32 - 1], "post_paddings": [0]}
-        return b.slice(padded, 0, 1)
+        """XNNPACK crashes on a copy that is both operands of one node."""
+        copy = b._layout.node("Copy", [x.tensor], x.shape)
+        return b._value(b._layout.node("Add", [copy, copy], x.shape))
 
-    with pytest.raises(RuntimeError, match=r"crashed|failed"):
+    with pytest.raises(RuntimeError, match="crashed with SIG"):
         check(Case(torch.tan, randn(4)), cpu="host", registry=registry(reckless))
     check(Case(torch.sin, randn(4)), cpu="host")
 
 
 @needs_qemu
-def test_float16_constants_load_where_there_is_no_float16_arithmetic():
-    layers = nn.Sequential(nn.Conv1d(4, 4, 3), nn.LayerNorm(6), nn.Linear(6, 8), nn.PReLU(4))
-    check(Case(layers.half(), randn(2, 4, 8).half()), cpu="neon")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_weights_load_where_there_is_no_16_bit_arithmetic(dtype):
+    layers = nn.Sequential(nn.Conv1d(4, 4, 3), nn.LayerNorm(64), nn.Linear(64, 64), nn.PReLU(4))
+    check(Case(layers.to(dtype), randn(2, 4, 66).to(dtype)), cpu="neon,host")
 
 
 @needs_qemu

@@ -208,6 +208,36 @@ def weights(r):
     return lambda m, i: step(m, i.exact), {"a": nn.Linear(WIDTH, WIDTH)}
 
 
+@maker(2)
+def stored_integers(r):
+    rows, most = 600, r.choice([8, 128])
+    scales = pick(r, (rows, 1), (1, WIDTH), (), (rows, WIDTH))
+    weight = r.choice(
+        [
+            lambda m: m.codes.float() * m.scales,
+            lambda m: (m.codes.float() - m.zeros) * m.scales,
+            lambda m: m.codes * m.scales - m.zeros,
+            lambda m: (m.codes - m.zeros.to(torch.int8)) * m.scales,
+            lambda m: (
+                (m.codes.float().view(rows, 2, 4) * m.zeros[..., None]).view(rows, WIDTH) / 64
+            ),
+        ]
+    )
+    use = r.choice(
+        [
+            lambda w, i: F.linear(i.exact, w),
+            lambda w, i: i.exact @ w.t(),
+            lambda w, i: F.embedding(i.ids * 99, w),
+        ]
+    )
+    held = {
+        "codes": torch.randint(-most, most, (rows, WIDTH), dtype=torch.int8),
+        "scales": torch.randint(-3, 4, scales) / 64,
+        "zeros": torch.randint(-2, 3, (rows, 1)).float(),
+    }
+    return lambda m, i: use(weight(m), i), held
+
+
 @maker()
 def exact_means(r):
     count, axis = r.choice([7, 41, 47, 55]), r.choice([1, 2])

@@ -12,6 +12,7 @@ FLOWS = ("lower", "lower", "transform_and_lower", "prepared", "lower")
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("XNNCONFIGS_GRAPHS", 40)) // PER_PROGRAM))
+@pytest.mark.slow
 def test_random_graphs_match_eager(seed):
     outcome = check(random_case(seed, PER_PROGRAM), flow=FLOWS[seed % len(FLOWS)])
     assert outcome.report.delegates

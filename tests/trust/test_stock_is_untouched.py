@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import hashlib, sys, torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -31,6 +33,7 @@ def digests(seed, *order):
     return subprocess.check_output(command, env=environment, text=True).split()
 
 
+@pytest.mark.slow
 def test_stocks_bytes_are_the_same_after_us_and_ours_are_the_same_each_run():
     stock, ours = digests("1", "stock", "ours")
     assert digests("2", "ours", "stock") == [stock, ours]

@@ -49,6 +49,16 @@ class Elementwise(Shapes):
             result = folded or self._layout.node("Convert", [source], shape, dtype)
         return self._value(result, x.order)
 
+    def from_bytes(self, x: Value) -> Value:
+        """An int8 or uint8 input of the delegate, as float32."""
+        is_plain = x.dtype in (torch.int8, torch.uint8) and not x.tensor.declaration
+        check(is_plain, "it takes bytes that are no quantized activation")
+        if x.is_constant:
+            return self.cast(x, torch.float32)
+        return self._value(
+            self._layout.node("Convert", [x.tensor], x.tensor.shape, torch.float32), x.order
+        )
+
     def add(self, a: Operand, b: Operand) -> Value:
         """a + b, with broadcasting, as in all binary ops."""
         return self._binary("Add", operator.add, a, b, neutral=0)

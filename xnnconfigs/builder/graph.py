@@ -103,6 +103,11 @@ class Graph:
         for output in outputs:
             output.producer = op
 
+    def restart_before(self, ops: list[Op]) -> None:
+        """Nodes made from now on run before these, and none of these is handed back."""
+        self._made.clear()
+        self._turns = itertools.count(int(ops[0].turn) - 2**30)
+
     def constant(self, data: torch.Tensor) -> Tensor:
         tensor = Tensor(tuple(data.shape), data.dtype, is_constant=True, data=data, readable=True)
         if data.numel() != 1:

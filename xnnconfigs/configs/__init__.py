@@ -54,6 +54,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         kernels.cached_attention,
         linears.quantized_product,
         linears.weight_only_product,
+        tables.table_rows,
         products.linear,
         products.matmul,
         convolution.convolution,

@@ -105,18 +105,28 @@ class Workspace:
         suffix = str(len(self.specs))
         if file:  # Other programs find it in that file by its name, so that follows its contents.
             suffix = hashlib.sha256(data.flatten().view(torch.uint8).numpy()).hexdigest()[:16]
-        first = next(node for node in self.graph.nodes if not self._is_lifted(node))
+        # The signature lists parameters, then buffers, then constants.
+        earlier = [InputKind.PARAMETER, InputKind.BUFFER]
+        if not file:
+            earlier += [InputKind.CONSTANT_TENSOR, InputKind.CUSTOM_OBJ, InputKind.TOKEN]
+        first = next(
+            n for n in self.graph.nodes if n not in self.specs or self.specs[n].kind not in earlier
+        )
         with self.graph.inserting_before(first):
             node = self.graph.placeholder(f"c_xnnconfigs_{suffix}")
         name = node.target = node.name
-        while name in self.program.constants:
+        while name in self.program.constants or name in self.program.state_dict:
             name += "_"
         node.meta["val"] = self.fake(data)
         note_contents(node, data)
-        if file:
+        self.constants.data[node] = data
+        if file:  # A trace keeps the marks of a buffer, and drops those of a plain constant.
             marks.EXTERNAL_FILE.put(node, file)
-        self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
-        self.program.constants[name] = self.constants.data[node] = data
+            self.specs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True)
+            self.program.state_dict[name] = data
+        else:
+            self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
+            self.program.constants[name] = data
         return node
 
     def fake(self, data: torch.Tensor) -> torch.Tensor:
@@ -166,9 +176,6 @@ class Workspace:
         for user in list(node.users):  # The anchor or a neighbour, which is restored later.
             user.replace_input_with(node, self.anchor)
         self.graph.erase_node(node)
-
-    def _is_lifted(self, node: Node) -> bool:
-        return node in self.specs and self.specs[node].kind != InputKind.USER_INPUT
 
     def _value(self, node: Node) -> Any:
         if node.op == "get_attr":

@@ -28,10 +28,12 @@ class Externals:
     count: int
 
 
-def write(externals: Externals, ranges: Ranges, store: NamedDataStore) -> bytes:
-    ops = ops_behind(externals.outputs)
-    writer = _Writer(externals, ranges, store, loading.must_avoid_weight_cache(ops))
-    for op in ops:
+def write(
+    externals: Externals, ranges: Ranges, store: NamedDataStore, inlines_weights: bool
+) -> bytes:
+    """With `inlines_weights`, packed weights lie in the blob, and not in `store`."""
+    writer = _Writer(externals, ranges, store, inlines_weights)
+    for op in ops_behind(externals.outputs):
         writer.add(op)
     return bytes(serialize_xnnpack_binary(writer.graph, writer.inline_data))
 
@@ -121,7 +123,7 @@ class _Writer:
     def _stored(self, raw: bytes, owner: Tensor, packed: bool) -> int:
         """The index of these bytes among the graph's constants."""
         key = hashlib.sha256(raw + (owner.external_file or "").encode())
-        if packed and self._inlines_weights and not owner.external_file:
+        if packed and self._inlines_weights:
             if key.digest() not in self._inlined:
                 self._inlined[key.digest()] = len(self.inline_data)
                 self.inline_data += raw + bytes(-len(raw) % CONSTANT_TENSOR_ALIGNMENT)

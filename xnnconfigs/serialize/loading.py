@@ -2,18 +2,15 @@
 
 import hashlib
 
-import torch
-
 from xnnconfigs.builder.graph import Op, Tensor
 from xnnconfigs.serialize.schema import raw
 
 _FILTER, _BIAS = 1, 2
 _PACKING = ("FullyConnected", "Conv2d", "DepthwiseConv2d", "ConvTranspose2d")
-_NEVER_WIDENED = ("Convert", "Copy", "StaticReshape", "StaticTranspose", "StaticSlice")
 SEAL_BYTES = 16
 
 
-def _is_stored(tensor: Tensor | None) -> bool:
+def is_stored(tensor: Tensor | None) -> bool:
     if tensor and tensor.declaration:
         return tensor.declaration.data is not None and not tensor.producer
     return tensor is not None and tensor.data is not None
@@ -27,7 +24,7 @@ def is_packed(op: Op, place: int) -> bool:
     """Whether the runtime copies this input at load, and then frees it."""
     if op.kind not in _PACKING or place not in (_FILTER, _BIAS):
         return False
-    return _is_stored(op.inputs[place])
+    return is_stored(op.inputs[place])
 
 
 def seal(op: Op, place: int, tensor: Tensor) -> bytes:
@@ -37,7 +34,7 @@ def seal(op: Op, place: int, tensor: Tensor) -> bytes:
     A new name would not do, since the file stores equal bytes once. A float matrix gets one seal
     however it is read, so that it is stored once too.
     """
-    if not _is_stored(tensor):
+    if not is_stored(tensor):
         return b""
     if not is_filter(op, place) and len(tensor.shape) != 2:
         return b""
@@ -59,13 +56,3 @@ def _numbers(tensor: Tensor) -> list[object]:
     if (form := tensor.quantization) and form.scales is not None:
         return [form.bits, form.group_size, hashlib.sha256(raw(form.scales)).hexdigest()]
     return [tensor.dtype]
-
-
-def must_avoid_weight_cache(ops: list[Op]) -> bool:
-    """Whether XNNPACK may widen a 16-bit constant at load, as it does where it has no kernel.
-
-    It then calls a function that ExecuTorch's weight cache leaves uninitialized. A delegate whose
-    packed weights lie in its own blob, and so have no names, does not use that cache.
-    """
-    read = (t for op in ops if op.kind not in _NEVER_WIDENED for t in op.inputs if _is_stored(t))
-    return any(t.dtype in (torch.float16, torch.bfloat16) for t in read if t)

@@ -82,7 +82,7 @@ def _fusion() -> Iterator[Case]:
     def beside_a_near_miss(x: torch.Tensor) -> list[torch.Tensor]:
         return [x + torch.sin(a * x) ** 2 / divisor for divisor in (a, beta)]
 
-    yield Case(beside_a_near_miss, x, nodes={"Div": 1})
+    yield Case(beside_a_near_miss, x, nodes={"Div": 1}, traps=False)
 
 
 @snake.cases

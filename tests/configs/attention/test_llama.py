@@ -19,4 +19,5 @@ def test_no_llama_kernel_and_no_copy_is_left(case):
 def test_switching_it_off_keeps_the_ops(off):
     case = cases_of(llama.llama_ops)[0]
     case.delegates = case.may_stay = None
-    assert "llama::sdpa_with_kv_cache" in kernels(check(case, flow="lower", disable=[off]).buffer)
+    outcome = check(case, flow="lower", cpu="host", disable=[off])  # The Arm wheel lacks them.
+    assert "llama::sdpa_with_kv_cache" in kernels(outcome.buffer)

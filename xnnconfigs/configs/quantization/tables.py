@@ -1,13 +1,14 @@
 """Quantized embedding tables, and quantized constants that no kernel reads."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import randn
+from torch import Tensor, randn
 from torch.fx import Node
 
-from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, composite, fx, rewrite
 from xnnconfigs.configs.quantization import forms, linears
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -18,10 +19,7 @@ _RUNNABLE = (decomposed.dequantize_per_tensor.default, decomposed.dequantize_per
 
 @rewrite(aten.embedding.default)
 def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
-    """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks.
-
-    The runtime needs ExecuTorch's quantized kernels, which its Android and iOS builds have.
-    """
+    """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
     table, indices, *_ = fx.arguments(node).values()
     weight = forms.stored(graph, table)
     return weight and lookup(graph, weight.by_rows(), indices, node.meta["val"].dtype)
@@ -29,26 +27,45 @@ def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
 
 def lookup(graph: GraphEditor, table: forms.Stored, indices: Node, dtype: torch.dtype) -> Node:
     """The codes lie as a linear stores them, so a tied output layer can share their bytes."""
-    width, scales = table.codes.shape[1], table.scales
-    if torch.equal(scales.bfloat16().float(), scales) and not table.zero_points.any():
+    codes, scales, width = table.codes, table.scales, table.codes.shape[1]
+    if table.bits == 4 and table.group_size % 2 == 0:
+        halves = (codes + 8).to(torch.uint8)
+        codes = halves[:, ::2] | halves[:, 1::2] << 4
+    if torch.equal(scales.bfloat16().float(), scales):
         scales = scales.bfloat16()
-    zero_points = None
-    if table.zero_points.any():
-        (zero_points,) = linears.constants(graph, table, table.zero_points)
-    packs = table.bits == 4 and table.group_size % 2 == 0
-    kernel, most, codes = decomposed.embedding_byte.dtype, 127, table.codes
-    if packs:
-        nibbles = (table.codes + 8).to(torch.uint8)
-        kernel, most = decomposed.embedding_4bit.dtype, 7
-        codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    parts = linears.constants(graph, table, codes, scales)
-    if fx.dtype(indices) != torch.int64:
-        indices = graph.call(aten._to_copy.default, indices, dtype=torch.int64)
-    rows = graph.call(kernel, *parts, zero_points, -most - 1, most, indices, dtype=torch.float32)
-    if packs:  # The kernel reads the high half of each byte first, and XNNPACK the low half.
-        pairs = graph.constant(torch.arange(width).view(-1, 2).flip(1).flatten())
-        rows = graph.call(aten.index_select.default, rows, -1, pairs)
+    parts = [codes, scales, table.zero_points] if table.zero_points.any() else [codes, scales]
+    listed = graph.call(aten.reshape.default, indices, [-1])
+    picked = [
+        graph.call(aten.embedding.default, part, listed)
+        for part in linears.constants(graph, table, *parts)
+    ]
+    rows = graph.call(table_rows.op, *picked)
+    sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
+    rows = graph.call(aten.reshape.default, rows, [*sizes, width])
     return rows if dtype == torch.float32 else graph.call(aten._to_copy.default, rows, dtype=dtype)
+
+
+def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
+    if codes.dtype == torch.uint8:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(1).float() - 8
+    groups = codes.float().unflatten(1, (scales.shape[1], -1))
+    if zero_points is not None:
+        groups = groups - zero_points[..., None]
+    return (groups * scales.float()[..., None]).flatten(1)
+
+
+@composite(_table_rows)
+def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | None) -> Value:
+    """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the first in its low half."""
+    numbers, (count, groups) = b.from_bytes(codes), scales.shape
+    if codes.dtype == torch.uint8:
+        high = b.floor(numbers * (1 / 16))
+        numbers = b.concat([(numbers - high * 16)[..., None], high[..., None]], -1) - 8
+    width = math.prod(numbers.shape[1:])
+    numbers = b.reshape(numbers, (count, groups, width // groups))
+    if zero_points:
+        numbers -= zero_points[..., None]
+    return b.reshape(numbers * scales[..., None], (count, width))
 
 
 @rewrite(*forms.DEQUANTIZE)
@@ -83,6 +100,7 @@ def _is_product(node: Node) -> bool:
 
 
 @quantized_embedding.cases
+@table_rows.cases
 def _quantized_embedding() -> Iterator[Case]:
     for most, groups, dtype in ((128, 1, torch.int64), (8, 2, torch.int32)):
         codes = torch.randint(-most, most, (50, 16), dtype=torch.int8)
@@ -93,7 +111,6 @@ def _quantized_embedding() -> Iterator[Case]:
                 F.embedding(ids, torch.ops.torchao.dequantize_affine(*p), 2) * 2
             ),
             torch.tensor([[2, 49, 0]], dtype=dtype),
-            may_stay=["embedding_byte", "embedding_4bit"],
         )
 
 
