@@ -22,3 +22,4 @@ def _spare_torch_its_repeated_work():
         patch.setattr(utils, "_materialize_cpp_cia_ops", listed)
         patch.setattr(torch._ops, "Callable", typing.Callable)
         yield
+    gc.unfreeze()

@@ -7,28 +7,36 @@ delegate's segment is cut out of the finished file, and pointed into the constan
 import struct
 from dataclasses import dataclass
 
-import flatbuffers
 from executorch.exir import ExecutorchProgramManager
 from executorch.exir._serialize._cord import Cord
 from executorch.exir._serialize._program import _ExtendedHeader
-from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
+from flatbuffers.number_types import Uint32Flags, Uint64Flags
+from flatbuffers.table import Table
 
 _HEADER_AT = 8
-_OFFSET_FIELD, _SIZE_FIELD = 4, 6  # Their places in a DataSegment's vtable.
+# Places in the vtables of program.fbs. ExecuTorch's writer breaks its generated readers.
+_SEGMENTS, _CONSTANT_SEGMENT, _NAMED_DATA = 12, 14, 18
+_FIRST_FIELD, _SECOND_FIELD = 4, 6
 _ALIGNMENT = 128
 _LEAST_BYTES = 2**16
 
 
 @dataclass
 class _Segment:
-    table: flatbuffers.table.Table
+    table: Table
     offset: int
     size: int
 
     def write(self, head: bytearray) -> None:
-        for field, value in ((_OFFSET_FIELD, self.offset), (_SIZE_FIELD, self.size)):
+        for field, value in ((_FIRST_FIELD, self.offset), (_SECOND_FIELD, self.size)):
             if place := self.table.Offset(field):  # A field that is 0 is not stored.
                 struct.pack_into("<Q", head, self.table.Pos + place, value)
+
+
+def _tables(owner: Table, field: int) -> list[Table]:
+    place = owner.Offset(field)
+    entries = range(owner.Vector(place), owner.Vector(place) + 4 * owner.VectorLen(place), 4)
+    return [Table(owner.Bytes, owner.Indirect(entry)) for entry in entries]
 
 
 def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
@@ -42,13 +50,16 @@ def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
         whole[_HEADER_AT:][: _ExtendedHeader.NUM_HEAD_BYTES].tobytes()
     )
     head, body = bytearray(whole[: header.segment_base_offset]), whole[header.segment_base_offset :]
-    program = Program.GetRootAs(bytes(head))
-    listed = map(program.Segments, range(program.SegmentsLength()))
-    segments = [_Segment(entry._tab, entry.Offset(), entry.Size()) for entry in listed]
-    constants = program.ConstantSegment()
-    base = segments[constants.SegmentIndex()].offset
-    starts = [base + constants.Offsets(index) for index in range(constants.OffsetsLength())]
-    candidates = {program.NamedData(i).SegmentIndex() for i in range(program.NamedDataLength())}
+    program = Table(head, struct.unpack_from("<I", head)[0])
+    segments = [
+        _Segment(table, *(table.GetSlot(f, 0, Uint64Flags) for f in (_FIRST_FIELD, _SECOND_FIELD)))
+        for table in _tables(program, _SEGMENTS)
+    ]
+    constants = Table(head, program.Indirect(program.Pos + program.Offset(_CONSTANT_SEGMENT)))
+    base = segments[constants.GetSlot(_FIRST_FIELD, 0, Uint32Flags)].offset
+    offsets = constants.GetVectorAsNumpy(Uint64Flags, constants.Offset(_SECOND_FIELD))
+    starts = [base + offset for offset in offsets.tolist()]
+    candidates = {t.GetSlot(_SECOND_FIELD, 0, Uint32Flags) for t in _tables(program, _NAMED_DATA)}
 
     pieces, kept_from, removed = [], 0, 0
     for index, segment in enumerate(segments):

@@ -56,7 +56,7 @@ def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None
 
 @composite(_table_rows)
 def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | None) -> Value:
-    """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the first in its low half."""
+    """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the low half first."""
     numbers, (count, groups) = b.from_bytes(codes), scales.shape
     if codes.dtype == torch.uint8:
         high = b.floor(numbers * (1 / 16))
