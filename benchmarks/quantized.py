@@ -115,8 +115,8 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, float]:
             add(engine, "pte", _build_pte, engine)
     if options.build_only:
         return {}
-    for label in set(paths) & {"torchao"} if options.baseline else ():
-        paths["baseline"], figures["baseline"] = options.baseline / paths[label].name, {}
+    if options.baseline and name in DYNAMIC:  # An older commit has only torchao's route.
+        paths["baseline"], figures["baseline"] = options.baseline / f"{name}-int8-torchao.pte", {}
     model = _model(name)
     wanted = model.module(*model.inputs).numpy()
     loaders = {".onnx": engines.load_onnx, ".pte": load_pte}

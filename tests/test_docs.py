@@ -55,3 +55,8 @@ def test_the_walk_through_a_plugin(tmp_path):
     python("pip", "install", "--no-deps", "--no-build-isolation", "--target", site, ".")
     assert "6 passed" in python("pytest")
     assert "tangent.tan" in python("xnnconfigs", "plugins")
+
+
+def test_the_readme_shows_a_real_report():
+    shown = re.search(r"(?s)```text\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    assert shown in (ROOT / "docs/stages.md").read_text()
