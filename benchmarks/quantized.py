@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -75,7 +75,8 @@ def _build_onnx(path: Path, name: str, variant: str) -> Figures:
     from onnxruntime.transformers.optimizer import optimize_model
 
     model = _model(name, variant)
-    program, config, start = model.export(), model.module.model.config, time.perf_counter()
+    config: Any = model.module.get_submodule("model").config
+    program, start = model.export(), time.perf_counter()
     torch.onnx.export(program, f=path, external_data=False, verbose=False)
     kind = {"minilm": "bert", "whisper": "bart", "dinov2": "vit"}[name]
     sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}

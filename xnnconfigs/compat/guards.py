@@ -25,14 +25,16 @@ _CONVOLUTIONS = (
 def keep_bounds(program: ExportedProgram) -> None:
     """Provokes each such guard, and widens the range again. No later trace asks a second time."""
     for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
             if getattr(aten_op(node.target), "overloadpacket", None) in _CONVOLUTIONS:
                 _provoke(node, program)
 
 
 def _provoke(node: Node, program: ExportedProgram) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
-    images = args[0]
+    images = node.all_input_nodes[0].meta["val"]
     if all(isinstance(size, int) for size in images.shape):
         return
     _widen(images.fake_mode.shape_env, program)

@@ -77,6 +77,7 @@ class DynamicInputs:
         keep_bounds(program)
         for name, size in _dynamic_axes(program).items():
             declared = program.range_constraints.get(size_of(size))
+            assert size.node.shape_env is not None
             most = Ranges(size.node.shape_env.var_to_range).upper(size_of(size))
             if declared is not None and most < min(declared.upper, LARGEST):
                 warn(f"Tracing cut the bound of {name} from {declared.upper} to {most}.")

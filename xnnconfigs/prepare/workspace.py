@@ -104,7 +104,8 @@ class Workspace:
         """One that nothing comes to read is dropped at the end."""
         suffix = str(len(self.specs))
         if file:  # Other programs find it in that file by its name, so that follows its contents.
-            suffix = hashlib.sha256(data.flatten().view(torch.uint8).numpy()).hexdigest()[:16]
+            contents = data.flatten().view(torch.uint8).numpy()
+            suffix = hashlib.sha256(contents.data).hexdigest()[:16]
         # The signature lists parameters, then buffers, then constants.
         earlier = [InputKind.PARAMETER, InputKind.BUFFER]
         if not file:

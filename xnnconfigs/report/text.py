@@ -30,7 +30,9 @@ def groups(leftovers: list[Leftover]) -> list[list[Leftover]]:
 
 def counted(names: Counter[str], most: int) -> str:
     shown = [f"{name} x{count}" if count > 1 else name for name, count in names.items()]
-    return ", ".join(shown[:most] + [f"{len(shown) - most} more"] * (len(shown) > most))
+    if len(shown) > most:
+        shown[most:] = [f"{len(shown) - most} more"]
+    return ", ".join(shown)
 
 
 def short_op(op: str) -> str:

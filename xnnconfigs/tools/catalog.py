@@ -51,7 +51,7 @@ def print_table(registry: Registry) -> None:
     for column in table.columns[:3]:
         column.no_wrap = True
     for plugin in registry.plugins:
-        configs = ", ".join(c.name + " (off)" * (not c.default) for c in plugin.configs)
+        configs = ", ".join(c.name if c.default else f"{c.name} (off)" for c in plugin.configs)
         cells = plugin.name, plugin.distribution or "", plugin.version or "", configs
         table.add_row(*(Text(printable(cell)) for cell in cells))
     Console().print(table)
@@ -61,13 +61,10 @@ def markdown() -> str:
     rows = []
     for config in Registry(autoload=False).configs:
         summary, _, limits = (" ".join(part.split()) for part in config.doc.partition("\n\n"))
-        needs = f" Needs {', '.join(f'`{name}`' for name in config.requires)}." * bool(
-            config.requires
-        )
+        if config.requires:
+            limits += f" Needs {', '.join(f'`{name}`' for name in config.requires)}."
         if config.plugin == BUILTIN:
-            rows.append(
-                f"| `{config.name}` | {config.kind} | {summary} | {(limits + needs).strip()} |\n"
-            )
+            rows.append(f"| `{config.name}` | {config.kind} | {summary} | {limits.strip()} |\n")
     return _INTRODUCTION + "".join(rows)
 
 

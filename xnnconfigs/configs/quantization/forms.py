@@ -184,7 +184,8 @@ def _blocks(node: Node) -> list[int]:
         return [size if dim == named["axis"] % len(shape) else 1 for dim, size in enumerate(shape)]
     if fx.op(node) in _PER_TENSOR:
         return [1] * len(shape)
-    return [*shape[:-1], shape[-1] // min(named.get("group_size", shape[-1]), shape[-1])]
+    width = int(shape[-1])
+    return [*shape[:-1], width // min(named.get("group_size", width), width)]
 
 
 def _reshaped(weight: Stored, shape: tuple[int, ...]) -> Stored:

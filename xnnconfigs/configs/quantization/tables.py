@@ -22,7 +22,9 @@ def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
     """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
     table, indices, *_ = fx.arguments(node).values()
     weight = forms.stored(graph, table)
-    return weight and lookup(graph, weight.by_rows(), indices, node.meta["val"].dtype)
+    if weight is None:
+        return None
+    return lookup(graph, weight.by_rows(), indices, node.meta["val"].dtype)
 
 
 def lookup(graph: GraphEditor, table: forms.Stored, indices: Node, dtype: torch.dtype) -> Node:
