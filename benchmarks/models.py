@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch.export import Dim, ExportedProgram
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 class Call(torch.nn.Module):
     """Exposes one call of a model as `forward`."""
@@ -52,8 +54,7 @@ def _text(model: Any, **arguments: Any) -> Model:
 
 
 def minilm(attention: str) -> Model:
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    return _text(_load(transformers.AutoModel, name, attention, add_pooling_layer=False))
+    return _text(_load(transformers.AutoModel, MINILM, attention, add_pooling_layer=False))
 
 
 def distilgpt2(attention: str) -> Model:

@@ -10,6 +10,7 @@ from torch import nn, randn
 import xnnconfigs
 from tests.helpers import Net, export, registry
 from tests.quantizers import eight_by_four, pt2e
+from xnnconfigs.errors import LoweringWarning
 from xnnconfigs.runtime import arm, toolchain
 from xnnconfigs.runtime.calls import Call
 from xnnconfigs.testing import Case, check
@@ -90,3 +91,15 @@ def test_a_missing_emulator_or_unknown_cpu_gets_one_line(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(ValueError, match=r"^[^\n]*install qemu-user g\+\+-aarch64-linux-gnu$"):
         toolchain.qemu()
+
+
+@needs_qemu
+def test_an_emulator_that_is_too_old_for_sme_gets_a_warning(monkeypatch, tmp_path):
+    old = tmp_path / "qemu"
+    old.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exec echo "qemu version 7.2.0"\nexec qemu-aarch64 "$@"'
+    )
+    old.chmod(0o755)
+    monkeypatch.setenv("XNNCONFIGS_QEMU", str(old))
+    with pytest.warns(LoweringWarning, match="qemu 7 has no SME2"):
+        assert xnnconfigs.verify(export(torch.sin, randn(4)), cpu="sme")

@@ -11,17 +11,24 @@ from pathlib import Path
 import torch
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
+from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import POISON, Call, Result, crash
 from xnnconfigs.runtime.cpus import cpu_named
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
+_QEMU_FOR_SME = 10
 
 
 def run(buffer: bytes, calls: Sequence[Call], cpu: str) -> list[Result]:
     """Makes the calls in turn on one default `Module`. A crash is the last result."""
     processor, qemu = cpu_named(cpu), toolchain.qemu()
     runner = toolchain.runner()
+    if cpu == "sme" and (version := toolchain.qemu_version()) < _QEMU_FOR_SME:
+        warn(
+            f"qemu {version} has no SME2, and may get SME's int8 products wrong. "
+            f"Name qemu {_QEMU_FOR_SME} or later in XNNCONFIGS_QEMU."
+        )
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)  # qemu looks here first for any absolute path.
         (root / "lib").symlink_to(toolchain.c_library())

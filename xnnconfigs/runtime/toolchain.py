@@ -34,6 +34,11 @@ def qemu() -> str:
     return name
 
 
+def qemu_version() -> int:
+    """The emulator's major version."""
+    return int(_run(qemu(), "--version").partition(" version ")[2].partition(".")[0])
+
+
 def c_library() -> Path:
     """The folder of the cross compiler's libc."""
     return Path(_run(_COMPILER, "-print-file-name=libc.so.6").strip()).resolve().parent
