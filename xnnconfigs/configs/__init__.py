@@ -6,6 +6,7 @@ from xnnconfigs.configs import (
     arithmetic,
     convolution,
     cost,
+    doubles,
     folding,
     gelu,
     norms,
@@ -49,6 +50,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         shapes.early_sizes,
         rows.early_row,
         scalars.scalar_folding,
+        doubles.exact_numbers,
         # Lowerings.
         kernels.tiled_attention,
         kernels.cached_attention,
