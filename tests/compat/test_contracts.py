@@ -144,3 +144,4 @@ def test_the_lists_of_kernels_are_the_runtimes():
     ours = {name for name in registered if name.startswith("aten::")} - kernel_names()
     assert [name for name in ours if not name.startswith(primitives)] == []
     assert has_kernel(aten.cumsum.default) and not has_kernel(aten.addmv.default)
+    assert has_kernel(aten.pow.Tensor_Scalar) and has_kernel(aten.pow.Scalar)

@@ -5,7 +5,8 @@ from functools import cache
 from importlib import resources
 
 import yaml
-from executorch.exir.operator.convert import to_out_variant
+from executorch.exir.dialects.edge.op.api import to_variant
+from torchgen.model import SchemaKind
 
 from xnnconfigs.compat.names import OpOverload, schema_of
 
@@ -37,7 +38,7 @@ def has_kernel(op: OpOverload) -> bool:
     if is_view:
         return any(name.startswith(f"{schema.name}_copy.") for name in kernel_names())
     try:
-        out_variant, _ = to_out_variant(op)
+        out_variant = to_variant(op, SchemaKind.out)  # As `to_executorch` finds it.
     except (RuntimeError, AssertionError):
         return False
     return out_variant.name() in kernel_names()
