@@ -94,7 +94,8 @@ def _mask(r):
             lambda i: torch.logical_not(third(i)),
         ]
     )
-    shown, hidden = pick(r, 0.0, 1.0), pick(r, -math.inf, -1e4, torch.finfo().min)
+    # Beside -1e4 a score keeps three digits, so eager itself is 1e-3 off in a row full of it.
+    shown, hidden = pick(r, 0.0, 1.0), pick(r, -math.inf, -30.0, torch.finfo().min)
     return r.choice(
         [
             lambda i: boolean(i).expand(-1 if boolean(i).dim() > 2 else 1, 1, TOKENS, TOKENS),
