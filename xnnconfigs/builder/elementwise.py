@@ -40,9 +40,8 @@ class Elementwise(Shapes):
         source, shape = x.tensor, x.tensor.shape
         if x.dtype not in (*FLOATS, torch.bool) and not x.is_constant:
             raise dtype_refusal(x.dtype)
-        if (
-            x.is_constant and x.dtype != torch.bool
-        ):  # A wider copy is narrowed again when it is stored.
+        if x.is_constant and x.dtype != torch.bool:
+            # A wider copy is narrowed again when it is stored.
             result = self._layout.derived(lambda data: data.to(dtype), [source], shape, dtype)
         else:
             folded = self._layout.folded(lambda data: data.to(dtype), [source], shape, dtype)
@@ -95,13 +94,15 @@ class Elementwise(Shapes):
         result = reduce(operator.mul, factors)
         return result if exponent > 0 else 1 / result
 
-    def maximum(self, a: Value, b: Value) -> Value:
-        """As torch.maximum."""
-        return self._keeping_nan(self._binary("Maximum", torch.maximum, a, b), a, b)
+    def maximum(self, a: Value, b: Value, ordinary: bool = False) -> Value:
+        """As torch.maximum. With `ordinary`, which saves four nodes, x86 gives b for NaN in a."""
+        result = self._binary("Maximum", torch.maximum, a, b)
+        return result if ordinary else self._keeping_nan(result, a, b)
 
-    def minimum(self, a: Value, b: Value) -> Value:
-        """As torch.minimum."""
-        return self._keeping_nan(self._binary("Minimum", torch.minimum, a, b), a, b)
+    def minimum(self, a: Value, b: Value, ordinary: bool = False) -> Value:
+        """As torch.minimum. With `ordinary`, which saves four nodes, x86 gives b for NaN in a."""
+        result = self._binary("Minimum", torch.minimum, a, b)
+        return result if ordinary else self._keeping_nan(result, a, b)
 
     def clamp(self, x: Value, min: float | None = None, max: float | None = None) -> Value:
         """As torch.clamp with numbers."""

@@ -11,7 +11,7 @@ from xnnconfigs.builder.value import Value
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.sizes import is_dynamic, same
 
-_TRANSPOSE_B = 0x1
+_TRANSPOSE_B = _TRANSPOSE_WEIGHTS = 0x1
 _GROUP_STEP = 32
 
 
@@ -102,6 +102,10 @@ class Products(Elementwise):
         flagged = b.axes[-2] > b.axes[-1] or b.tensor is a.tensor
         right = self._dense(swapped if flagged else b)
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        if b.ndim == 2 < a.ndim:  # A batched product would take each matrix of `a` on its own.
+            flags = 0 if flagged else _TRANSPOSE_WEIGHTS
+            inputs = [left, right, None]
+            return self._value(self._layout.node("FullyConnected", inputs, shape, flags=flags))
         flags = _TRANSPOSE_B if flagged else 0
         return self._value(
             self._layout.node("BatchMatrixMultiply", [left, right], shape, flags=flags)

@@ -138,8 +138,8 @@ class Shapes(Core):
         length = last - start if self._ranges.lower(last) >= start else sympy.Max(last - start, 0)
         return self._cut(x, dim, start, max(end - start, 0), size_of(length))
 
-    def concat(self, parts: Sequence[Value], dim: int) -> Value:
-        """As torch.cat."""
+    def concat(self, parts: Sequence[Value], dim: int, total: Size | None = None) -> Value:
+        """As torch.cat. `total` promises what the parts' run-time sizes add up to."""
         self._floats(*parts)
         for part in parts[1:]:
             self._check_fit(parts[0], part, axis_of(dim, parts[0].ndim))
@@ -148,12 +148,12 @@ class Shapes(Core):
         if len(parts) > _MAX_CONCAT:
             step = -(-len(parts) // _MAX_CONCAT)
             runs = [self.concat(parts[i : i + step], dim) for i in range(0, len(parts), step)]
-            return self.concat(runs, dim)
+            return self.concat(runs, dim, total)
         order = self._shared_order(parts)
         tensors = [self._dense(part, order) for part in parts]
         axis = order.index(dim % len(order))
         shape = list(tensors[0].shape)
-        shape[axis] = size_of(sum(t.shape[axis] for t in tensors))
+        shape[axis] = size_of(sum(t.shape[axis] for t in tensors) if total is None else total)
         tensor = self._layout.folded(lambda *data: torch.cat(data, axis), tensors, shape)
         tensor = tensor or self._layout.node(f"Concatenate{len(parts)}", tensors, shape, axis=axis)
         return self._value(tensor, order)

@@ -37,6 +37,9 @@ def has_kernel(op: OpOverload) -> bool:
         return True
     if is_view:
         return any(name.startswith(f"{schema.name}_copy.") for name in kernel_names())
+    if op.namespace == "quantized_decomposed":  # Its out variants exist only once they are loaded.
+        overload = f"{schema.overload_name}_out".lstrip("_").lower()
+        return f"{schema.name}.{overload}" in map(str.lower, kernel_names())
     try:
         out_variant = to_variant(op, SchemaKind.out)  # As `to_executorch` finds it.
     except (RuntimeError, AssertionError):

@@ -7,8 +7,10 @@ from xnnconfigs.configs import (
     convolution,
     cost,
     doubles,
+    experts,
     folding,
     gelu,
+    merging,
     norms,
     pooling,
     products,
@@ -17,9 +19,10 @@ from xnnconfigs.configs import (
     rows,
     scalars,
     shapes,
+    sorting,
     unbacked,
 )
-from xnnconfigs.configs.attention import cache, kernels, llama, sdpa
+from xnnconfigs.configs.attention import cache, codes, half, kernels, layers, llama, sdpa
 from xnnconfigs.configs.quantization import linears, quantizer, tables
 
 
@@ -31,6 +34,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         unbacked.dynamic_split,
         unbacked.nonzero,
         unbacked.bucketize,
+        experts.experts,
+        sorting.sorting,
         products.flattened_linear,
         folding.constant_folding,
         linears.quantized_linear,
@@ -40,6 +45,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         folding.fill_folding,
         folding.shared_work,
         llama.llama_ops,
+        layers.cache_layers,
+        half.half_cache,
         cache.kv_cache,
         sdpa.attention,
         unbacked.clamped_slice,
@@ -49,11 +56,14 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         shapes.dynamic_expand,
         shapes.early_sizes,
         rows.early_row,
+        merging.merged_linears,
         scalars.scalar_folding,
         doubles.exact_numbers,
         # Lowerings.
         kernels.tiled_attention,
         kernels.cached_attention,
+        codes.cache_codes,
+        experts.joined_rows,
         linears.quantized_product,
         linears.weight_only_product,
         tables.table_rows,

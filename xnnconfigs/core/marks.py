@@ -32,6 +32,8 @@ EXTERNAL_FILE = Mark[str]("delegate_constant_tag")
 """The .ptd file that ExecuTorch's tagging passes chose for a constant."""
 IN_PLACE = Mark[bool]("xnnconfigs.in_place")
 """The in-place kernel takes this index_put."""
+READ_WHOLE = Mark[str]("xnnconfigs.read_whole")
+"""Why attention reads all of this cache."""
 SHARED_STATE = Mark[bool]("xnnconfigs.shared_state")
 """One method writes this buffer, and another only reads it."""
 SIZE_NAMES = Mark[list[str]]("xnnconfigs.sizes")

@@ -1,7 +1,7 @@
 """What a rewrite changes the graph with."""
 
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -62,6 +62,11 @@ class GraphEditor:
         """The contents of a constant. A buffer that the program writes is not one."""
         return self._space.constants.data.get(node) if isinstance(node, Node) else None
 
+    def is_own_constant(self, node: Node) -> bool:
+        """Whether it is a constant with one reader, and in no .ptd that other programs share."""
+        is_constant = node in self._space.constants.data
+        return is_constant and len(node.users) == 1 and not marks.EXTERNAL_FILE.of(node)
+
     def replace(self, old: Node, new: Node) -> None:
         """Points the users of `old` at `new`, for a rewrite that replaces more than its node."""
         for user in old.users:
@@ -83,9 +88,8 @@ class GraphEditor:
         size = fx.shape(node)[dim]
         if not fx.is_dynamic(size):
             return size
-        for (
-            earlier
-        ) in self._space.graph.nodes:  # Asking a delegate's tensor would cut the delegate.
+        # The first that holds it, since asking a delegate's tensor would cut the delegate.
+        for earlier in self._space.graph.nodes:
             if earlier is self._space.anchor:
                 break
             held = earlier.meta.get("val")
@@ -141,7 +145,7 @@ class GraphEditor:
         output.args = (tuple(results),)
 
     def reshape_state(self, buffer: Node, change: Callable[[torch.Tensor], torch.Tensor]) -> bool:
-        """Stores a mutable buffer in another shape; False if a caller or method relies on it.
+        """Stores a buffer in another shape or dtype; False if a caller or method relies on it.
 
         The rewrite must then adapt the buffer's users, and call `set_state`.
         """
@@ -155,6 +159,23 @@ class GraphEditor:
         home[spec.target] = data
         buffer.meta["val"] = self._space.fake(data)
         return True
+
+    def split_state(
+        self, buffer: Node, parts: Sequence[Callable[[torch.Tensor], torch.Tensor]]
+    ) -> list[Node]:
+        """As `reshape_state`, into several buffers, of which `buffer` becomes the first.
+
+        It returns them, or none if a caller or method relies on the buffer.
+        """
+        target = self._space.specs[buffer].target
+        whole = stored(self._space.program, target) if target else None
+        if whole is None or not self.reshape_state(buffer, parts[0]):
+            return []
+        return [buffer, *(self._space.add_state(buffer, part(whole)) for part in parts[1:])]
+
+    def explain_state(self, state: Node, reason: str) -> None:
+        """Gives the report the reason why all of a cache is read. A Refusal leaves it."""
+        marks.READ_WHOLE.put(state, reason)
 
     def allow_in_place(self, write: Node) -> Node:
         """Lets `lower` run an index_put in place: it has one 1-D index, never negative."""

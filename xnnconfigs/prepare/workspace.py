@@ -4,11 +4,18 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_arg
@@ -128,6 +135,36 @@ class Workspace:
         else:
             self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
             self.program.constants[name] = data
+        return node
+
+    def add_state(self, sibling: Node, data: torch.Tensor) -> Node:
+        """A mutable buffer beside another, and named after it. It keeps its value for now."""
+        data = data.contiguous()
+        model, specs = self.specs[sibling], self.program.graph_signature.output_specs
+        home: dict[str, Any] = (
+            self.program.state_dict if model.persistent else self.program.constants
+        )
+        taken = {*self.program.state_dict, *self.program.constants}
+        name = next(n for i in count(1) if (n := f"{model.target}_part{i}") not in taken)
+        with self.graph.inserting_after(sibling):
+            node = self.graph.placeholder(f"{sibling.name}_part")
+        node.target = node.name
+        node.meta["val"] = self.fake(data)
+        home[name] = data
+        argument = TensorArgument(node.name)
+        self.specs[node] = InputSpec(InputKind.BUFFER, argument, name, model.persistent)
+        self.constants.state[node] = name
+        output, results = self.graph.output_node(), fx.results(self.graph)
+        place = [spec.target for spec in specs].index(model.target) + 1
+
+        def undo() -> None:
+            del specs[place], home[name], self.specs[node], self.constants.state[node]
+            self._erase(node)
+
+        self.on_refusal(undo)
+        self.save(output)
+        specs.insert(place, OutputSpec(OutputKind.BUFFER_MUTATION, argument, name))
+        output.args = ((*results[:place], node, *results[place:]),)
         return node
 
     def fake(self, data: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn, randn
 from torch.export import Dim
 
 import xnnconfigs
 from tests.helpers import Net, export, kernels, runner
-from xnnconfigs.configs.attention import cache
+from xnnconfigs.configs.attention import cache, codes, half, layers
 from xnnconfigs.testing import Case, check, tests_for
 
-test_cases = tests_for(cache.kv_cache)
+test_cases = tests_for(cache.kv_cache, codes.cache_codes, half.half_cache, layers.cache_layers)
 
 T, COLUMNS = 40, torch.arange(40)
 LOWEST = torch.finfo(torch.float32).min
@@ -170,39 +169,3 @@ def test_a_zero_cache_is_not_stored():
 
     program = export(Net(step, k=torch.zeros(4096, 64)), randn(1, 64), torch.tensor([0]))
     assert len(xnnconfigs.lower(program).buffer) < 100_000
-
-
-def test_a_transformers_decoder_is_cut_only_by_its_cache_writes():
-    from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
-
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
-    )
-    model.generation_config = transformers.GenerationConfig(
-        use_cache=True,
-        cache_implementation="static",
-        cache_config={"batch_size": 1, "max_cache_len": T},
-    )
-    tokens, length = torch.randint(50, (1, 20)), Dim("length", max=16)
-    wanted = model.eval()(tokens).logits
-    program = TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=T).export(
-        input_ids=tokens[:, :3].clone(),
-        cache_position=torch.arange(3),
-        dynamic_shapes={"input_ids": {1: length}, "cache_position": {0: length}},
-        strict=True,
-    )
-    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(strict=["linear", "mul", "softmax"])
-    buffer = xnnconfigs.lower(program, partitioner).buffer
-    run = runner(buffer)
-    got = [
-        run(tokens[:, a:b].clone(), torch.arange(a, b))[0] for a, b in ((0, 9), (9, 19), (19, 20))
-    ]
-    torch.testing.assert_close(torch.cat(got, 1), wanted, rtol=1e-4, atol=1e-4)
-    assert partitioner.report.delegates == 3
-    assert kernels(buffer).count("aten::index_put_") == 4

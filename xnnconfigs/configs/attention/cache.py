@@ -1,4 +1,4 @@
-"""Attention over a cache reads only the filled positions."""
+"""Attention over a cache reads only the positions that it can see."""
 
 import operator
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
-from xnnconfigs.configs.attention import kernels, masks, prefix, sdpa, writes
+from xnnconfigs.configs.attention import bias, codes, cutting, kernels, prefix, sdpa, writes
+from xnnconfigs.configs.attention.call import Call
+from xnnconfigs.configs.attention.tuning import TUNING
 
 aten = torch.ops.aten
 _PLAIN: tuple[int, ...] = (0, 1, 2, 3)
-_MOST_HEADS = 128
 
 
 @dataclass(frozen=True)
@@ -27,54 +28,91 @@ class _CacheRead:
     axes: tuple[int, ...]
     length: Node | None  # Set if the model cut the cache itself.
 
+    @property
+    def is_plain(self) -> bool:
+        return self.axes == _PLAIN and not any(map(fx.is_dynamic, fx.shape(self.written)))
 
-@rewrite(sdpa.SDPA, *writes.WRITES, requires=["attention", "cached_attention"])
+
+@rewrite(*sdpa.ENDINGS, *writes.WRITES, requires=["attention", "cached_attention", "cache_codes"])
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
-    """A step over a cache of fixed capacity costs by its filled length, under any mask.
+    """A step over a cache of fixed capacity costs by what its masks leave visible.
 
     The cache is written by index_copy, index_put or assignment; `lower` does that in place.
+    It may be dequantized as it is read. A sliding window skips old positions.
     A buffer laid out [batch, positions, heads, width] is stored with its heads first.
     """
-    if fx.op(node) is not sdpa.SDPA:
+    if fx.op(node) in writes.WRITES:
         return writes.rewritten(graph, node) if writes.state_behind(graph, node) else None
-    call = sdpa.parsed(graph, node)
-    keys, values = _cache_behind(call.k), _cache_behind(call.v)
-    if call.is_causal or not keys or not values:
+    try:
+        call = sdpa.parsed(graph, node)
+    except Refusal:
+        return None  # `attention` says why.
+    if call is None:
         return None
-    if (keys.axes, keys.length) != (values.axes, values.length):
-        raise Refusal("its keys and values are stored or cut differently")
-    capacity, length = fx.shape(keys.written)[keys.axes[2]], keys.length
+    reached = [place for x in (call.k, call.v) for place in cutting.reached(graph, x, -2)]
+    stored = [write for place, _ in reached if (write := writes.written_by(place))]
+    overlays = [found for place in reached if (found := cutting.overlay(graph, *place))]
+    keys, values = _cache_behind(call.k), _cache_behind(call.v)
+    if not (stored or overlays or (keys and values)):
+        return None
+    try:
+        if keys and values and keys.length and keys.length is values.length:
+            result = _over_span(graph, call, cutting.Span(keys.length), keys, values)
+        else:
+            result = _over_visible(graph, call, [place.index for place in overlays], keys, values)
+    except Refusal as refusal:
+        for state in filter(None, (writes.state_behind(graph, write) for write in stored)):
+            graph.explain_state(state, refusal.reason)
+        raise
+    return sdpa.as_result(graph, node, result)
+
+
+def _over_visible(
+    graph: GraphEditor,
+    call: Call,
+    kept: list[Node],
+    keys: _CacheRead | None,
+    values: _CacheRead | None,
+) -> Node:
+    capacity = fx.shape(call.k)[-2]
     if fx.is_dynamic(capacity):
-        raise Refusal("its cache has no fixed capacity", Cause.DYNAMIC_SHAPE)
-    if length is None:
-        if not call.mask or fx.shape(call.mask)[-1:] != (capacity,):
-            return None
-        length, call.mask = prefix.shortened(graph, call.mask, capacity)
-    if _can_go_by_head(call.q, keys, values):
-        return _by_head(graph, call, keys.written, values.written, length)
-    k, v = (_filled_part(graph, read, length) for read in (keys, values))
-    return sdpa.attend(graph, replace(call, k=k, v=v))
+        raise Refusal("its keys have no fixed capacity", Cause.DYNAMIC_SHAPE)
+    if call.is_causal or not call.masks:
+        raise Refusal("it has no mask that tells the filled positions from the others")
+    visible = prefix.shortened(graph, call, capacity, kept)
+    return _over_span(graph, replace(call, masks=visible.masks), visible.span, keys, values)
 
 
-def _can_go_by_head(q: Node, keys: _CacheRead, values: _CacheRead) -> bool:
-    key_shape, value_shape = fx.shape(keys.written), fx.shape(values.written)
-    if keys.axes != _PLAIN or any(map(fx.is_dynamic, (*key_shape, *value_shape, *fx.shape(q)[:2]))):
+def _over_span(
+    graph: GraphEditor,
+    call: Call,
+    span: cutting.Span,
+    keys: _CacheRead | None,
+    values: _CacheRead | None,
+) -> Node:
+    """The masks are already cut to the span, and so are the keys if the model cut them."""
+    by_head = _can_go_by_head(call)
+    if by_head and not span.start and keys and values and keys.is_plain and values.is_plain:
+        rows = [_filled_rows(graph, read.written, span.length) for read in (keys, values)]
+        return _by_head(graph, call, *rows)
+    if not (keys and keys.length):
+        k, v = (cutting.cut(graph, x, -2, span) for x in (call.k, call.v))
+        call = replace(call, k=k, v=v)
+    return _by_head(graph, call, [call.k], [call.v]) if by_head else sdpa.attend(graph, call)
+
+
+def _can_go_by_head(call: Call) -> bool:
+    q, k, v = (fx.shape(x) for x in (call.q, call.k, call.v))
+    if len(q) != 4 or call.is_causal or any(map(fx.is_dynamic, (*q[:2], *k[:2], k[3], v[3]))):
         return False
-    batch, heads = key_shape[:2]
-    return batch * heads <= _MOST_HEADS and fx.shape(q)[0] == value_shape[0] == batch
-
-
-def _filled_part(graph: GraphEditor, read: _CacheRead, length: Node) -> Node:
-    filled = graph.call(aten.slice.Tensor, read.written, read.axes[2], 0, length)
-    return graph.call(aten.permute.default, filled, read.axes)
+    return q[0] == k[0] == v[0] and k[0] * k[1] <= TUNING.most_heads
 
 
 def _cache_behind(node: Node) -> _CacheRead | None:
     order, length = _PLAIN, None
     while len(fx.shape(node := fx.skip_copies(node))) == 4:
         source = node.all_input_nodes[0] if node.all_input_nodes else node
-        flat = fx.op(node) is aten.reshape.default and len(fx.shape(source)) == 2
-        if fx.op(source if flat else node) in (*writes.WRITES, aten.scatter.src):
+        if writes.written_by(node):
             return _CacheRead(node, order, length)
         if turn := writes.axes(node):
             order = tuple(turn[dim] for dim in order)
@@ -84,16 +122,10 @@ def _cache_behind(node: Node) -> _CacheRead | None:
             if length or start or step != 1 or dim % 4 != order[2] or not exact:
                 return None
             length = end
-        elif fx.op(node) is not aten.slice.Tensor and not _widens(node):
+        elif fx.op(node) is not aten.slice.Tensor and not writes.widens(node):
             return None
         node = source
     return None
-
-
-def _widens(node: Node) -> bool:
-    if fx.op(node) is not aten._to_copy.default or fx.dtype(node) != torch.float32:
-        return False
-    return fx.dtype(node.all_input_nodes[0]) in (torch.float16, torch.bfloat16)
 
 
 def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
@@ -108,34 +140,16 @@ def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
     ]
 
 
-def _by_head(graph: GraphEditor, call: sdpa.Call, keys: Node, values: Node, length: Node) -> Node:
-    """The query heads of a group become rows of one product, so each key is read once."""
-    (batch, queries, _, width), heads = fx.shape(call.q), fx.shape(keys)[1]
-    bias = masks.bias_of(graph, call.mask)
-    scores = bias.scores
-    if scores and queries > heads:
-        scores = _folded(graph, scores, call.q, heads)
-    q = graph.call(aten.reshape.default, call.q, [batch, heads, -1, width])
-    filled = [_filled_rows(graph, cache, length) for cache in (keys, values)]
-    result = graph.fuse(kernels.cached_attention, q, *filled, scores, call.scale)
-    result = graph.call(aten.reshape.default, result, [batch, queries, -1, fx.shape(values)[-1]])
-    return masks.zero_hidden_rows(graph, result, bias)
+def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node]) -> Node:
+    """Tokens go outside heads, as the linears before and after attention have them."""
 
+    def turned(x: Node) -> Node:
+        return graph.call(aten.transpose.int, writes.with_rank(graph, x, 4), 1, 2)
 
-def _folded(graph: GraphEditor, bias: Node, q: Node, heads: int) -> Node:
-    """The bias, for queries whose groups are folded into rows."""
-    group = fx.shape(q)[1] // heads
-    if set(fx.shape(bias)[-3:-1]) <= {1}:
-        return bias
-    if set(fx.shape(bias)[-3:-2]) <= {1}:
-        return graph.call(aten.cat.default, [bias] * group, -2)
-    bias = writes.with_rank(graph, bias, 4)
-    bias = graph.call(aten.expand.default, bias, [-1, -1, graph.size(q, 2), -1])
-    each = [graph.call(aten.slice.Tensor, bias, 1, n, n + 1) for n in range(heads * group)]
-    groups = [
-        graph.call(aten.cat.default, each[n : n + group], 2) for n in range(0, len(each), group)
-    ]
-    return graph.call(aten.cat.default, groups, 1)
+    terms = bias.terms_of(graph, call)
+    settings = [turned(term) for term in terms.nodes], terms.steps, float(call.scale), call.cap
+    result = graph.fuse(kernels.cached_attention, turned(call.q), keys, values, *settings)
+    return bias.zero_blind_rows(graph, turned(result), terms)
 
 
 # Cases.
@@ -171,3 +185,22 @@ def _kv_cache() -> Iterator[Case]:
 @kernels.cached_attention.cases
 def _cached_attention() -> Iterator[Case]:
     yield Case(_Cached(), nodes={"Softmax": 2}, **_steps())
+
+
+class _Quantized(_Cached):
+    def __init__(self) -> None:
+        super().__init__()
+        self.keys = nn.Buffer(torch.zeros(1, 2, 12, 4, dtype=torch.int8))
+        self.scales = nn.Buffer(torch.ones(1, 2, 12, 1))
+
+    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        self.keys[:, :, at] = (x[:, :2] * 16).floor().to(torch.int8)
+        self.scales[:, :, at] = x[:, 2:, :, :1] / 16
+        keys = self.keys.float() * self.scales
+        mask = torch.arange(12) <= at[:, None]
+        return F.scaled_dot_product_attention(x, keys, keys, mask, enable_gqa=True)
+
+
+@codes.cache_codes.cases
+def _cache_codes() -> Iterator[Case]:
+    yield Case(_Quantized(), traps=False, **_steps())

@@ -1,32 +1,67 @@
-"""The two attention ops, and their lowerings. Masks reach them as a float32 bias."""
+"""The two attention ops, and their lowerings. Masks reach them as float32 terms."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
 
 import torch
 
 from xnnconfigs import Builder, Value, composite, fx
-
-# The scores of one tile should stay in the processor's cache from the first product to the second.
-_TILE_SCORES = 3_200_000
-_LEAST_ROWS = 256
+from xnnconfigs.configs.attention.tuning import TUNING
 
 Tensors = Sequence[torch.Tensor]
 
 
+class Step(StrEnum):
+    """What a term does to the scores. An op takes a string with one of these for each term."""
+
+    ADD = "+"
+    AT_MOST = "<"
+    AT_LEAST = ">"
+    SINK = "|"  # It is a further column, whose weight is dropped. It comes last.
+
+
 def _attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, scale: float
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    terms: Tensors,
+    steps: str,
+    scale: float,
+    cap: float,
 ) -> torch.Tensor:
     if q.dim() > 2:
         k, v = (t.repeat_interleave(max(q.shape[-3] // t.shape[-3], 1), -3) for t in (k, v))
     scores = q.float() @ k.float().mT * scale
-    return ((scores if bias is None else scores + bias).softmax(-1) @ v.float()).to(q.dtype)
+    if cap:
+        scores = scores.tanh() * cap
+    for step, term in zip(steps, terms, strict=True):
+        if step == Step.ADD:
+            scores = scores + term
+        elif step == Step.SINK:
+            scores = torch.cat([scores, term.expand(*scores.shape[:-1], 1)], -1)
+        else:
+            scores = scores.fmin(term) if step == Step.AT_MOST else scores.maximum(term)
+    return (scores.softmax(-1)[..., : v.shape[-2]] @ v.float()).to(q.dtype)
 
 
 def _cached_attention(
-    q: torch.Tensor, keys: Tensors, values: Tensors, bias: torch.Tensor | None, scale: float
+    q: torch.Tensor,
+    keys: Tensors,
+    values: Tensors,
+    terms: Tensors,
+    steps: str,
+    scale: float,
+    cap: float,
 ) -> torch.Tensor:
-    k, v = (torch.stack(list(heads)).unflatten(0, q.shape[:2]) for heads in (keys, values))
-    return _attention(q, k, v, bias, scale)
+    k, v = (
+        torch.stack(list(heads)).unflatten(0, (q.shape[0], -1)) if heads[0].dim() == 2 else heads[0]
+        for heads in (keys, values)
+    )
+    turned = [term.transpose(1, 2) for term in terms]
+    return (
+        _attention(q.transpose(1, 2), k, v, turned, steps, scale, cap).transpose(1, 2).contiguous()
+    )
 
 
 def _like_attention(
@@ -39,26 +74,52 @@ def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object)
     return q.new_empty((*q.shape[:-1], values[0].shape[-1]))
 
 
-def _attend(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
+@dataclass(frozen=True)
+class _Weighing:
+    """What lies between the two products."""
+
+    terms: Sequence[Value]
+    steps: str
+    cap: float
+
+    def part(self, b: Builder, dim: int, start: int, count: int) -> "_Weighing":
+        """For some samples, heads or rows."""
+
+        def cut(term: Value) -> Value:
+            is_spread = term.ndim < -dim or term.shape[dim] == 1
+            return term if is_spread else b.slice(term, dim, start, start + count)
+
+        return replace(self, terms=[cut(term) for term in self.terms])
+
+    def weights(self, b: Builder, scores: Value) -> Value:
+        if self.cap:
+            scores = b.tanh(scores) * self.cap
+        for step, term in zip(self.steps, self.terms, strict=True):
+            if step == Step.ADD:
+                scores += term
+            elif step == Step.AT_MOST:
+                scores = b.minimum(scores, term, ordinary=True)
+            elif step == Step.AT_LEAST:
+                scores = b.maximum(scores, term, ordinary=True)
+            else:  # In front, since a dynamic axis can be cut only there.
+                sinks = b.full_like(scores, 0, range(scores.ndim - 1)) + term
+                return b.slice(b.softmax(b.concat([sinks, scores], -1), -1), -1, 1)
+        return b.softmax(scores, -1)
+
+
+def _attend(b: Builder, q: Value, k: Value, v: Value, weighing: _Weighing) -> Value:
     with b.assuming_positive(*q.shape[-2:], *v.shape[-2:]):
-        scores = q @ b.transpose(k, -1, -2)
-        return b.softmax(scores + bias if bias else scores, -1) @ v
+        return weighing.weights(b, q @ b.transpose(k, -1, -2)) @ v
 
 
-def _part(b: Builder, bias: Value | None, dim: int, start: int, count: int) -> Value | None:
-    if bias is None or bias.ndim < -dim or bias.shape[dim] == 1:
-        return bias
-    return b.slice(bias, dim, start, start + count)
-
-
-def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
+def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, weighing: _Weighing) -> Value:
     rows, columns = q.shape[-2], b.upper_bound(k.shape[-2])
     if fx.is_dynamic(rows):
-        return _attend(b, q, k, v, bias)
-    tiles = max(1, min(rows * columns // _TILE_SCORES, rows // _LEAST_ROWS))
+        return _attend(b, q, k, v, weighing)
+    tiles = max(1, min(rows * columns // TUNING.tile_scores, rows // TUNING.least_tile_rows))
     step = -(-rows // tiles)
     parts = [
-        _attend(b, b.slice(q, -2, row, row + step), k, v, _part(b, bias, -2, row, step))
+        _attend(b, b.slice(q, -2, row, row + step), k, v, weighing.part(b, -2, row, step))
         for row in range(0, rows, step)
     ]
     return b.concat(parts, -2)
@@ -66,26 +127,41 @@ def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, bias: Value | None
 
 @composite(_attention, like=_like_attention)
 def tiled_attention(
-    b: Builder, q: Value, k: Value, v: Value, bias: Value | None, scale: float
+    b: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    terms: Sequence[Value],
+    steps: str,
+    scale: float,
+    cap: float,
 ) -> Value:
     """Serializes what `attention` makes, a few heads or rows at a time."""
     q *= scale
+    weighing = _Weighing(terms, steps, cap)
     if q.ndim < 3 or fx.is_dynamic(q.shape[-3]):
-        return _attend(b, q, k, v, bias)
+        return _attend(b, q, k, v, weighing)
     heads, group = q.shape[-3], q.shape[-3] // k.shape[-3]
-    fit = _TILE_SCORES // (b.upper_bound(q.shape[-2]) * b.upper_bound(k.shape[-2]))
+    fit = TUNING.tile_scores // (b.upper_bound(q.shape[-2]) * b.upper_bound(k.shape[-2]))
     whole = group if group > 1 else heads  # A tile of a group broadcasts its one key head.
     step = max(n for n in range(1, whole + 1) if whole % n == 0 and (n == 1 or n <= fit))
     if step == heads:
-        return _attend_by_rows(b, q, k, v, bias)
+        return _attend_by_rows(b, q, k, v, weighing)
     parts = []
     for head in range(0, heads, step):
         shared = head // group, (head + step - 1) // group + 1
         tile = b.slice(q, -3, head, head + step), b.slice(k, -3, *shared), b.slice(v, -3, *shared)
-        result = _attend_by_rows(b, *tile, _part(b, bias, -3, head, step))
+        result = _attend_by_rows(b, *tile, weighing.part(b, -3, head, step))
         parts.append(b.transpose(result, -3, -2))
     # Models put heads inside positions next, and joining them that way saves the transpose.
     return b.transpose(b.concat(parts, -2), -3, -2)
+
+
+def _each_head(given: Sequence[Value]) -> Sequence[Value]:
+    if given[0].ndim == 2:
+        return given
+    batch, heads = given[0].shape[:2]
+    return [given[0][sample, head] for sample in range(batch) for head in range(heads)]
 
 
 @composite(_cached_attention, like=_like_cached)
@@ -94,24 +170,28 @@ def cached_attention(
     q: Value,
     keys: Sequence[Value],
     values: Sequence[Value],
-    bias: Value | None,
+    terms: Sequence[Value],
+    steps: str,
     scale: float,
+    cap: float,
 ) -> Value:
-    """Serializes what `kv_cache` makes: each key head's filled rows, read where they lie."""
-    q *= scale
-    batch, heads = q.shape[:2]
+    """Serializes what `kv_cache` makes: each key head's visible rows, read where they lie.
+
+    The queries of a group are rows of one product, so each key is read once.
+    """
+    q *= scale  # Queries, terms and the result are [batch, tokens, heads, width].
+    keys, values = _each_head(keys), _each_head(values)
+    heads = len(keys) // q.shape[0]
+    group = q.shape[2] // heads
     samples = []
-    for sample in range(batch):
-        rows, offsets = b.slice(q, 0, sample, sample + 1), _part(b, bias, -4, sample, 1)
-        parts = [
-            _attend(
-                b,
-                b.slice(rows, 1, head, head + 1),
-                keys[sample * heads + head],
-                values[sample * heads + head],
-                _part(b, offsets, -3, head, 1),
-            )
-            for head in range(heads)
-        ]
-        samples.append(b.concat(parts, 1))
+    for sample in range(q.shape[0]):
+        rows = b.slice(q, 0, sample, sample + 1)
+        weighing = _Weighing(terms, steps, cap).part(b, -4, sample, 1)
+        parts = []
+        for head in range(heads):
+            k, v = keys[sample * heads + head], values[sample * heads + head]
+            members = b.slice(rows, 2, head * group, (head + 1) * group)
+            with b.assuming_positive(q.shape[1]):
+                parts.append(_attend(b, members, k, v, weighing.part(b, -2, head * group, group)))
+        samples.append(b.concat(parts, 2))
     return b.concat(samples, 0)

@@ -8,6 +8,7 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.configs.attention import codes
 from xnnconfigs.configs.attention.sdpa import SDPA
 
 aten = torch.ops.aten
@@ -19,12 +20,19 @@ _FUNCTIONALIZED = (
 
 @rewrite(requires=["kv_cache"])
 def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
-    """llama::sdpa_with_kv_cache, update_cache and custom_sdpa, so that no llama:: kernel is needed.
+    """llama::sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa.
 
-    Switch it off, or `kv_cache`, to keep them.
+    No llama:: kernel is then needed for them. Switch it off, or `kv_cache`, to keep them.
     """
     if str(fx.op(node)) == "llama.custom_sdpa.default":
         named = fx.arguments(node)
+        _check(named)
+        return _attend(graph, named, named["key"], named["value"])
+    if str(fx.op(node)) == "llama.custom_quantized_sdpa.default":
+        named = fx.arguments(node)
+        if named["is_seq_at_dim_2"]:
+            raise Refusal("its heads come before its positions")
+        named |= {name: _dequantized(graph, named, name) for name in ("query", "key", "value")}
         _check(named)
         return _attend(graph, named, named["key"], named["value"])
     if fx.op(node) not in _FUNCTIONALIZED:
@@ -63,6 +71,21 @@ def _check(named: dict[str, Any]) -> None:
         raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
     if named.get("drpout_p"):
         raise Refusal("it has dropout")
+
+
+def _dequantized(graph: GraphEditor, named: dict[str, Any], name: str) -> Node:
+    parts = named[name], named[f"{name[0]}_zero_point"], named[f"{name[0]}_scale"]
+    if None in parts:
+        raise Refusal(f"its {name} has no scales")
+    if name == "query":  # The others are widened once they are cut to what is visible.
+        parts = tuple(codes.widened(graph, part) for part in parts)
+    numbers, zero_points, scales = (
+        part
+        if fx.dtype(part) == torch.float32
+        else graph.call(aten._to_copy.default, part, dtype=torch.float32)
+        for part in parts
+    )
+    return graph.call(aten.mul.Tensor, graph.call(aten.sub.Tensor, numbers, zero_points), scales)
 
 
 def _positions(graph: GraphEditor, x: Node, start: int | Node) -> Node:

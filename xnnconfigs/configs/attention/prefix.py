@@ -1,179 +1,142 @@
-"""Finds, at run time, how many of a cache's columns a mask leaves visible.
+"""Finds, at run time, which of a cache's columns the masks leave visible.
 
-A mask that compares column numbers with positions gives the answer from its positions, and is
+Masks that compare column numbers with positions give the answer from their positions, and are
 then computed for those columns alone. Any other mask is scanned, once for all layers.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
-from xnnconfigs import GraphEditor, fx, match
-from xnnconfigs.configs.attention.masks import AND, both_sides, negated
-from xnnconfigs.configs.attention.positions import PICKS, SPREADS
+from xnnconfigs import GraphEditor, Refusal, fx
+from xnnconfigs.configs.attention import masks, positions, tables
+from xnnconfigs.configs.attention.call import Call, Mask
+from xnnconfigs.configs.attention.cutting import Span, cut
+from xnnconfigs.configs.attention.limits import Limits, limits_of
+from xnnconfigs.configs.attention.tuning import TUNING
 
 aten = torch.ops.aten
-_RELATIONS = {
-    getattr(packet, overload): packet
-    for packet in (aten.le, aten.lt, aten.ge, aten.gt, aten.eq)
-    for overload in ("Tensor", "Scalar")
-}
-# For "columns OP positions": how many columns past the position itself are visible.
-_REACH = {aten.le: 1, aten.lt: 0, aten.eq: 1}
-_REACH_OF_NEGATION = {aten.gt: 1, aten.ge: 0}
-_MIRRORED = {
-    aten.ge: aten.le,
-    aten.gt: aten.lt,
-    aten.le: aten.ge,
-    aten.lt: aten.gt,
-    aten.eq: aten.eq,
-}
 # A weight this far below another in its row is 0 after softmax, whatever the scores.
 _VISIBLE, _INVISIBLE = -1e7, -1e8
-# XNNPACK plans its memory anew whenever a size grows, so the length grows in steps.
-_STEP = 16
-_WHOLE = (torch.int64, torch.int32)
 
 
-def shortened(graph: GraphEditor, mask: Node, capacity: int) -> tuple[Node, Node]:
-    """The number of columns to keep, and the mask cut down to them."""
-
-    def make() -> tuple[Node, Node]:
-        plain = _as_comparison(graph, mask, capacity) or mask
-        count = _by_positions(graph, plain, capacity) or _by_scan(graph, plain, capacity)
-        count = graph.call(
-            aten.bitwise_and.Scalar, graph.call(aten.add.Scalar, count, _STEP - 1), -_STEP
-        )
-        length = graph.call(aten.item.default, graph.call(aten.clamp.default, count, 1, capacity))
-        graph.promise(length, 1, capacity)
-        return length, _cut(graph, plain, length, capacity)
-
-    return graph.once(("shortened", mask), make)
+@dataclass(frozen=True)
+class Shortened:
+    span: Span
+    masks: tuple[Mask, ...]  # Cut down to the span.
 
 
-def _columns(graph: GraphEditor, capacity: int) -> Node:
-    return graph.call(aten.arange.default, capacity)
+def shortened(graph: GraphEditor, call: Call, capacity: int, kept: Iterable[Node]) -> Shortened:
+    """The columns that attention must read. They include the positions in `kept`."""
+    # In float16, the lowest number is all that a model can hide a score with.
+    invisible = max(_INVISIBLE, *(torch.finfo(x.meta["val"].dtype).min for x in (call.q, call.v)))
+    key = (call.masks, capacity, invisible, tuple(dict.fromkeys(kept)))
+    return graph.once(key, partial(_shortened, graph, *key))
 
 
-def _first_column(graph: GraphEditor, node: object, capacity: int) -> int | None:
-    """n, if the node is arange(n, n + capacity) along its last axis."""
-    if not isinstance(node, Node) or fx.dtype(node) not in _WHOLE:
-        return None
-    if fx.shape(node)[-1:] != (capacity,):
-        return None
-    known = graph.value(node)
-    if known is not None:
-        start = int(known.flatten()[0])
-        return start if (known == torch.arange(capacity) + start).all() else None
-    if fx.op(node) is aten.arange.default:
-        return 0
-    for term, shift in match.sum(node):
-        first = _first_column(graph, term, capacity)
-        if first is not None and type(shift) is int and abs(first + shift) < 2**30:
-            return first + shift
-    if fx.op(node) in (*SPREADS, aten.alias.default):
-        return _first_column(graph, node.args[0], capacity)
-    return None
+def _shortened(
+    graph: GraphEditor,
+    given: tuple[Mask, ...],
+    capacity: int,
+    invisible: float,
+    kept: tuple[Node, ...],
+) -> Shortened:
+    plain = [tables.as_comparison(graph, mask, capacity) for mask in given]
+    hiding = _hiding(graph, plain, capacity, invisible)
+    if not hiding:
+        raise Refusal(f"no mask hides a position by more than {-invisible:g}")
+    limits = Limits(are_exact=hiding == plain)
+    for mask in hiding:
+        limits &= limits_of(graph, mask.node, capacity)
+    call = graph.call
+    ends = [high.extreme(graph, aten.max.default) for high in limits.highs]
+    end = _folded(graph, aten.minimum.default, ends or [_by_scan(graph, hiding[0], capacity)])
+    end = _folded(graph, aten.maximum.default, [end, *(_after(graph, index) for index in kept)])
+    start = None
+    if limits.window is not None and limits.window <= capacity * TUNING.widest_window:
+        starts = [low.extreme(graph, aten.min.default) for low in limits.lows]
+        firsts = [call(aten.min.default, index) for index in kept]
+        start = _folded(graph, aten.maximum.default, starts)
+        start = call(aten.clamp.default, _folded(graph, aten.minimum.default, [start, *firsts]), 0)
+    count = call(aten.sub.Tensor, end, start) if start else end
+
+    def spanning(count: Node) -> Shortened:
+        span = _span(graph, start, count, capacity)
+        return Shortened(span, tuple(replace(m, node=cut(graph, m.node, -1, span)) for m in plain))
+
+    # A row with only very low entries spreads its weight over all columns.
+    finite = [m for m in (*plain, *hiding) if m.is_boolean and m.hidden > -math.inf]
+    if not finite and all(mask.is_boolean for mask in hiding):
+        return spanning(count)
+    if limits.are_exact and len(plain) == 1 and positions.shows_first_column(graph, plain[0].node):
+        return spanning(count)
+    if limits.are_exact and limits.highs:
+        adrift = _blind_by_limits(graph, limits, capacity)
+    else:
+        adrift = _blind_by_scan(graph, spanning(count).masks)
+    return spanning(call(aten.masked_fill.Scalar, count, adrift, capacity))
 
 
-def _by_positions(
-    graph: GraphEditor, mask: Node, capacity: int, is_negated: bool = False
-) -> Node | None:
-    """The number of visible columns, if a comparison with column numbers bounds it."""
-    if fx.dtype(mask) != torch.bool or fx.shape(mask)[-1:] != (capacity,):
-        return None
-    if fx.op(mask) in (*SPREADS, aten.clone.default, aten.alias.default):
-        return _by_positions(graph, mask.all_input_nodes[0], capacity, is_negated)
-    if opposite := negated(mask):
-        return _by_positions(graph, opposite, capacity, not is_negated)
-    if both_sides(mask) and not is_negated:
-        counts = (_by_positions(graph, side, capacity) for side in both_sides(mask))
-        return next(filter(None, counts), None)
-    if fx.op(mask) not in _RELATIONS:
-        return None
-    relation, (left, right) = _RELATIONS[fx.op(mask)], mask.args
-    reaches = _REACH_OF_NEGATION if is_negated else _REACH
-    for packet, columns, limits in ((relation, left, right), (_MIRRORED[relation], right, left)):
-        first = _first_column(graph, columns, capacity)
-        if packet not in reaches or first is None or not isinstance(limits, Node):
-            continue
-        if isinstance(limits.meta["val"], torch.SymInt):
-            limits = graph.call(aten.scalar_tensor.default, limits, dtype=torch.int64)
-        if fx.dtype(limits) in _WHOLE:
-            last = graph.call(aten.max.default, limits)
-            return graph.call(aten.add.Scalar, last, reaches[packet] - first)
-    return None
+def _hiding(graph: GraphEditor, given: list[Mask], capacity: int, invisible: float) -> list[Mask]:
+    """The masks that can take a column out for good. Boolean ones come first."""
+    found: list[Mask] = []
+    for mask in given:
+        if mask.replaces and mask.hidden > invisible:
+            found = []  # It may bring back what they hid.
+        elif fx.shape(mask.node)[-1:] == (capacity,):
+            implied = mask if mask.is_boolean else masks.implied_by(graph, mask.node) or mask
+            if implied.hidden <= invisible and fx.shape(implied.node)[-1:] == (capacity,):
+                found.append(implied)
+            elif not mask.is_boolean:
+                found.append(mask)
+    return [mask for mask in found if mask.is_boolean] or found
 
 
-def _by_scan(graph: GraphEditor, mask: Node, capacity: int) -> Node:
-    call, visible, is_bool = graph.call, mask, fx.dtype(mask) == torch.bool
-    if not is_bool:  # NaN counts as visible, so that it comes through.
-        visible = call(aten.logical_not.default, call(aten.lt.Scalar, mask, _INVISIBLE))
-    if rows := list(range(len(fx.shape(mask)) - 1)):
+def _folded(graph: GraphEditor, op: Callable[..., torch.Tensor], nodes: list[Node]) -> Node:
+    return reduce(partial(graph.call, op), nodes)
+
+
+def _after(graph: GraphEditor, index: Node) -> Node:
+    return graph.call(aten.add.Scalar, graph.call(aten.max.default, index), 1)
+
+
+def _span(graph: GraphEditor, start: Node | None, count: Node, capacity: int) -> Span:
+    call, step = graph.call, TUNING.length_step
+    count = call(aten.bitwise_and.Scalar, call(aten.add.Scalar, count, step - 1), -step)
+    count = call(aten.clamp.default, count, 1, capacity)
+    length = call(aten.item.default, count)
+    graph.promise(length, 1, capacity)
+    if start:
+        start = call(aten.minimum.default, start, call(aten.rsub.Scalar, count, capacity))
+    return Span(length, start)
+
+
+def _by_scan(graph: GraphEditor, mask: Mask, capacity: int) -> Node:
+    call, visible = graph.call, mask.node
+    if not mask.is_boolean:  # NaN counts as visible, so that it comes through.
+        visible = call(aten.logical_not.default, call(aten.lt.Scalar, mask.node, _INVISIBLE))
+    if rows := list(range(len(fx.shape(visible)) - 1)):
         visible = call(aten.any.dims, visible, rows)
-    if not is_bool:  # A row with only very low entries spreads its weight over all columns.
-        anchored = call(aten.any.dim, call(aten.gt.Scalar, mask, _VISIBLE), -1)
-        adrift = call(aten.any.default, call(aten.logical_not.default, anchored))
-        visible = call(aten.logical_or.default, visible, adrift)
-    last = call(aten.max.default, call(aten.mul.Tensor, _columns(graph, capacity), visible))
-    return call(aten.add.Scalar, last, 1)
+    return _after(graph, call(aten.mul.Tensor, call(aten.arange.default, capacity), visible))
 
 
-def _cut(graph: GraphEditor, node: Node, length: Node, capacity: int) -> Node:
-    """The first columns of a node, computed from the first columns of its operands."""
-    if not fx.dtype(node) or fx.shape(node)[-1:] != (capacity,):
-        return node
-    rank, first = len(fx.shape(node)), _first_column(graph, node, capacity)
-    if first is not None and fx.dtype(node) == torch.int64 and set(fx.shape(node)[:-1]) <= {1}:
-        columns = graph.call(aten.arange.default, length)
-        if first:
-            columns = graph.call(aten.add.Scalar, columns, first)
-        return graph.call(aten.reshape.default, columns, [*[1] * (rank - 1), -1])
-    raised = match.call(node, aten.unsqueeze.default)
-    pointwise = fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags
-    if pointwise or fx.op(node) in AND or (raised and raised["dim"] % rank != rank - 1):
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: _cut(graph, n, length, capacity))
-        return graph.call(fx.op(node), *args, **kwargs)
-    return graph.call(aten.slice.Tensor, node, -1, 0, length)
+def _blind_by_limits(graph: GraphEditor, limits: Limits, capacity: int) -> Node:
+    """Whether some row sees nothing."""
+    call = graph.call
+    high = _folded(graph, aten.minimum.default, [high.each(graph) for high in limits.highs])
+    if not limits.lows:
+        return call(aten.any.default, call(aten.le.Scalar, high, 0))
+    low = _folded(graph, aten.maximum.default, [low.each(graph) for low in limits.lows])
+    high, low = call(aten.clamp.default, high, None, capacity), call(aten.clamp.default, low, 0)
+    return call(aten.any.default, call(aten.le.Tensor, high, low))
 
 
-def _as_comparison(graph: GraphEditor, mask: Node, capacity: int) -> Node | None:
-    """Rows of a constant table, each one visible run, become limits picked the same way."""
-    picks, node = [], mask
-    while fx.op(node) in PICKS and _spares_last_axis(node):
-        picks.append(node)
-        node = node.all_input_nodes[0]
-    table = graph.value(node)
-    if table is None or table.shape[-1:] != (capacity,) or not picks:
-        return None
-    visible = table if table.dtype == torch.bool else table == 0
-    if table.dtype != torch.bool and not (visible | table.isneginf()).all():
-        return None
-    starts = visible.byte().argmax(-1, keepdim=True)
-    ends = starts + visible.sum(-1, keepdim=True)
-    if not torch.equal(
-        visible, (torch.arange(capacity) >= starts) & (torch.arange(capacity) < ends)
-    ):
-        return None
-
-    def compared(op: Callable[..., torch.Tensor], limits: torch.Tensor) -> Node:
-        picked = graph.constant(limits)
-        for pick in reversed(picks):
-            picked = graph.call(fx.op(pick), picked, *pick.args[1:], **pick.kwargs)
-        return graph.call(op, _columns(graph, capacity), picked)
-
-    below = compared(aten.lt.Tensor, ends)
-    if not starts.any():
-        return below
-    return graph.call(aten.logical_and.default, below, compared(aten.ge.Tensor, starts))
-
-
-def _spares_last_axis(pick: Node) -> bool:
-    named, rank = fx.arguments(pick), len(fx.shape(pick.all_input_nodes[0]))
-    if "indices" in named:
-        whole_numbers = all(n is None or fx.dtype(n) in _WHOLE for n in named["indices"])
-        return whole_numbers and len(named["indices"]) < rank
-    last = rank if fx.op(pick) is aten.unsqueeze.default else rank - 1
-    return named.get("dim") not in (-1, last)
+def _blind_by_scan(graph: GraphEditor, given: tuple[Mask, ...]) -> Node:
+    call = graph.call
+    shown = [m.node if m.is_boolean else call(aten.gt.Scalar, m.node, _VISIBLE) for m in given]
+    anchored = call(aten.any.dim, _folded(graph, aten.logical_and.default, shown), -1)
+    return call(aten.any.default, call(aten.logical_not.default, anchored))

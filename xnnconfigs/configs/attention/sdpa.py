@@ -1,7 +1,7 @@
-"""scaled_dot_product_attention in all its forms becomes one op."""
+"""Attention in all its forms becomes one op."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,30 +12,22 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.configs.attention import kernels, masks
+from xnnconfigs.configs.attention import bias, kernels, masks, products, spelled, writes
+from xnnconfigs.configs.attention.call import Call
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
+ENDINGS = (SDPA, *products.ENDINGS)
 _REPEATS = (aten.expand.default, aten.repeat.default)
 _INTERLEAVE = aten.repeat_interleave.self_int
 
 
-@dataclass
-class Call:
-    """An SDPA call, with keys and values as they were before any repetition of heads."""
-
-    q: Node
-    k: Node
-    v: Node
-    mask: Node | None
-    is_causal: bool
-    scale: float
-
-
-def parsed(graph: GraphEditor, node: Node) -> Call:
-    q, k, v, mask, dropout, is_causal, scale, _ = fx.arguments(node).values()
-    if dropout:
-        raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
+def parsed(graph: GraphEditor, node: Node) -> Call | None:
+    """The attention that ends in this node, however it is spelled."""
+    call = _from_sdpa(graph, node) if fx.op(node) is SDPA else spelled.parsed(graph, node)
+    if call is None:
+        return None
+    q, k, v = call.q, _before_widening(call.k), _before_widening(call.v)
     if _broadcasts(q, k) or _broadcasts(q, v):
         raise Refusal("its queries broadcast over its keys")
     fewer_keys, fewer_values = _unrepeated(graph, k), _unrepeated(graph, v)
@@ -45,8 +37,21 @@ def parsed(graph: GraphEditor, node: Node) -> Call:
     grouped = not fx.is_dynamic(queries) and not fx.is_dynamic(keys) and queries % keys == 0
     if keys != values or not (queries == keys or grouped):
         raise Refusal(f"it has {queries} query, {keys} key and {values} value heads")
+    return replace(call, k=k, v=v)
+
+
+def _from_sdpa(graph: GraphEditor, node: Node) -> Call:
+    q, k, v, mask, dropout, is_causal, scale, _ = fx.arguments(node).values()
+    if dropout:
+        raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
     q, scale = _with_fixed_scale(graph, q, scale)
-    return Call(q, k, v, masks.lean(graph, mask), is_causal, scale)
+    return Call(q, k, v, scale, tuple(masks.of(graph, mask)), is_causal, zeroes_blind_rows=True)
+
+
+def _before_widening(x: Node) -> Node:
+    """The kernels compute in float32 anyway."""
+    x = fx.skip_copies(x)
+    return x.all_input_nodes[0] if writes.widens(x) else x
 
 
 def _heads(x: Node) -> Any:
@@ -102,23 +107,26 @@ def _unrepeated(graph: GraphEditor, x: Node) -> Node:
 
 
 def attend(graph: GraphEditor, call: Call) -> Node:
-    if call.is_causal and call.mask:
-        raise Refusal("it has both a mask and is_causal")
-    if call.is_causal:
-        bias = masks.causal_bias(graph, call.q, call.k)
-    else:
-        bias = masks.bias_of(graph, call.mask)
-    result = graph.fuse(kernels.tiled_attention, call.q, call.k, call.v, bias.scores, call.scale)
-    return masks.zero_hidden_rows(graph, result, bias)
+    terms = bias.terms_of(graph, call)
+    settings = terms.nodes, terms.steps, float(call.scale), call.cap
+    result = graph.fuse(kernels.tiled_attention, call.q, call.k, call.v, *settings)
+    return bias.zero_blind_rows(graph, result, terms)
 
 
-@rewrite(SDPA, requires=["tiled_attention"])
-def attention(graph: GraphEditor, node: Node) -> Node:
-    """SDPA with any mask, is_causal, and grouped heads however they are spelled.
+def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
+    return result if fx.op(node) is SDPA else products.as_result(graph, node, result)
 
+
+@rewrite(*ENDINGS, requires=["tiled_attention"])
+def attention(graph: GraphEditor, node: Node) -> Node | None:
+    """SDPA, or two products and a softmax, with any mask, and grouped heads however spelled.
+
+    The spelled form may have scales, a soft cap, biases, masked_fill or where, sinks and
+    upcasts. On Arm, NaN in a score that masked_fill or where hides comes through.
     Layers share their mask work. Dropout stays outside.
     """
-    return attend(graph, parsed(graph, node))
+    call = parsed(graph, node)
+    return as_result(graph, node, attend(graph, call)) if call else None
 
 
 # Cases.
@@ -160,6 +168,12 @@ def _attention() -> Iterator[Case]:
         dynamic={3: Dim("width", min=2, max=8)},
         may_stay=["scalar_tensor"],
     )
+
+    def capped(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
+        scores = (q @ k.mT / 3).tanh() * 5
+        return scores.masked_fill(~keep, -1e9).softmax(-1) @ v
+
+    yield Case(capped, (*_qkv(heads=4), keep))
 
 
 @kernels.tiled_attention.cases

@@ -23,7 +23,7 @@ _ON_THE_WAY = (
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     """What a write puts where."""
 
     dim: int
@@ -37,13 +37,34 @@ def state_behind(graph: GraphEditor, node: Node) -> Node | None:
     return node if graph.is_state(node) else None
 
 
+def is_stored(write: Node) -> bool:
+    """Whether a write is to a buffer or an input, or its result is kept."""
+    base = write
+    while fx.op(base) in (*WRITES, aten.alias.default, aten.scatter.src):
+        base = base.all_input_nodes[0]
+    return base.op == "placeholder" or any(user.op == "output" for user in write.users)
+
+
+def written_by(node: Node) -> Node | None:
+    """The write that gives this cache, perhaps as a view of a flat buffer."""
+    if fx.op(node) is aten.reshape.default and len(fx.shape(node.all_input_nodes[0])) == 2:
+        node = node.all_input_nodes[0]
+    return node if fx.op(node) in (*WRITES, aten.scatter.src) and is_stored(node) else None
+
+
+def widens(node: Node) -> bool:
+    if fx.op(node) is not aten._to_copy.default or fx.dtype(node) != torch.float32:
+        return False
+    return fx.dtype(node.all_input_nodes[0]) in (torch.float16, torch.bfloat16)
+
+
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
     if fx.op(node) is aten.slice_scatter.default and _alike(named["src"], cache):
         return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
         return None
-    place = _place(graph, node)
+    place = place_of(graph, node)
     if place is None:
         return _by_rows(graph, node, cache) if fx.op(node) is aten.index_put.default else None
     dim, index, values = place.dim, place.index, place.values
@@ -51,7 +72,7 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     wanted[dim] = fx.shape(index)[0]
     if list(fx.shape(values)) != wanted or fx.dtype(values) != fx.dtype(cache):
         return None
-    turns = dim == 1 and _is_read_heads_first(node) and _can_reshape(graph, node, cache)
+    turns = dim == 1 and _is_read_heads_first(node) and is_only_use(graph, node, cache)
     if turns and graph.reshape_state(cache, lambda data: data.permute(_HEADS_FIRST)):
         write = _put(graph, cache, 2, index, graph.call(aten.permute.default, values, _HEADS_FIRST))
         graph.set_state(cache, write)
@@ -93,7 +114,7 @@ def with_rank(graph: GraphEditor, values: Node, rank: int) -> Node:
     return values
 
 
-def _place(graph: GraphEditor, node: Node) -> _Place | None:
+def place_of(graph: GraphEditor, node: Node) -> Place | None:
     named, rank = fx.arguments(node), len(fx.shape(node))
     if rank == 0:
         return None
@@ -102,7 +123,7 @@ def _place(graph: GraphEditor, node: Node) -> _Place | None:
     dim = named["dim"] % rank
     if fx.op(node) is aten.index_copy.default:
         is_list = len(fx.shape(named["index"])) == 1
-        return _Place(dim, named["index"], named["source"]) if is_list else None
+        return Place(dim, named["index"], named["source"]) if is_list else None
     values, selects = _copied(graph, named["src"]), fx.op(node) is aten.select_scatter.default
     start = named["index"] if selects else named["start"] or 0
     if selects:
@@ -113,19 +134,19 @@ def _place(graph: GraphEditor, node: Node) -> _Place | None:
     index = graph.call(aten.add.Scalar, count, start)
     if selects:
         index = _not_negative(graph, index, graph.size(node, dim))
-    return _Place(dim, index, values)
+    return Place(dim, index, values)
 
 
-def _place_of_index_put(graph: GraphEditor, node: Node) -> _Place | None:
+def _place_of_index_put(graph: GraphEditor, node: Node) -> Place | None:
     named = fx.arguments(node)
     given = {dim: index for dim, index in enumerate(named["indices"]) if index}
-    if len(given) != 1:
+    if len(given) != 1 or named["accumulate"]:
         return None
     dim, index = given.popitem()
     if len(fx.shape(index)) != 1 or fx.dtype(index) not in (torch.int64, torch.int32):
         return None
     values = with_rank(graph, named["values"], len(fx.shape(node)))
-    return _Place(dim, _not_negative(graph, index, graph.size(node, dim)), values)
+    return Place(dim, _not_negative(graph, index, graph.size(node, dim)), values)
 
 
 def _may_be_negative(start: int | Node) -> bool:
@@ -139,7 +160,7 @@ def _not_negative(graph: GraphEditor, index: Node, size: int | Node | None) -> N
     return graph.call(aten.where.self, graph.call(aten.lt.Scalar, index, 0), wrapped, index)
 
 
-def _can_reshape(graph: GraphEditor, write: Node, cache: Node) -> bool:
+def is_only_use(graph: GraphEditor, write: Node, cache: Node) -> bool:
     """Whether this write is the buffer's only use. Dead slices, left of assignments, are none."""
 
     def is_used(node: Node) -> bool:
@@ -164,7 +185,7 @@ def _is_read_heads_first(write: Node) -> bool:
     for reader in readers:
         if axes(reader) == _HEADS_FIRST:
             return True
-        readers += [user for user in reader.users if fx.op(user) in _ON_THE_WAY]
+        readers += [user for user in reader.users if fx.op(user) in _ON_THE_WAY or widens(user)]
     return False
 
 
@@ -173,7 +194,11 @@ def axes(node: Node) -> tuple[int, ...] | None:
     rank = len(fx.shape(node))
     if fx.op(node) is aten.permute.default:
         return tuple(dim % rank for dim in fx.arguments(node)["dims"])
-    if fx.op(node) is not aten.transpose.int:
+    if fx.op(node) in (aten.mT.default, aten.t.default, aten.numpy_T.default) and rank == 2:
+        return (1, 0)
+    if fx.op(node) is aten.mT.default and rank > 2:
+        return (*range(rank - 2), rank - 1, rank - 2)
+    if fx.op(node) is not aten.transpose.int or not rank:
         return None
     _, first, second = fx.arguments(node).values()
     swap = {first % rank: second % rank, second % rank: first % rank}
@@ -185,7 +210,7 @@ def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
     _, indices, values, _ = fx.arguments(node).values()
     shape = fx.shape(cache)
     whole_numbers = all(n is None or fx.dtype(n) == torch.int64 for n in indices)
-    if len(indices) >= len(shape) or not whole_numbers or not _can_reshape(graph, node, cache):
+    if len(indices) >= len(shape) or not whole_numbers or not is_only_use(graph, node, cache):
         return None
     numbers = graph.once(
         ("rows", shape),

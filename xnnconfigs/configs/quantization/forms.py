@@ -60,6 +60,12 @@ class Stored:
         turned = {name: getattr(self, name).t() for name in ("codes", "scales", "zero_points")}
         return replace(self, **turned)
 
+    def at(self, index: int) -> "Stored":
+        """One entry along the first axis."""
+        block = index % len(self.codes) * len(self.scales) // len(self.codes)
+        parts = {"scales": self.scales[block], "zero_points": self.zero_points[block]}
+        return replace(self, codes=self.codes[index], **parts)
+
     def by_rows(self) -> "Stored":
         """A matrix with blocks for each row, as long as they can be, and positive scales."""
         rows = self.codes.shape[0]
@@ -104,6 +110,10 @@ def stored(graph: GraphEditor, node: object, steps: int = _MOST_STEPS) -> Stored
         if inner and fx.op(node) is aten.t.default:
             return inner.transposed()
         return inner and _reshaped(inner, fx.shape(node))
+    if (pick := match.call(node, aten.select.int)) and pick["dim"] == 0:
+        # All experts of a stack come by here.
+        inner = graph.once(("stored", source), lambda: stored(graph, source, steps - 1))
+        return inner.at(pick["index"]) if inner and isinstance(pick["index"], int) else None
     for operand, other in match.product(node):
         inner, factor = _operand(graph, node, operand, steps), _contents(graph, other)
         if inner and factor is not None:
@@ -189,9 +199,9 @@ def _blocks(node: Node) -> list[int]:
 
 
 def _reshaped(weight: Stored, shape: tuple[int, ...]) -> Stored:
-    scales, zero_points = torch.ones([1] * len(shape)), torch.ones([1] * len(shape))
     if weight.scales.numel() == 1:
-        scales, zero_points = scales * weight.scales.item(), scales * weight.zero_points.item()
+        ones = [1] * len(shape)
+        scales, zero_points = weight.scales.reshape(ones), weight.zero_points.reshape(ones)
     else:
         scales = weight.spread(weight.scales).reshape(shape)
         zero_points = weight.spread(weight.zero_points).reshape(shape)
