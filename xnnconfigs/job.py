@@ -8,23 +8,27 @@ from enum import IntEnum
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.errors import InputError, unknown
-from xnnconfigs.partition.run import partitioned
+from xnnconfigs.partition.run import Partition, partitioned
+from xnnconfigs.plan.prefixes import shared_slices
+from xnnconfigs.plan.writes import writes_in_place
 from xnnconfigs.prepare.dynamism import DynamicInputs
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
 from xnnconfigs.registry.selection import Selection
-from xnnconfigs.report import collect, text
+from xnnconfigs.report import caches, collect, text
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization
 from xnnconfigs.report.strict import Strictness
 from xnnconfigs.serialize.backend import delegation_spec
+from xnnconfigs.support.constants import Constants
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ class Phase(IntEnum):
 
 
 class Job:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_lower: bool = False) -> None:
+        self._is_lower = is_lower  # Then our passes finish the program.
         self.report = Report(plugins=dict(settings.versions))
         self.settings = settings
         self._strictness = Strictness(settings.strict)
@@ -95,9 +100,10 @@ class Job:
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
         self._specs += specs.values()
 
+        spared = self._record_caches(program, result)
         records = []
         for stretch in result.stretches:
-            records += collect.record(stretch.nodes, stretch.delegated, result.denials.get)
+            records += collect.record(stretch.nodes, stretch.delegated, result.denials.get, spared)
         leftovers = [leftover for record in records for leftover in record.leftovers]
         self.report.methods.append(records)
         self.report.fired.update(result.fired)
@@ -113,6 +119,16 @@ class Job:
         self._strictness.learn_names(program.graph)
         self._strictness.enforce(list(filter(collect.runs_at_all, result.outside)), leftovers)
         return PartitionResult(program, specs)
+
+    def _record_caches(self, program: ExportedProgram, result: Partition) -> set[Node]:
+        """Returns the nodes that the finished program runs without a copy of their cache."""
+        writes = None
+        if self._is_lower:
+            writes = writes_in_place(program, (n for each in result.stretches for n in each.nodes))
+        constants = Constants(program)
+        self.report.caches += caches.records(constants.state, constants.finals, writes)
+        inside = {node for each in result.delegates.values() for node in each.nodes}
+        return {*(writes or ()), *shared_slices(writes or (), inside)}
 
     def _copied(self, program: ExportedProgram) -> ExportedProgram:
         self._strictness.learn_names(program.graph)

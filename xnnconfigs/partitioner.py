@@ -104,9 +104,9 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         """ExecuTorch's hook for tagging the nodes of each delegate."""
         return self._job_in(Phase.PARTITIONING).partition(exported_program)
 
-    def new_job(self) -> Job:
+    def new_job(self, is_lower: bool = False) -> Job:
         """Begins a lowering. It is for `lower`, and no part of the public API."""
-        self._job = Job(self._settings)
+        self._job = Job(self._settings, is_lower)
         return self._job
 
     def _job_in(self, phase: Phase) -> Job:

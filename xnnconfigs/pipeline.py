@@ -86,7 +86,7 @@ def delegated(
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     for method in programs.values():
         require_program(method)
-    job, config = partitioner.new_job(), EdgeCompileConfig(_check_ir_validity=False)
+    job, config = partitioner.new_job(is_lower=True), EdgeCompileConfig(_check_ir_validity=False)
     keep_whole = any(map(job.needs_ops_kept_whole, programs.values()))
     progress("rewriting")
     prepared = job.prepare_together(programs, keep_whole)

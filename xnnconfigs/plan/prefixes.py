@@ -1,5 +1,6 @@
 """Plans the filled part of a cache onto the cache itself, so that it is not copied."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from executorch.exir import memory
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.pass_base import PassResult
 from executorch.exir.passes import MemoryPlanningPass
-from executorch.exir.tensor import TensorSpec
+from executorch.exir.tensor import ALIGNMENT, TensorSpec
 from torch.export import ExportGraphSignature
 from torch.fx import GraphModule, Node
 
@@ -89,3 +90,15 @@ def _offset(piece: Node) -> int | None:
     if product(whole[:dim]) != 1 or any(map(fx.is_dynamic, whole)):
         return None
     return start * product(whole[dim + 1 :]) * piece.meta["val"].element_size()
+
+
+def shared_slices(writes: Collection[Node], inside: Collection[Node]) -> list[Node]:
+    """The slices that the planner will share, foreseen while the delegates' nodes are `inside`."""
+    views = [u for write in writes for u in write.users if fx.op(u) is aten.view_copy.default]
+    return [
+        piece
+        for source in (*writes, *views)
+        for piece in source.users
+        if fx.op(piece) is aten.slice_copy.Tensor and all(user in inside for user in piece.users)
+        if (offset := _offset(piece)) is not None and offset % ALIGNMENT == 0
+    ]

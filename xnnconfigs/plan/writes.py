@@ -1,5 +1,7 @@
 """Runs writes to state in place. ExecuTorch's own pass converts every index_put, right or not."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -14,13 +16,16 @@ aten = torch.ops.aten
 
 def write_state_in_place(program: ExportedProgram) -> None:
     """Turns index_put into index_put_, where a chain of them leads to the state's final value."""
-    place = {node: index for index, node in enumerate(program.graph.nodes)}
-    targets = [spec.target for spec in program.graph_signature.output_specs]
-    results = fx.results(program.graph)
-    for state, name in Constants(program).state.items():
-        for write in _chain(state, results[targets.index(name)], place):
-            write.target = exir_ops.edge.aten.index_put_.default
+    for write in writes_in_place(program, program.graph.nodes):
+        write.target = exir_ops.edge.aten.index_put_.default
     program.graph_module.recompile()
+
+
+def writes_in_place(program: ExportedProgram, order: Iterable[Node]) -> list[Node]:
+    """The writes that can run in place, if the calls run in this order."""
+    place = {node: index for index, node in enumerate([*order, program.graph.output_node()])}
+    finals = Constants(program).finals
+    return [write for state, final in finals.items() for write in _chain(state, final, place)]
 
 
 def _chain(state: Node, final: Node, place: dict[Node, int]) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
@@ -11,12 +11,17 @@ from xnnconfigs import fx
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.dtypes import dtype_name
-from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import data_symbols, size_of
 from xnnconfigs.report.cost import estimate
 from xnnconfigs.report.model import Leftover, NearMiss, Stretch
 from xnnconfigs.support.upstream import size_refusal, unclaimed_refusal
 from xnnconfigs.support.verdicts import Denial, inherited_denial
+
+_SPARED = Denial(
+    "kv_cache",
+    Refusal("it writes or reads a cache where it lies", Cause.COST, "Nothing: no cache is copied."),
+)
 
 
 def _denial_of(node: Node, own: Denial | None) -> Denial:
@@ -43,20 +48,26 @@ def module_of(node: Node) -> str:
 
 
 def record(
-    nodes: list[Node], delegated: bool, own_denial: Callable[[Node], Denial | None]
+    nodes: list[Node],
+    delegated: bool,
+    own_denial: Callable[[Node], Denial | None],
+    spared: Collection[Node] = (),
 ) -> list[Stretch]:
-    """The record of one stretch, unless nothing in it runs."""
+    """The record of one stretch, unless nothing in it runs. `spared` nodes copy no cache."""
     nodes = list(filter(runs_at_all, nodes))
     if not nodes:
         return []
+    costs = {node: estimate(node, delegated, node in spared) for node in nodes}
     stretch = Stretch(
         delegated,
-        cost_us=sum(estimate(node, delegated) for node in nodes),
+        cost_us=sum(costs.values()),
         ops=dict(Counter(map(fx.op_name, nodes))),
         nodes=[node.name for node in nodes],
     )
     if not delegated:
-        stretch.leftovers = [_leftover(node, _denial_of(node, own_denial(node))) for node in nodes]
+        for node, cost in costs.items():
+            denial = _SPARED if node in spared else _denial_of(node, own_denial(node))
+            stretch.leftovers.append(_leftover(node, denial, cost))
     return [stretch]
 
 
@@ -79,7 +90,7 @@ def _can_run(node: Node) -> bool:
     return not fx.is_twin(node) and has_kernel(op)
 
 
-def _leftover(node: Node, denial: Denial) -> Leftover:
+def _leftover(node: Node, denial: Denial, cost: float) -> Leftover:
     return Leftover(
         name=node.name,
         op=fx.op_name(node),
@@ -91,7 +102,7 @@ def _leftover(node: Node, denial: Denial) -> Leftover:
         cause=denial.refusal.cause,
         reason=denial.refusal.reason,
         advice=denial.refusal.advice,
-        cost_us=estimate(node, False),
+        cost_us=cost,
         has_kernel=_can_run(node),
     )
 

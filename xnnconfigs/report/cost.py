@@ -33,8 +33,12 @@ def _sizes(node: Node, tensor: torch.Tensor) -> list[int]:
     return [example(size) for size in tensor.shape]
 
 
-def estimate(node: Node, delegated: bool) -> float:
+def estimate(node: Node, delegated: bool, is_spared: bool = False) -> float:
+    """`is_spared` is for a write that runs in place, and for a slice that is not copied."""
     op = fx.op(node)
+    if is_spared:
+        written = fx.tensors(node.all_input_nodes[-1]) if op is aten.index_put.default else []
+        return _CALL_US + sum(math.prod(_sizes(node, t)) for t in written) / _ELEMENTS[True]
     if op in _FREE or (delegated and fx.is_quantization(node)):
         return 0.0
     results = [_sizes(node, tensor) for tensor in fx.tensors(node)]
@@ -49,5 +53,7 @@ def estimate(node: Node, delegated: bool) -> float:
         depth = math.prod(operands[1][1:])
     elif "attention" in fx.op_name(node) and len(operands) > 1:
         depth = 2 * operands[1][-2]
+    elif fx.op_name(node).startswith("xnnconfigs.") and "_linear" in fx.op_name(node):
+        depth = operands[0][-1]
     work = depth * math.prod(results[0]) if depth else 0
     return _CALL_US + elements / _ELEMENTS[delegated] + work / _MULTIPLY_ADDS[delegated]

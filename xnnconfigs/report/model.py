@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.report.text import render
 
 FORMAT_VERSION = 1
+Reading = Literal["filled length", "window", "whole capacity"]
 
 
 @dataclass
@@ -43,6 +44,18 @@ class NearMiss:
 
 
 @dataclass
+class Cache:
+    """A buffer or input that is written by position."""
+
+    name: str
+    tensor: str
+    in_place: bool
+    why_copied: str
+    read: Reading
+    why_read: str
+
+
+@dataclass
 class Stretch:
     """One delegate, or the leftovers that run between two."""
 
@@ -63,6 +76,7 @@ class Report:
     plugins: dict[str, str | None] = field(default_factory=dict)
     measured: bool = False
     near_misses: list[NearMiss] = field(default_factory=list)
+    caches: list[Cache] = field(default_factory=list)
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -89,6 +103,7 @@ class Report:
             "fired": dict(sorted((+self.fired).items())),
             "plugins": self.plugins,
             "near_misses": [asdict(miss) for miss in self.near_misses],
+            "caches": [asdict(cache) for cache in self.caches],
         }
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from html import escape
 
 from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover, Report, Stretch
-from xnnconfigs.report.text import counted, groups, short_op, summary
+from xnnconfigs.report.text import cache_lines, counted, groups, short_op, summary
 
 _STYLE = """
 :root { color-scheme: light dark; --in: #2f7fc1; --out: #d9730d; }
@@ -86,6 +86,7 @@ def page(title: str, reports: Sequence[Report]) -> str:
             f'<div class="bar">{"".join(segment for segment, _ in parts)}</div>',
             *(panel for _, panel in parts),
             _causes(report.leftovers, total, False),
+            *(f"<p>{_text(line)}</p>" for line in cache_lines(report.caches, False)),
             f"<p class=aside>Fired: {_text(counted(fired, len(fired)))}<br>",
             f"Plugins: {_text(plugins)}</p>",
         ]

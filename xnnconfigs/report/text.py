@@ -14,7 +14,7 @@ from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.text import printable
 
 if TYPE_CHECKING:
-    from xnnconfigs.report.model import Leftover, Report
+    from xnnconfigs.report.model import Cache, Leftover, Report
 
 _BLOCKS = 6
 
@@ -68,6 +68,7 @@ def render(report: Report, everything: bool = False) -> str:
             lines.append(f"        at:  {short_op(node.op)}({', '.join(node.inputs[:3])}) {where}")
         lines.append(f"        fix: {first.advice}")
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
+    lines += cache_lines(report.caches, everything)
     lines += _near_misses(report)
     if fired := Counter(dict((+report.fired).most_common())):
         lines.append(f"fired: {counted(fired, len(fired))}")
@@ -89,6 +90,17 @@ def _missing_kernels(leftovers: list[Leftover]) -> list[str]:
 def warn_of_missing_kernels(leftovers: list[Leftover]) -> None:
     for line in _missing_kernels(leftovers):
         warn(f"The .pte will not load without a kernel of your own: {line}.")
+
+
+def cache_lines(caches: list[Cache], everything: bool) -> list[str]:
+    """Caches that fare alike share a line, unless there are few."""
+    alike: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for cache in caches:
+        written = "written in place" if cache.in_place else f"copied ({cache.why_copied})"
+        own = cache.name if everything or len(caches) <= _BLOCKS else ""
+        fate = f"{cache.tensor}, {written}; a step reads the {cache.read} ({cache.why_read})"
+        alike[own, fate][cache.name] = 1
+    return [f"cache: {counted(names, 2)}: {fate}" for (_, fate), names in alike.items()]
 
 
 def _near_misses(report: Report) -> list[str]:

@@ -37,6 +37,14 @@ class Constants:
                 self.state[node] = name
             elif spec.kind in _LIFTED and not may_change:
                 self.data[node] = stored(program, name)
+        self._program = program
+
+    @property
+    def finals(self) -> dict[Node, Node]:
+        """For each state, the node whose value it holds after a call."""
+        targets = [spec.target for spec in self._program.graph_signature.output_specs]
+        results = fx.results(self._program.graph)
+        return {node: results[targets.index(name)] for node, name in self.state.items()}
 
     def ranges(self, node: Node) -> Ranges:
         return fx.ranges(node, self._from_zero)
