@@ -62,7 +62,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("errors", "fx", "match", "testing"):
+    if name in ("errors", "fx", "hub", "match", "testing"):
         return importlib.import_module(f"xnnconfigs.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'xnnconfigs' has no attribute {name!r}")

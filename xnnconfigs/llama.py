@@ -11,9 +11,9 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 
 from xnnconfigs.compat import llama as exporter
 from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.core.files import write_atomically
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import delegated, planned
-from xnnconfigs.tools.files import write_atomically
 
 __all__ = ["lower_llama"]
 

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import xnnconfigs
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.files import check_writable, write_atomically
 from xnnconfigs.core.text import printable
 from xnnconfigs.report import text
 from xnnconfigs.report.model import FORMAT_VERSION
@@ -104,8 +105,14 @@ def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             importlib.import_module(module)
         except Exception as error:
             raise InputError(f"cannot import {module}: {error}") from error
-    options = {
-        "size_bounds": _size_bounds(given["size_bound"]),
+    options = _options(given)
+    xnnconfigs.ExtendedXnnpackPartitioner(**options)
+    return files.load_program(given["model"]), options
+
+
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "size_bounds": _size_bounds(given.get("size_bound")),
         "registry": _registry(given["skip"], given["no_autoload"]),
         "enable": given["enable"],
         "disable": given["disable"],
@@ -113,8 +120,6 @@ def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         "keep_float": given["keep_float"],
         "strict": given.get("strict") or False,
     }
-    xnnconfigs.ExtendedXnnpackPartitioner(**options)
-    return files.load_program(given["model"]), options
 
 
 @app.command()
@@ -141,9 +146,9 @@ def lower(
     given = dict(locals())
     with working() as say:
         output = output or Path(model.parent, f"{model.stem}.pte")
-        files.check_writable(output, model)
+        check_writable(output, model)
         if weights:
-            files.check_writable(weights, model)
+            check_writable(weights, model)
             if weights.resolve() == output.resolve():
                 raise InputError(f"cannot write both the program and its weights to {output}")
         constants = dict(map(_constant_method, constant or ()))
@@ -161,9 +166,47 @@ def lower(
         )
         if weights:
             ptd.write(manager, weights)
-        files.write_atomically(output, manager.write_to_file)
+        write_atomically(output, manager.write_to_file)
     print(text.summary(partitioner.report))
     print(printable(f"wrote {output} and {weights}" if weights else f"wrote {output}"))
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="NAME_OR_FOLDER", help="A transformers model.")],
+    output: Annotated[Path, Option("-o", "--output")] = Path("model.pte"),
+    task: Annotated[
+        str | None, Option(help="Default: the one that the model was saved for.")
+    ] = None,
+    capacity: Annotated[int | None, Option(help="The most positions, prompt included.")] = None,
+    chunk: Annotated[int | None, Option(help="The most tokens in one call of a decoder.")] = None,
+    batch: Annotated[int | None, Option(help="The most samples or images in one call.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
+    enable: Enable = None,
+    disable: Disable = None,
+    strict: Strict = None,
+    quantize: Quantize = None,
+    keep_float: KeepFloat = None,
+    skip: Skip = None,
+    no_autoload: NoAutoload = False,
+) -> None:
+    """Export a model from the hub or a folder to a .pte, and check it."""
+    given = dict(locals())
+    with working() as say:
+        check_writable(output)
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
+        from xnnconfigs.hub.plan import Sizes
+        from xnnconfigs.hub.run import Order, exported
+
+        sizes = Sizes(capacity, chunk, batch)
+        result = exported(
+            Order(model, output, task, sizes, trust_remote_code, _options(given)), say
+        )
+    print("\n".join(map(printable, result.lines)))
 
 
 @app.command()
@@ -191,15 +234,13 @@ def explain(
     given = dict(locals())
     with working() as say:
         if html:
-            files.check_writable(html, model)
+            check_writable(html, model)
         program, options = _load(given)
         from xnnconfigs.tools.explain import reports_on
 
         reports = reports_on(program, options, both or not stock, both or stock, profile, say)
         if html:
-            files.write_atomically(
-                html, lambda file: file.write(page(model.name, reports).encode())
-            )
+            write_atomically(html, lambda file: file.write(page(model.name, reports).encode()))
     if as_json:
         entries = [report.to_dict() for report in reports]
         print(json.dumps({"format_version": FORMAT_VERSION, "reports": entries}, indent=2))

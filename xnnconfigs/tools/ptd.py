@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.files import write_atomically
 from xnnconfigs.support.constants import Constants
-from xnnconfigs.tools.files import write_atomically
 
 _TAG = "weights"
 

@@ -1,0 +1,62 @@
+"""Which task a model is for, and how each task is loaded and exported."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from transformers.models.auto import modeling_auto
+
+from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.hub import encoders, language, pictures, sequences
+from xnnconfigs.hub.plan import Plan, Subject
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    loader: str  # One of transformers' Auto classes.
+    table: str  # Its table of model classes.
+    planned: Callable[[Subject], Plan]
+
+    def knows(self, classes: Collection[str]) -> bool:
+        entries = getattr(modeling_auto, f"MODEL_{self.table}MAPPING_NAMES").values()
+        names = (
+            name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)
+        )
+        return self.loader in classes or any(name in classes for name in names)
+
+
+def _task(name: str, head: str, table: str, planned: Callable[[Subject], Plan]) -> Task:
+    return Task(name, f"AutoModelFor{head}", f"FOR_{table}_", planned)
+
+
+# A class may be in several tables, and the first one counts.
+TASKS = (
+    _task("speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", sequences.planned),
+    _task("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", sequences.planned),
+    _task("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", pictures.planned),
+    _task("text-generation", "CausalLM", "CAUSAL_LM", language.planned),
+    _task("fill-mask", "MaskedLM", "MASKED_LM", encoders.planned),
+    _task(
+        "text-classification", "SequenceClassification", "SEQUENCE_CLASSIFICATION", encoders.planned
+    ),
+    _task("token-classification", "TokenClassification", "TOKEN_CLASSIFICATION", encoders.planned),
+    _task("question-answering", "QuestionAnswering", "QUESTION_ANSWERING", encoders.planned),
+    _task("image-classification", "ImageClassification", "IMAGE_CLASSIFICATION", encoders.planned),
+    Task("feature-extraction", "AutoModel", "", encoders.planned),
+)
+
+
+def named(name: str) -> Task:
+    by_name = {task.name: task for task in TASKS}
+    if name not in by_name:
+        raise InputError(f"{unknown('task', name, by_name)} The tasks are {', '.join(by_name)}.")
+    return by_name[name]
+
+
+def of(classes: list[str]) -> Task:
+    """For the names of a model's class and its bases, or of the Auto classes that load it."""
+    for task in TASKS:
+        if task.knows(classes):
+            return task
+    what = f"a {classes[0]} is for none of the tasks" if classes else "name the model's task, from"
+    raise InputError(f"{what} that can be exported: {', '.join(task.name for task in TASKS)}")
