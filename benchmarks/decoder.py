@@ -1,15 +1,18 @@
 """SmolLM2-135M, in tokens/s over the filled length of its cache.
 
-All engines get the same model from ExecuTorch's llama exporter:
-"custom-op" is the exporter with llama::custom_sdpa, "stock" the exporter without it.
+"ours", "custom-op" and "stock" get the same 8da4w model from ExecuTorch's llama exporter; the
+second with llama::custom_sdpa. "hub" is `xnnconfigs export --quantize int4`, whose table has 4 bits
+too, and "hub-half" adds half_cache. "llama.cpp" runs Q4_0, and needs the llama-cpp extra.
 """
 
 import json
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from benchmarks import llama_cpp
 from benchmarks.harness import (
     Figures,
     Worker,
@@ -21,8 +24,11 @@ from benchmarks.harness import (
     saved,
     show,
 )
+from benchmarks.perplexity import perplexity
 from benchmarks.profile import show_profile
 
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENGINES = ("ours", "hub", "hub-half", "llama.cpp", "custom-op", "stock")
 SMOLLM2 = {
     "dim": 576,
     "hidden_dim": 1536,
@@ -48,20 +54,37 @@ _NAMES = {
 }
 
 
-def _save_checkpoint(path: Path) -> None:
-    """The hub's weights under the exporter's names."""
+def _model(layers: int = 30) -> Any:
     import transformers
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    weights = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32
-    ).state_dict()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(NAME, dtype=torch.float32, num_hidden_layers=layers)
+
+
+def _save_checkpoint(path: Path) -> None:
+    """The hub's weights under the exporter's names."""
+    weights = _model().state_dict()
     for old, new in _NAMES.items():
         weights = {key.replace(old, new): tensor.clone() for key, tensor in weights.items()}
     torch.save(weights, path)
 
 
 def _build(path: Path, engine: str, options: Namespace) -> Figures:
+    if engine == "llama.cpp":
+        return llama_cpp.build(path, _model(options.layers))
+    if engine.startswith("hub"):
+        from xnnconfigs import hub
+
+        settings: dict[str, Any] = {"capacity": options.capacity}
+        settings["quantize"] = None if options.fp32 else "int4"
+        settings["enable"] = ["half_cache"] if engine == "hub-half" else []
+        return saved(path, lambda: hub.export(_model(options.layers), **settings))
+    if not (checkpoint := options.folder / "smollm2.pth").exists():
+        _save_checkpoint(checkpoint)
+    return _by_exporter(path, engine, options)
+
+
+def _by_exporter(path: Path, engine: str, options: Namespace) -> Figures:
     from executorch.examples.models.llama import export_llama_lib
     from executorch.extension.llm.export.config.llm_config import LlmConfig
 
@@ -97,54 +120,63 @@ def _plot(path: Path, lengths: list[int], rates: dict[str, list[float]]) -> None
     figure.savefig(path, dpi=110)
 
 
+def _start(engine: str, path: Path, options: Namespace) -> Worker:
+    if engine == "llama.cpp":
+        return Worker(llama_cpp.load, options.threads, path, options.capacity)
+    return Worker(load_pte, options.threads, path, engine == "custom-op")
+
+
 def main() -> None:
-    parser = arguments(__doc__, ["ours", "custom-op", "stock"])
+    parser = arguments(__doc__, ENGINES, has_baseline=True)
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--capacity", type=int, default=2048)
-    parser.add_argument("--fp32", action="store_true", help="instead of 8da4w")
+    parser.add_argument("--fp32", action="store_true", help="instead of 4 bits, but for llama.cpp")
     parser.add_argument("--prefill", type=int, nargs="*", default=[128, 500])
     parser.add_argument("--filled", type=int, nargs="+", default=[128, 512, 1024, 1536, 2000])
-    parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
+    parser.add_argument("--perplexity", type=int, metavar="TOKENS", help="also on this much text")
+    parser.add_argument("--profile", action="store_true", help="also the first engine by node")
     options = parser.parse_args()
 
     stem = f"decoder-{options.layers}x{options.capacity}-{'fp32' if options.fp32 else '8da4w'}"
-    options.folder.mkdir(parents=True, exist_ok=True)
-    if not (checkpoint := options.folder / "smollm2.pth").exists():
-        _save_checkpoint(checkpoint)
-    paths = {e: options.folder / f"{stem}-{e}.pte" for e in options.engines}
+    paths = {
+        e: options.folder / f"{stem}-{e}.{'gguf' if e == 'llama.cpp' else 'pte'}"
+        for e in options.engines
+    }
     figures = {e: built(p, e in options.reuse, _build, e, options) for e, p in paths.items()}
     if options.build_only:
         return show([{"engine": e, **f} for e, f in figures.items()])
+    if options.baseline:
+        paths["baseline"] = options.baseline / f"{stem}-ours.pte"
+        figures["baseline"] = {"file MB": paths["baseline"].stat().st_size / 1e6}
 
-    workers = {e: Worker(load_pte, options.threads, p, True) for e, p in paths.items()}
-    steps = {f"prefill {n}": (n, 0) for n in options.prefill}
-    steps |= {f"decode at {n}": (1, n) for n in options.filled}
-    entrants = {(e, s): (w, _step(*steps[s])) for s in steps for e, w in workers.items()}
-    rate = {key: steps[key[1]][0] / t for key, t in race(entrants, options.rounds).items()}
-    first, *others = options.engines
-    show(
-        [
-            {
-                "tokens/s": s,
-                **{e: rate[e, s] for e in workers},
-                **{f"{first} / {e}": rate[first, s] / rate[e, s] for e in others},
-            }
-            for s in steps
-        ]
-    )
-    for worker in workers.values():
+    workers = {engine: _start(engine, path, options) for engine, path in paths.items()}
+    steps = {f"prefill {n}": _step(n, 0) for n in options.prefill}
+    steps |= {f"decode at {n}": _step(1, n) for n in sorted(options.filled)}
+    rates = {}
+    for name, step in steps.items():
+        seconds = race({e: (worker, step) for e, worker in workers.items()}, options.rounds)
+        rates[name] = {engine: step[0].numel() / t for engine, t in seconds.items()}
+    show([{"tokens/s": name, **by_engine} for name, by_engine in rates.items()])
+
+    first, rows = options.engines[0], []
+    for engine, worker in workers.items():
         worker.time(_step(128, 0))
-    errors = {e: relative_error(w.output, workers[first].output) for e, w in workers.items()}
-    show(
-        [
-            {"engine": e, f"differs from {first}": errors[e], "peak MB": w.peak_mb, **figures[e]}
-            for e, w in workers.items()
-        ]
-    )
-    decode = {e: [rate[e, f"decode at {n}"] for n in options.filled] for e in workers}
-    _plot(options.folder / f"{stem}.png", options.filled, decode)
+        row = {
+            "engine": engine,
+            f"differs from {first}": relative_error(worker.output, workers[first].output),
+            "load s": worker.load_seconds,
+            "peak growth MB": worker.peak_mb - worker.start_mb,
+        }
+        rows.append(row | figures[engine])
+    for row, worker in zip(rows, workers.values(), strict=True):
+        if options.perplexity:
+            row["perplexity"] = perplexity(worker, NAME, options.perplexity)
+    show(rows)
+    filled = sorted(options.filled)
+    decode = {e: [rates[f"decode at {n}"][e] for n in filled] for e in workers}
+    _plot(options.folder / f"{stem}.png", filled, decode)
     if options.profile:
-        show_profile(paths["ours"], {name: _step(*step) for name, step in steps.items()})
+        show_profile(paths[first], steps)
 
 
 if __name__ == "__main__":

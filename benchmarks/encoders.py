@@ -52,7 +52,7 @@ def compare(name: str, options: Namespace) -> dict[str, float]:
 def main() -> None:
     from benchmarks.models import ENCODERS
 
-    parser = arguments(__doc__, engines.ENGINES)
+    parser = arguments(__doc__, engines.ENGINES, has_baseline=True)
     parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
     parser.add_argument("--without", nargs="+", default=[], help="also ours with a config off")
     parser.add_argument("--profile", action="store_true", help="also ours by kind of node")

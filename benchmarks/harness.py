@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ Figures = dict[str, float]
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def arguments(description: str | None, engines: Sequence[str]) -> argparse.ArgumentParser:
+def arguments(
+    description: str | None, engines: Sequence[str], has_baseline: bool = False
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--engines", nargs="+", choices=engines, default=list(engines))
     parser.add_argument("--threads", type=int, default=2)
@@ -36,9 +39,10 @@ def arguments(description: str | None, engines: Sequence[str]) -> argparse.Argum
     parser.add_argument(
         "--reuse", nargs="*", default=[], metavar="ENGINE", help="keep these engines' built files"
     )
-    parser.add_argument(
-        "--baseline", type=Path, metavar="FOLDER", help="also race the files of another commit"
-    )
+    if has_baseline:
+        parser.add_argument(
+            "--baseline", type=Path, metavar="FOLDER", help="also race the files of another commit"
+        )
     parser.add_argument("--build-only", action="store_true")
     return parser
 
@@ -48,6 +52,20 @@ def peak_mb() -> float:
     if status.exists():  # ru_maxrss would include the parent's peak on Linux.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+@dataclass
+class _Start:
+    seconds: float = 0.0
+    mb: float = 0.0
+
+
+_LOADING = _Start()
+
+
+def start_loading() -> None:
+    """An engine calls it after its imports. Load time and growth of memory count from here."""
+    _LOADING.seconds, _LOADING.mb = time.perf_counter(), peak_mb()
 
 
 def _measured(build: Callable[..., Figures], *args: Any) -> Figures:
@@ -91,6 +109,7 @@ def load_pte(threads: int, path: Path, llm_kernels: bool = False) -> Run:
     if llm_kernels:
         importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
     portable_lib._unsafe_reset_threadpool(threads)
+    start_loading()
     program = runtime.load_program(path, verification=Verification.Minimal)
     method = program.load_method("forward")
     return lambda inputs, _owner=program: method.execute(list(inputs))[-1]  # type: ignore[misc]
@@ -99,6 +118,7 @@ def load_pte(threads: int, path: Path, llm_kernels: bool = False) -> Run:
 def _serve(pipe: Connection, load: Callable[..., Run], *args: Any) -> None:
     warnings.simplefilter("ignore")
     run = load(*args)
+    pipe.send((time.perf_counter() - _LOADING.seconds, _LOADING.mb))
     while True:
         arrays, seconds = pipe.recv()
         inputs = [torch.from_numpy(a) for a in arrays]
@@ -122,6 +142,8 @@ class Worker:
         self._process.start()
         remote.close()
         atexit.register(self.close)  # A stopped process ignores the usual request to end.
+        self.load_seconds, self.start_mb = self._pipe.recv()
+        self._signal(signal.SIGSTOP)
         self.peak_mb = 0.0
         self.output = np.zeros(())
 

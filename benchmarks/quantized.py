@@ -140,7 +140,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = arguments(__doc__, ENGINES)
+    parser = arguments(__doc__, ENGINES, has_baseline=True)
     parser.add_argument("--models", nargs="+", choices=DYNAMIC + STATIC, default=DYNAMIC + STATIC)
     parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()

@@ -1,6 +1,6 @@
 """Rotary position embedding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import torch
@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.configs.attention.writes import axes, with_rank
 
 aten = torch.ops.aten
 
@@ -56,21 +57,39 @@ def _is_rotation_of(node: Node, x: Node) -> bool:
 
 
 def _rotate(graph: GraphEditor, x: Node, cos: Node, sin: Node) -> Node:
-    call, half = graph.call, fx.shape(x)[-1] // 2
+    call, (*rows, width) = graph.call, fx.shape(x)
+    if order := axes(x):  # Turning the tables once spares each layer a node.
+        back = [order.index(dim) for dim in range(len(order))]
+        if order[-1] == len(rows):
+            tables = [with_rank(graph, table, len(order)) for table in (cos, sin)]
+            turned = (call(aten.permute.default, table, back) for table in tables)
+            rotated = _rotate(graph, x.all_input_nodes[0], *turned)
+            return call(aten.permute.default, rotated, order)
+    half, kept = width // 2, len(rows) - (rows[:1] == [1])
 
-    def reshaped(node: Node, dropped: int, *sizes: int) -> Node:
-        rows = [-1 if fx.is_dynamic(n) else n for n in fx.shape(node)[:-dropped]]
-        return call(aten.reshape.default, node, [*rows, *sizes])
+    def reshaped(node: Node, *sizes: int) -> Node:
+        """Without a batch of one, which leaves room for another axis."""
+        lead = fx.shape(node)[-1 - kept : -1]
+        return call(aten.reshape.default, node, _inferring([*lead, *sizes]))
 
     (cos0, cos1), (sin0, sin1) = (
         [call(aten.slice.Tensor, table, -1, start, start + half) for start in (0, half)]
         for table in (cos, sin)
     )
-    # Entry [i, j] is what half i of x adds to half j of the result, doubled to undo the mean.
-    entries = call(aten.cat.default, [cos0, sin1, call(aten.neg.default, sin0), cos1], -1)
-    table = reshaped(call(aten.mul.Scalar, entries, 2), 1, 2, 2, half)
-    terms = call(aten.mul.Tensor, reshaped(x, 1, 2, 1, half), table)
-    return call(aten.mean.dim, reshaped(terms, 3, 2, 2 * half), [-2])
+    # Entry [j, i] is what half i of x adds to half j of the result, doubled to undo the mean.
+    if kept <= 2:  # XNNPACK's mean takes the two axes before the last, so it needs no reshape.
+        entries = call(aten.cat.default, [cos0, call(aten.neg.default, sin0), sin1, cos1], -1)
+        table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, 1, half)
+        terms, dims = call(aten.mul.Tensor, reshaped(x, 1, 2, 1, half), table), [-3, -2]
+    else:  # That would take a seventh axis, so the entries are [i, j].
+        entries = call(aten.cat.default, [cos0, sin1, call(aten.neg.default, sin0), cos1], -1)
+        table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, half)
+        terms, dims = call(aten.mul.Tensor, reshaped(x, 2, 1, half), table), [-3]
+    return call(aten.reshape.default, call(aten.mean.dim, terms, dims), _inferring(fx.shape(x)))
+
+
+def _inferring(shape: Sequence[int]) -> list[int]:
+    return [-1 if fx.is_dynamic(size) else size for size in shape]
 
 
 # Cases.
@@ -85,3 +104,4 @@ def _rope() -> Iterator[Case]:
     length = Dim("length", min=1, max=9)
     first, *more = ((randn(2, n, 3, 8), randn(n, 8)) for n in (5, 1, 9))
     yield Case(rotary, first, more=more, dynamic=[{1: length}, {0: length}])
+    yield Case(rotary, (randn(1, 5, 3, 8), randn(5, 8)), nodes={"StaticReshape": 3}, traps=False)

@@ -39,7 +39,10 @@ def half_cache(graph: GraphEditor, node: Node) -> Node | None:
     if not graph.reshape_state(cache, torch.Tensor.half):
         raise Refusal("the caller or another method sees the cache")
     rounded = graph.call(aten._to_copy.default, values, dtype=torch.float16)
-    write = graph.call(aten.index_put.default, cache, indices, rounded)
+    if fx.op(node) is aten.index_copy.default:  # It needs no wrapping of negative positions.
+        write = graph.call(aten.index_copy.default, cache, len(indices) - 1, indices[-1], rounded)
+    else:
+        write = graph.call(aten.index_put.default, cache, indices, rounded)
     graph.set_state(cache, write)
     return graph.call(aten._to_copy.default, write, dtype=torch.float32)
 

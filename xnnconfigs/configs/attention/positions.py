@@ -65,8 +65,15 @@ def shows_first_column(graph: GraphEditor, mask: Node) -> bool:
     columns = order.low
     while fx.op(columns) in SPREADS and set(fx.shape(columns)[:-1]) <= {1}:
         columns = columns.all_input_nodes[0]
-    needed = 0 if order.or_equal else 1
-    return fx.op(columns) is aten.arange.default and least(graph, order.high) >= needed
+    known = graph.value(columns)
+    is_counted = fx.op(columns) is aten.arange.default
+    starts_at_zero = is_counted or (known is not None and known.dim() and not known[..., 0].any())
+    return bool(starts_at_zero) and least(graph, order.high) >= (0 if order.or_equal else 1)
+
+
+def written_positions(graph: GraphEditor) -> set[Node]:
+    """The indices of the index_copy calls so far. PyTorch rejects a negative one."""
+    return graph.once("written positions", set[Node])
 
 
 def least(graph: GraphEditor, node: Node | float) -> float:
@@ -79,6 +86,8 @@ def least(graph: GraphEditor, node: Node | float) -> float:
         return 0 if signed else -math.inf
     if fx.dtype(node) != torch.int64:
         return -math.inf
+    if node in written_positions(graph):
+        return 0
     if (known := graph.value(node)) is not None and known.numel():
         return known.min().item()
     for first, second in match.sum(node):

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, fx
+from xnnconfigs.configs.attention import positions
 
 aten = torch.ops.aten
 WRITES = (
@@ -60,6 +61,8 @@ def widens(node: Node) -> bool:
 
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
+    if fx.op(node) is aten.index_copy.default:
+        positions.written_positions(graph).add(named["index"])
     if fx.op(node) is aten.slice_scatter.default and _alike(named["src"], cache):
         return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():

@@ -1,0 +1,77 @@
+"""llama.cpp as a peer: the gguf package writes the model, and llama-cpp-python runs it."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Figures, Run, start_loading
+
+
+def build(path: Path, model: Any) -> Figures:
+    """A transformers Llama in Q4_0, its tied table included, with no tokenizer."""
+    import gguf
+
+    start, config, kind = time.perf_counter(), model.config, gguf.GGMLQuantizationType.Q4_0
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        weight, theirs = parameter.detach(), names.get_name(name, try_suffixes=[".weight"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, not halves.
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+        if weight.dim() == 1:
+            writer.add_tensor(theirs, weight.numpy())
+        else:
+            writer.add_tensor(theirs, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return {"file MB": path.stat().st_size / 1e6, "lowering s": time.perf_counter() - start}
+
+
+def load(threads: int, path: Path, capacity: int) -> Run:
+    """With llama.cpp's own defaults. A step takes tokens and its first position."""
+    import llama_cpp as api
+
+    api._logger.set_verbose(False)
+    api.llama_backend_init()
+    start_loading()
+    model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+    settings = api.llama_context_default_params()
+    settings.n_ctx, settings.n_threads, settings.n_threads_batch = capacity, threads, threads
+    context = api.llama_init_from_model(model, settings)
+    memory = api.llama_get_memory(context)
+    vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def decode(tokens: list[int]) -> None:
+        array = (api.llama_token * len(tokens))(*tokens)
+        if error := api.llama_decode(context, api.llama_batch_get_one(array, len(tokens))):
+            raise RuntimeError(f"llama_decode failed with {error}")
+
+    def run(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        position = int(inputs[1][0])
+        api.llama_memory_seq_rm(memory, 0, position, -1)
+        # It attends only to positions that it has seen, so the untimed first turn fills them.
+        if missing := position - 1 - api.llama_memory_seq_pos_max(memory, 0):
+            decode([100] * missing)
+        decode(inputs[0][0].tolist())
+        logits = np.ctypeslib.as_array(api.llama_get_logits_ith(context, -1), (vocabulary,))
+        return torch.from_numpy(logits.copy())
+
+    return run
