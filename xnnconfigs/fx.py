@@ -50,7 +50,9 @@ _MOVES = RESHAPES | {
     *(aten.select.int, aten.select_copy.int, aten.select_scatter.default),
     *(aten.split_with_sizes.default, aten.split_with_sizes_copy.default, operator.getitem),
     *(aten.expand.default, aten.expand_copy.default, aten.constant_pad_nd.default),
-    *(aten.copy.default, aten.full.default, aten.full_like.default, aten.scalar_tensor.default),
+    *(aten.flip.default, aten.repeat.default, aten.unfold_copy.default),
+    *(aten.as_strided_copy.default, aten.copy.default),
+    *(aten.full.default, aten.full_like.default, aten.scalar_tensor.default),
 }
 _QUANTIZERS = ("quantized_decomposed", "torchao")
 _UNINITIALIZED = frozenset(
@@ -161,7 +163,7 @@ def source_line(node: Node) -> str:
     trace = node.meta.get("stack_trace") or ""
     frames = re.findall(r'File "(.+?)", line (\d+)[^\n]*(?:\n(?! *File ") *([^\n]*))?', trace)
     for file, line, code in reversed(frames):
-        if not re.search(r"[/\\]torch(ao)?[/\\]|^<eval_with_key>", file):
+        if not re.search(r"(^|[/\\])torch(ao)?[/\\]|^<eval_with_key>", file):
             return f"{file}:{line}: {code}".rstrip(": ")
     return ""
 

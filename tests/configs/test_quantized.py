@@ -73,6 +73,14 @@ def test_each_form_is_delegated_and_stays_small(form):
     assert size < bytes_per_weight * WEIGHTS
 
 
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_torchao_spells_its_int8_product_by_the_host(monkeypatch, has_vnni):
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: has_vnni)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    config, share, _ = FORMS["Int8DynamicActivationInt8WeightConfig"]
+    assert not lowered(layer(config), randn(2, 3, 256), share)[1].leftovers
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_16_bit_model_quantizes_its_inputs_in_float32(dtype):
     model = layer(dynamic(torch.int4, ao.PerGroup(32)), dtype)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from tests.helpers import Net
-from tests.trust import snippets
+from tests.trust import moves, snippets  # noqa: F401  `moves` registers its makers.
 from xnnconfigs.testing import Case
 
 _NAMES = list(vars(snippets.inputs(2, 0)))
@@ -28,7 +28,7 @@ class Program(nn.Module):
 def _runs(part, call):
     try:
         Program([copy.deepcopy(part)])(*call)
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError, IndexError):
         return False
     return True
 

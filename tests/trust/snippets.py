@@ -112,6 +112,25 @@ def masked_attention(r):
     return lambda m, i: attend(i.x, i.x.flip(2), i.x, mask(i)), {}
 
 
+@maker(3)
+def spelled_attention(r):
+    mask, cap, axis = _mask(r), r.choice([0, 0, 5]), pick(r, -1, -2)
+    hidden, sinks = r.choice([-math.inf, -30.0, torch.finfo().min]), r.random() < 0.2
+    after = pick(r, lambda w: w, lambda w: w * 2, torch.square, lambda w: w.double().float())
+
+    def run(m, i):
+        scores, shown = i.x @ i.x.flip(2).mT / 3, mask(i)
+        if cap:
+            scores = (scores / cap).tanh() * cap
+        is_added = shown.is_floating_point()
+        scores = scores + shown if is_added else (scores + m.bias).masked_fill(~shown, hidden)
+        if sinks:
+            scores = torch.cat([scores, m.bias[..., :1].expand(*scores.shape[:-1], 1)], -1)
+        return (after(scores.softmax(axis)[..., :TOKENS]) @ i.x).nan_to_num()
+
+    return run, {"bias": randn(HEADS, 1, TOKENS)}
+
+
 @maker()
 def repeated_heads(r):
     times = pick(r, (1, 1, 2, 1, 1), (1, 2, 1, 1, 1), (1, 1, 1, 2, 1), (1, 1, 1, 1, 2))
@@ -282,6 +301,7 @@ def state(r):
 @maker(2)
 def cached_attention(r):
     columns, shift = torch.arange(CAPACITY), pick(r, 0, 1, -1, 3)
+    is_spelled = r.random() < 0.4
     samples, table = pick(r, 2, 1), torch.ones(CAPACITY, CAPACITY).tril(shift).bool()
     mask = r.choice(
         [
@@ -291,6 +311,9 @@ def cached_attention(r):
             lambda at: torch.logical_not(columns - at[:, None]),
             lambda at: (columns <= at[:, None]) | (columns == 18),
             lambda at: table[at],
+            lambda at: table.triu(-3)[at],
+            lambda at: (columns <= at[:, None]) & (columns + shift > at[:, None] - 4),
+            lambda at: (columns <= at[:, None]) & (at[:, None] - columns < 3 + shift),
             lambda at: table[:2].index_copy(0, at % 2, table[18:]),
             lambda at: torch.where(columns <= at[:, None], 0, -1e9),
         ]
@@ -299,7 +322,12 @@ def cached_attention(r):
     def run(m, i):
         m.k.index_copy_(2, i.at, i.new)
         m.v[:, :, i.at] = i.new[:samples]
-        return attend(i.new, m.k, m.v, mask(i.at))
+        shown = mask(i.at)
+        if not is_spelled:
+            return attend(i.new, m.k, m.v, shown)
+        scores = i.new @ m.k.mT
+        scores = scores + shown if shown.is_floating_point() else scores.where(shown, -1e9)
+        return scores.softmax(-1) @ m.v
 
     return run, {"k": randn(2, 2, CAPACITY, WIDTH), "v": randn(samples, 2, CAPACITY, WIDTH)}
 

@@ -203,6 +203,12 @@ class Shapes(Core):
         check(step > 0, "a step must be positive")
         fixed = not is_dynamic(x.shape[dim])
         self.require(fixed, "it steps along a dynamic axis", Cause.DYNAMIC_SHAPE)
+        if x.is_constant:  # Padding it first could count as swelling the file.
+            axis = x.axes[dim]
+            key = (*[slice(None)] * axis, slice(None, None, step))
+            shape = [-(-n // step) if a == axis else n for a, n in enumerate(x.tensor.shape)]
+            picked = self._layout.derived(lambda data: data[key], [x.tensor], shape, x.dtype)
+            return self._value(picked, x.order)
         x = self.pad(x, dim, 0, -x.shape[dim] % step)
         runs = self.reshape(x, (*x.shape[:dim], x.shape[dim] // step, step, *x.shape[dim + 1 :]))
         return self.squeeze(self.slice(runs, dim + 1, 0, 1), dim + 1)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from xnnconfigs.builder import taps
 from xnnconfigs.builder.core import check
 from xnnconfigs.builder.graph import Tensor
 from xnnconfigs.builder.norms import Norms
 from xnnconfigs.builder.value import Value
 from xnnconfigs.compat.names import FloorDiv
-from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import Size, dynamic_count, is_dynamic, size_of
 
 _NHWC = (0, 2, 3, 1)
@@ -20,6 +23,17 @@ _ALIGN_CORNERS = 0x8
 _WIDE = 256
 _MOST_TAPS = 3
 Pair = Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    """A convolution's. Each field is for the height and the width."""
+
+    stride: Pair
+    before: Pair
+    after: Pair
+    dilation: Pair
+    sizes: Sequence[Size]  # Of the result.
 
 
 def _windows(size: Size, kernel: int, stride: int, padding: int, dilation: int) -> Size:
@@ -70,20 +84,11 @@ class Spatial(Norms):
         heavy = line and not dynamic_count(x.shape) and min(channels, sizes[1]) >= _WIDE
         if heavy and 1 < kernel[1] <= _MOST_TAPS and stride[1] <= kernel[1]:
             return self._unfolded(x, weight, bias, stride[1], padding[1], sizes[1])
-        depthwise = groups > 1 and inputs == 1
-        filters = self._dense(weight, (1, 2, 3, 0) if depthwise else _NHWC)
-        return self._window_op(
-            "DepthwiseConv2d" if depthwise else "Conv2d",
-            x,
-            (channels, *sizes),
-            filters,
-            self._dense(bias) if bias else None,
-            group_input_channels=inputs,
-            group_output_channels=channels // groups,
-            groups=groups,
-            **_sides(padding, padding),
-            **_pairs(kernel=kernel, subsampling=stride, dilation=dilation, adjustment=(0, 0)),
-        )
+        geometry = _Geometry(stride, padding, padding, dilation, sizes)
+        if groups > 1 == inputs and math.prod(kernel) > taps.MOST_TAPS:
+            with suppress(Refusal):  # A part may need the end of a dynamic axis cut off.
+                return self._in_parts(x, weight, bias, geometry)
+        return self._convolved(x, weight, bias, geometry, groups)
 
     def conv_transpose2d(
         self,
@@ -167,6 +172,44 @@ class Spatial(Norms):
         fixed = weight.is_constant and (not bias or bias.is_constant)
         self.require(fixed, "its weight or bias is not a constant")
 
+    def _convolved(
+        self, x: Value, weight: Value, bias: Value | None, geometry: _Geometry, groups: int
+    ) -> Value:
+        channels, inputs, *kernel = weight.shape
+        depthwise = groups > 1 and inputs == 1
+        return self._window_op(
+            "DepthwiseConv2d" if depthwise else "Conv2d",
+            x,
+            (channels, *geometry.sizes),
+            self._dense(weight, (1, 2, 3, 0) if depthwise else _NHWC),
+            self._dense(bias) if bias else None,
+            group_input_channels=inputs,
+            group_output_channels=channels // groups,
+            groups=groups,
+            **_sides(geometry.before, geometry.after),
+            **_pairs(kernel=kernel, subsampling=geometry.stride, dilation=geometry.dilation),
+            **_pairs(adjustment=(0, 0)),
+        )
+
+    def _in_parts(self, x: Value, weight: Value, bias: Value | None, whole: _Geometry) -> Value:
+        """A depthwise convolution as a sum of smaller ones."""
+        results = []
+        for combs in taps.cheapest_parts(*weight.shape[2:]):
+            image, filters, before, after, dilation = x, weight, [], [], []
+            for axis, comb in enumerate(combs):
+                gap, dim = whole.dilation[axis], axis + 2
+                front = whole.before[axis] - comb.first * gap
+                back = whole.after[axis] - comb.skipped_after * gap
+                image = self.slice(image, dim, max(-front, 0), back if back < 0 else None)
+                filters = self.slice(filters, dim, comb.first, None, comb.step)
+                before.append(max(front, 0))
+                after.append(max(back, 0))
+                dilation.append(gap * comb.step)
+            part = _Geometry(whole.stride, before, after, dilation, whole.sizes)
+            offsets = None if results else bias
+            results.append(self._convolved(image, filters, offsets, part, x.shape[1]))
+        return sum(results[1:], results[0])
+
     def _patches(self, x: Value, weight: Value, bias: Value | None, sizes: list[int]) -> Value:
         """Windows that tile the image are rows of a matrix product, which is far faster."""
         (rows, columns), (channels, inputs, high, wide) = sizes, weight.shape
@@ -180,14 +223,14 @@ class Spatial(Norms):
         self, x: Value, weight: Value, bias: Value | None, stride: int, padding: int, count: int
     ) -> Value:
         """A line's windows as rows of a product. With AVX2, a convolution runs at half its rate."""
-        channels, inputs, _, taps = weight.shape
-        shifts = range(-(-taps // stride))
+        channels, inputs, _, width = weight.shape
+        shifts = range(-(-width // stride))
         length = (count + shifts[-1]) * stride
         x = self.pad(x, 3, padding, max(length - padding - x.shape[3], 0))
         line = self.permute(self.slice(x, 3, 0, length), (0, 2, 3, 1))
         steps = self.reshape(line, (x.shape[0], 1, -1, stride * inputs))
         parts = [
-            self.slice(self.slice(steps, 3, 0, (taps - n * stride) * inputs), 2, n, n + count)
+            self.slice(self.slice(steps, 3, 0, (width - n * stride) * inputs), 2, n, n + count)
             for n in shifts
         ]
         rows = self.reshape(self.permute(weight, _NHWC), (channels, -1))

@@ -1,4 +1,4 @@
-"""Convolutions over one or two axes."""
+"""Convolutions over one, two or three axes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn, randn
 from torch.export import Dim
 
-from xnnconfigs import Builder, Case, Value, lowering
+from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
 
 
 @lowering(torch.ops.aten.convolution.default, keeps_half=True)
@@ -22,9 +22,15 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    """1-D and 2-D convolutions, grouped or transposed, with constant weights."""
+    """Convolutions with constant weights. A 3-D one needs a fixed depth, and is not transposed."""
     axes = weight.ndim - 2
-    b.require(axes <= 2, "XNNPACK has no 3-D convolution")
+    if axes == 3:
+        b.require(not transposed, "XNNPACK has no transposed 3-D convolution")
+        geometry = (
+            [b.fixed(n, "geometry") for n in (sizes * 3)[:3]]
+            for sizes in map(list, (stride, padding, dilation))
+        )
+        return _by_frames(b, x, weight, bias, *geometry, groups=groups)
 
     def pair(values: Sequence[int], neutral: int) -> list[int]:
         values = [b.fixed(value, "geometry") for value in values]
@@ -39,6 +45,35 @@ def convolution(
     else:
         result = b.conv2d(x, weight, bias, stride, padding, dilation, groups)
     return b.squeeze(result, 2) if axes == 1 else result
+
+
+def _by_frames(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Value:
+    """A 3-D convolution as 2-D ones, on the frames that each tap along the depth sees."""
+    b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)
+    frames = b.transpose(b.pad(x, 2, padding[0], padding[0]), 1, 2)
+    taps = weight.shape[2]
+    depth = (frames.shape[1] - dilation[0] * (taps - 1) - 1) // stride[0] + 1
+    reach = (depth - 1) * stride[0] + 1
+    images, filters = [], [weight[:, :, tap] for tap in range(taps)]
+    for first in range(0, taps * dilation[0], dilation[0]):
+        seen = b.slice(frames, 1, first, first + reach, stride[0])
+        images.append(b.reshape(seen, (x.shape[0] * depth, *seen.shape[2:])))
+    if groups == 1:  # Then the taps are further channels of one convolution.
+        images, filters = [b.concat(images, 1)], [b.concat(filters, 1)]
+    flat = stride[1:], padding[1:], dilation[1:], groups
+    result = b.conv2d(images[0], filters[0], bias, *flat)
+    for image, part in zip(images[1:], filters[1:], strict=True):
+        result += b.conv2d(image, part, None, *flat)
+    return b.transpose(b.reshape(result, (x.shape[0], depth, *result.shape[1:])), 1, 2)
 
 
 # Cases.
@@ -62,4 +97,16 @@ def _convolution() -> Iterator[Case]:
     )
     wide = nn.Conv1d(3, 256, 3, 2, 1)
     yield Case(wide, randn(2, 3, 513), nodes={"FullyConnected": 1}, traps=False)
-    yield Case(nn.Conv3d(1, 2, 2), randn(1, 1, 3, 3, 3), refused="3-D")
+    clip = randn(2, 4, 7, 6, 5)
+    yield Case(nn.Conv3d(4, 6, 3, (2, 1, 2), 1, (2, 1, 1)), clip, nodes={"Conv2d": 1})
+    yield Case(nn.Conv3d(4, 4, (3, 1, 2), padding=(1, 0, 1), groups=4), clip, traps=False)
+    yield Case(nn.ConvTranspose3d(4, 2, 2), clip, refused="3-D")
+    yield Case(nn.Conv2d(4, 8, 7, padding=3, groups=4), x, nodes={"DepthwiseConv2d": 3})
+    yield Case(nn.Conv2d(4, 4, (6, 9), (2, 1), (0, 5), (1, 2), groups=4), x, traps=False)
+    yield Case(
+        nn.Conv1d(4, 4, 31, padding=15, groups=4),
+        randn(2, 4, 8),
+        more=[randn(2, 4, 50)],
+        dynamic={2: Dim("length", max=50)},
+        nodes={"DepthwiseConv2d": 2},
+    )

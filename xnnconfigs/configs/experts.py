@@ -205,7 +205,7 @@ def _counted_ids(ends: Node, count: int) -> Node | None:
 
 def _most_rows(ids: Node, count: int) -> int | None:
     """The most tokens, if the ids come from topk, which gives a token no expert twice."""
-    while fx.op(ids) in fx.RESHAPES:
+    while fx.op(ids) in (aten.reshape.default, aten.flatten.using_ints, aten.clone.default):
         ids = ids.all_input_nodes[0]
     is_second = fx.op(ids) is operator.getitem and ids.args[1] == 1
     top = match.call(ids.args[0], aten.topk.default) if is_second else None

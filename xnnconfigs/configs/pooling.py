@@ -78,11 +78,11 @@ def _end_padding(b: Builder, x: Value, window: _Window, ceil_mode: bool) -> list
     return ends
 
 
-@lowering(aten.upsample_bilinear2d.vec)
+@lowering(aten.upsample_bilinear2d.vec, aten.upsample_linear1d.vec)
 def bilinear_resize(
     b: Builder, x: Value, size: Any, align_corners: bool, scales: Sequence[float] | None
 ) -> Value:
-    """Bilinear resizing to a fixed size."""
+    """Bilinear and 1-D linear resizing to a fixed size."""
     if scales:
         size = [
             length * b.fixed(scale, "scale")
@@ -94,6 +94,8 @@ def bilinear_resize(
         whole = all(length == int(length) for length in size)
         b.require(whole or align_corners, "its scale does not give a whole size")
         size = [int(length) for length in size]
+    if x.ndim == 3:
+        return b.squeeze(b.resize_bilinear(b.unsqueeze(x, 2), [1, *size], align_corners), 2)
     return b.resize_bilinear(x, size, align_corners)
 
 
@@ -117,6 +119,8 @@ def _bilinear_resize() -> Iterator[Case]:
     x = randn(2, 3, 4, 5)
     yield Case(nn.Upsample(scale_factor=2, mode="bilinear"), x)
     yield Case(nn.Upsample((7, 3), mode="bilinear", align_corners=True), x, traps=False)
+    yield Case(nn.Upsample(scale_factor=3, mode="linear"), x[0])
+    yield Case(nn.Upsample(3, mode="linear", align_corners=True), x[0], traps=False)
     yield Case(nn.Upsample(scale_factor=1.3, mode="bilinear"), x, refused="whole size")
     yield Case(
         nn.Upsample(scale_factor=2, mode="bilinear"),

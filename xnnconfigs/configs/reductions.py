@@ -1,12 +1,14 @@
-"""Sums, means and softmax over any axes."""
+"""Sums, means, variances and softmax over any axes."""
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import randn
 from torch.export import Dim
 
-from xnnconfigs import Builder, Case, Value, lowering
+from xnnconfigs import Builder, Case, Value, fx, lowering
 
 aten = torch.ops.aten
 
@@ -22,6 +24,39 @@ def reduce(
     """sum and mean over any axes, fixed or dynamic, accumulated in float32."""
     combine = b.sum if b.op is aten.sum.dim_IntList else b.mean
     return combine(b.cast(x, dtype or x.dtype), dims or range(x.ndim), keepdim)
+
+
+_SPREADS = (aten.var, aten.std, aten.var_mean, aten.std_mean)
+
+
+@lowering(*(op for packet in _SPREADS for op in (packet.default, packet.dim, packet.correction)))
+def variance(
+    b: Builder, x: Value, *args: Any, correction: float | None = None, keepdim: bool = False
+) -> Value | tuple[Value, Value]:
+    """var, std, var_mean and std_mean over any axes. The mean is taken out before squaring."""
+    packet, dims = b.op.overloadpacket, None
+    if b.op is packet.default:
+        (correction,) = args
+    elif b.op is packet.dim:
+        dims, correction, keepdim = args
+    else:
+        (dims,) = args
+    axes = list(dims or range(x.ndim)) if x.ndim else []
+    lost = 1.0 if correction is None else float(b.fixed(correction, "correction"))
+    mean = b.mean(x, axes)
+    centered = x - mean
+    centered -= b.mean(centered, axes)  # What the first mean lost matters when it is large.
+    count = math.prod(x.shape[axis] for axis in axes)
+    if fx.is_dynamic(count):
+        freedom = b.clamp(b.sum(b.full_like(x, 1.0, axes), axes) - lost, min=0)
+        spread = b.sum(b.square(centered), axes) / freedom
+    else:
+        spread = b.mean(b.square(centered), axes) / (max(count - lost, 0) / count)
+    if packet in (aten.std, aten.std_mean):
+        spread = b.sqrt(spread)
+    if not keepdim:
+        spread, mean = b.squeeze(spread, *axes), b.squeeze(mean, *axes)
+    return (spread, mean) if packet in (aten.var_mean, aten.std_mean) else spread
 
 
 @lowering(aten._softmax.default)
@@ -48,3 +83,14 @@ def _reduce() -> Iterator[Case]:
 @softmax.cases
 def _softmax() -> Iterator[Case]:
     yield Case(lambda x: [x.softmax(dim) for dim in range(4)], randn(2, 3, 4, 5), extreme=True)
+
+
+@variance.cases
+def _variance() -> Iterator[Case]:
+    def several(x: torch.Tensor) -> list[torch.Tensor]:
+        return [x.var(), x.std((1, 2), False, True), *torch.var_mean(x, -1, correction=2)]
+
+    yield Case(several, randn(2, 3, 4, 5))
+    yield Case(lambda x: (x.std(0), x.var(1)), randn(70, 1) + 1e4, traps=False)
+    sizes = {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)}
+    yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)

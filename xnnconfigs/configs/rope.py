@@ -104,4 +104,6 @@ def _rope() -> Iterator[Case]:
     length = Dim("length", min=1, max=9)
     first, *more = ((randn(2, n, 3, 8), randn(n, 8)) for n in (5, 1, 9))
     yield Case(rotary, first, more=more, dynamic=[{1: length}, {0: length}])
-    yield Case(rotary, (randn(1, 5, 3, 8), randn(5, 8)), nodes={"StaticReshape": 3}, traps=False)
+    yield Case(
+        rotary, (randn(1, 5, 3, 8), randn(5, 8)), nodes={"GlobalAvgPooling2d": 1}, traps=False
+    )

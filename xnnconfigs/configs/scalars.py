@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Builder, Case, GraphEditor, Value, fx, lowering, rewrite
+from xnnconfigs.configs.dtypes import FLOATS
 
 aten = torch.ops.aten
 _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
@@ -29,7 +30,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: obj
 def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Keeps a number operand a literal, at full precision, and casts integer operands first."""
     dtype = fx.dtype(node)
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if dtype not in FLOATS:
         return None
     target, args = fx.op(node), list(node.args)
     for index, operand in enumerate(args):

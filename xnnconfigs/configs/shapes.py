@@ -11,6 +11,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Builder, Case, Cause, GraphEditor, Value, fx, lowering, rewrite
+from xnnconfigs.configs.dtypes import FLOATS
 
 aten = torch.ops.aten
 
@@ -109,10 +110,7 @@ def expand(b: Builder, x: Value, shape: Sequence[int], implicit: bool) -> Value:
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
     """An expand to a dynamic size becomes a product with a row of ones made outside."""
     x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
-    if (
-        fx.dtype(node) not in (torch.float32, torch.float16, torch.bfloat16)
-        or x.op == "placeholder"
-    ):
+    if fx.dtype(node) not in FLOATS or x.op == "placeholder":
         return None
     old = (*[1] * (len(sizes) - len(fx.shape(x))), *fx.shape(x))
     grown = [new if had == 1 and new != -1 else 1 for had, new in zip(old, sizes, strict=True)]

@@ -29,7 +29,11 @@ def needs_twin(op: object) -> bool:
     if not isinstance(op, OpOverload) or op in _RENAMED:
         return False
     aliases = any(result.alias_info for result in schema_of(op).returns)
-    return not aliases and op.namespace != "xnnconfigs" and op in default_decompositions()
+    if aliases or op.namespace == "xnnconfigs":
+        return False
+    # The edge dialect's verifier rejects what is neither decomposed nor a core op.
+    is_foreign = op.namespace == "aten" and not {torch.Tag.core, torch.Tag.view_copy} & set(op.tags)
+    return is_foreign or op in default_decompositions()
 
 
 @cache

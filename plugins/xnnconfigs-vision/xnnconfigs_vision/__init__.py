@@ -10,6 +10,7 @@ from torch.export import Dim
 import xnnconfigs
 from xnnconfigs import Builder, Cause, Config, Value, fx, lowering
 from xnnconfigs.testing import Case
+from xnnconfigs_vision.bicubic import bicubic
 from xnnconfigs_vision.channel_shuffle import ChannelShuffleConfig, ChannelShuffleVisitor
 
 aten = torch.ops.aten
@@ -38,18 +39,30 @@ def pixel_unshuffle(b: Builder, x: Value, factor: int) -> Value:
     return b.reshape(stacked, (*batch, channels * factor**2, height, width))
 
 
-@lowering(aten.upsample_nearest2d.vec, name="vision.upsample_nearest", keeps_half=True)
+@lowering(
+    *(aten.upsample_nearest1d.vec, aten._upsample_nearest_exact1d.vec),
+    *(aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec),
+    name="vision.upsample_nearest",
+    keeps_half=True,
+)
 def upsample_nearest(
     b: Builder, x: Value, size: Sequence[int] | None, scales: Sequence[float] | None
 ) -> Value:
-    """Nearest upsampling by whole factors."""
-    _require_images(b, x)
-    batch, channels, height, width = x.shape
+    """Nearest upsampling of lines and images by whole factors, from any size."""
     if not scales:
-        pairs = zip(size or (), (height, width), strict=True)
-        scales = [b.fixed(new, "size") / b.fixed(old, "size") for new, old in pairs]
-    b.require(all(scale == int(scale) for scale in scales), "its factors are not whole numbers")
-    down, across = map(int, scales)
+        scales = [new / old for new, old in zip(size or (), x.shape[2:], strict=True)]
+    factors = [b.fixed(scale, "factor") for scale in scales]
+    b.require(all(float(f).is_integer() for f in factors), "its factors are not whole numbers")
+    if x.ndim == 3:
+        return b.squeeze(_repeat_pixels(b, b.unsqueeze(x, 2), 1, int(factors[0])), 2)
+    return _repeat_pixels(b, x, *map(int, factors))
+
+
+def _repeat_pixels(b: Builder, x: Value, down: int, across: int) -> Value:
+    batch, channels, height, width = x.shape
+    if sum(map(fx.is_dynamic, x.shape)) > 1:  # XNNPACK's reshape infers one size alone.
+        ones = b.constant(torch.ones(b.fixed(channels, "width"), 1, down, across), x.dtype)
+        return b.conv_transpose2d(x, ones, stride=(down, across), groups=channels)
     # Channels-last, so that whole pixels are repeated and a convolution can follow at once.
     pixels = b.reshape(b.permute(x, (0, 2, 3, 1)), (batch, height, 1, width, 1, channels))
     repeated = pixels * b.constant(torch.ones(down, 1, across, 1), x.dtype)
@@ -93,6 +106,14 @@ def _pixel_shuffle() -> Iterator[Case]:
 def _upsample_nearest() -> Iterator[Case]:
     yield Case(nn.Upsample(scale_factor=2), randn(2, 3, 4, 5), extreme=True)
     yield Case(nn.Upsample((4, 15)), randn(2, 3, 4, 5), traps=False)
+    yield Case(nn.Upsample(scale_factor=3, mode="nearest-exact"), randn(2, 3, 5), traps=False)
+    yield Case(
+        nn.Upsample(scale_factor=(2, 3)),
+        randn(2, 3, 4, 5),
+        more=[randn(2, 3, 9, 2)],
+        dynamic={2: Dim("height", max=9), 3: Dim("width", max=9)},
+        extreme=True,
+    )
     yield Case(nn.Upsample(scale_factor=1.5), randn(2, 3, 4, 6), refused="whole numbers")
 
 
@@ -109,4 +130,11 @@ channel_shuffle.cases(lambda: [Case(nn.ChannelShuffle(2), randn(2, 6, 3, 5), ext
 
 @xnnconfigs.hookimpl
 def xnnconfigs_configs() -> list[Config]:
-    return [pixel_shuffle, pixel_unshuffle, upsample_nearest, adaptive_avg_pool, channel_shuffle]
+    return [
+        pixel_shuffle,
+        pixel_unshuffle,
+        upsample_nearest,
+        bicubic,
+        adaptive_avg_pool,
+        channel_shuffle,
+    ]

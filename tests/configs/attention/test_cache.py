@@ -80,11 +80,11 @@ def cached(write=by_index_copy, mask=causal, batch=1, dtype=torch.float32):
     )
 
 
-def assert_no_copies(outcome):
+def assert_no_copies(outcome, reads="aten::empty"):
     used = kernels(outcome.buffer)
     assert outcome.report.fired["cached_attention"]
     assert used.count("aten::index_put_") == 2
-    assert "aten::empty" in used
+    assert reads in used
     assert not {"aten::index_put", "aten::copy_", "aten::slice_scatter"} & set(used)
     assert not {"bmm", "_softmax", "addmm"} & outcome.computed_outside
 
@@ -96,7 +96,9 @@ def test_each_spelling_writes_in_place_and_reads_without_a_copy(write):
 
 @pytest.mark.parametrize("mask", list(MASKS)[1:])
 def test_any_mask_stays_right(mask):
-    assert_no_copies(check(cached(mask=MASKS[mask]), flow="lower"))
+    is_window = mask in ("window", "table", "narrowed table")  # Its rows alone are picked.
+    reads = "aten::index_select" if is_window else "aten::empty"
+    assert_no_copies(check(cached(mask=MASKS[mask]), flow="lower"), reads)
 
 
 @pytest.mark.parametrize("flow", ["transform_and_lower", "prepared", "to_backend"])

@@ -5,11 +5,11 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from xnnconfigs import Builder, GraphEditor, Value, composite, fx
+from xnnconfigs.configs.dtypes import FLOATS
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 DEQUANTIZE = (decomposed.dequantize_per_token.default, decomposed.dequantize_per_tensor.default)
 _BYTES = (torch.int8, torch.uint8)
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _cache_codes(codes: torch.Tensor) -> torch.Tensor:
@@ -25,7 +25,7 @@ def cache_codes(b: Builder, codes: Value) -> Value:
 def in_floats(graph: GraphEditor, node: Node) -> Node:
     """The same, in ops that a delegate takes, if the node makes floats of bytes."""
     coded = [n for n in node.all_input_nodes if fx.dtype(n) in _BYTES]
-    if fx.dtype(node) not in _FLOATS or not coded:
+    if fx.dtype(node) not in FLOATS or not coded:
         return node
     if fx.op(node) in DEQUANTIZE:
         codes, scale, zero_point = node.args[:3]

@@ -10,6 +10,7 @@ from torch.fx import Node
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.attention import codes
 from xnnconfigs.configs.attention.sdpa import SDPA
+from xnnconfigs.configs.dtypes import FLOATS
 
 aten = torch.ops.aten
 _FUNCTIONALIZED = (
@@ -67,7 +68,7 @@ def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
 
 
 def _check(named: dict[str, Any]) -> None:
-    if fx.dtype(named["query"]) not in (torch.float32, torch.float16, torch.bfloat16):
+    if fx.dtype(named["query"]) not in FLOATS:
         raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
     if named.get("drpout_p"):
         raise Refusal("it has dropout")

@@ -62,8 +62,8 @@ def unspread(term: Node) -> Node:
     """A term of the scores without the copies and broadcasts that broadcasting makes needless."""
     while term.all_input_nodes:
         source = term.all_input_nodes[0]
-        is_view = fx.op(term) in (*fx.RESHAPES, aten.slice.Tensor)
-        is_copy = is_view and fx.shape(source) == fx.shape(term)
+        is_whole = fx.op(term) is aten.slice.Tensor and fx.shape(source) == fx.shape(term)
+        is_copy = is_whole or fx.skip_copies(term) is not term
         if not is_copy and fx.op(term) is not aten.expand.default:
             break
         term = source

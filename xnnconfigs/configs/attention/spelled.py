@@ -10,6 +10,7 @@ from torch.fx import Node
 from xnnconfigs import GraphEditor, Refusal, fx, match
 from xnnconfigs.configs.attention import masks, products
 from xnnconfigs.configs.attention.call import Call, Mask
+from xnnconfigs.configs.dtypes import FLOATS
 
 aten = torch.ops.aten
 _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
@@ -38,7 +39,7 @@ class _Scores:
 def parsed(graph: GraphEditor, node: Node) -> Call | None:
     """The attention that ends in this product, in the axes of its scores."""
     last = products.operands(node)
-    if not last or not _is_float(node) or graph.value(last.right) is not None:
+    if not last or not _is_matrix(node) or graph.value(last.right) is not None:
         return None
     weights = _weights(last.left)
     if not weights:
@@ -59,7 +60,7 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     if last.right in path or not products.takes_rows_by_columns(last):
         return None
     exact = (torch.float32, None, fx.dtype(node), fx.dtype(scores.q))
-    if any(_is_float(step) and fx.dtype(step) not in exact for step in path):
+    if any(_is_matrix(step) and fx.dtype(step) not in exact for step in path):
         raise Refusal("it rounds its scores or its weights to fewer bits than its operands have")
     v = products.right_side(graph, last)
     for step in weights:
@@ -71,15 +72,14 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     return _in_common_axes(graph, call, path)
 
 
-def _is_float(node: object) -> bool:
-    floats = (torch.float32, torch.float16, torch.bfloat16)
-    return isinstance(node, Node) and fx.dtype(node) in floats and len(fx.shape(node)) >= 2
+def _is_matrix(node: object) -> bool:
+    return isinstance(node, Node) and fx.dtype(node) in FLOATS and len(fx.shape(node)) >= 2
 
 
 def _unchanged(node: Node) -> Node | None:
     """The node's operand, if it only copies it, rounds it, or regroups its leading axes."""
     source = node.all_input_nodes[0] if node.all_input_nodes else None
-    if not source or not _is_float(node) or not _is_float(source):
+    if not source or not _is_matrix(node) or not _is_matrix(source):
         return None
     if fx.op(node) in (*_COPIES, *_CASTS):
         return source
@@ -100,7 +100,7 @@ def _drops_last_column(node: Node) -> bool:
 def _column_factor(node: Node) -> Node | None:
     """For `weights * factor`, with one factor for each value, as an int8 cache's scales are."""
     for weights, factor in match.product(node):
-        if _is_float(weights) and _is_float(factor) and fx.shape(weights) == fx.shape(node):
+        if _is_matrix(weights) and _is_matrix(factor) and fx.shape(weights) == fx.shape(node):
             is_row = fx.shape(factor)[-2] == 1
             if is_row and weights is node.args[0] and fx.dtype(factor) == fx.dtype(node):
                 return factor
@@ -117,11 +117,11 @@ def _weights(node: Node) -> list[Node] | None:
         path.append(node)
     if any(map(_column_factor, path)) and any(fx.shape(n) != fx.shape(node) for n in path):
         return None
-    return path if _is_float(node) else None
+    return path if _is_matrix(node) else None
 
 
 def _scores(graph: GraphEditor, node: object, steps: int) -> _Scores | None:
-    if not isinstance(node, Node) or not _is_float(node) or not steps:
+    if not isinstance(node, Node) or not _is_matrix(node) or not steps:
         return None
     if products.operands(node):
         return _first_product(graph, node)
@@ -134,7 +134,7 @@ def _scores(graph: GraphEditor, node: object, steps: int) -> _Scores | None:
 
 def _of_same_shape(graph: GraphEditor, operand: object, node: Node, steps: int) -> _Scores | None:
     """The scores in an operand, unless the other operand broadcasts them."""
-    if not isinstance(operand, Node) or not _is_float(operand):
+    if not isinstance(operand, Node) or not _is_matrix(operand):
         return None
     found = _scores(graph, operand, steps) if fx.shape(operand) == fx.shape(node) else None
     return found if found and not found.sinks else None
@@ -240,7 +240,7 @@ def _with_sinks(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:
     if joined["dim"] not in (-1, len(fx.shape(node)) - 1) or fx.shape(sinks)[-1:] != (1,):
         return None
     scores = _scores(graph, operand, steps)
-    if not scores or scores.sinks or not _is_float(sinks):
+    if not scores or scores.sinks or not _is_matrix(sinks):
         return None
     return replace(scores, sinks=masks.unspread(sinks))
 
@@ -282,7 +282,7 @@ def _less_the_largest(graph: GraphEditor, node: Node, steps: int) -> _Scores | N
 
 def _in_common_axes(graph: GraphEditor, call: Call, path: list[Node]) -> Call | None:
     """Models that use bmm merge batch and heads for the products, and part them for a mask."""
-    leads = {fx.shape(step)[:-2] for step in path if fx.dtype(step) and _is_float(step)}
+    leads = {fx.shape(step)[:-2] for step in path if fx.dtype(step) and _is_matrix(step)}
     if len(leads) == 1:
         return call
     merged, *others = sorted(leads, key=len)

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from xnnconfigs import GraphEditor, fx
 from xnnconfigs.configs.attention import positions
+from xnnconfigs.configs.dtypes import HALVES
 
 aten = torch.ops.aten
 WRITES = (
@@ -56,7 +57,7 @@ def written_by(node: Node) -> Node | None:
 def widens(node: Node) -> bool:
     if fx.op(node) is not aten._to_copy.default or fx.dtype(node) != torch.float32:
         return False
-    return fx.dtype(node.all_input_nodes[0]) in (torch.float16, torch.bfloat16)
+    return fx.dtype(node.all_input_nodes[0]) in HALVES
 
 
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:

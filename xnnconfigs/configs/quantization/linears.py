@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn, randn
@@ -20,9 +21,11 @@ from xnnconfigs import (
     match,
     rewrite,
 )
+from xnnconfigs.configs.precomputing import contents
 from xnnconfigs.configs.quantization import forms
 
 aten = torch.ops.aten
+_SHIFT = 128
 PRODUCTS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
 GROUP = 32
 """XNNPACK's groups hold a multiple of this many weights."""
@@ -121,7 +124,7 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
     """`_int_mm(quantize(x), codes) * scale of x`, as from Int8DynamicActivationInt8WeightConfig."""
     for cast, scales in match.product(node):
         is_cast = fx.op(cast) is aten._to_copy.default and isinstance(scales, Node)
-        named = match.call(cast.args[0], aten._int_mm.default) if is_cast else None
+        named = _signed_product(graph, cast.args[0]) if is_cast else None
         if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
             continue
         quantize, codes = _before_reshapes(named["self"]), graph.value(named["mat2"])
@@ -137,6 +140,25 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
         if fx.dtype(result) == fx.dtype(node):
             return result
         return graph.call(aten._to_copy.default, result, dtype=fx.dtype(node))
+    return None
+
+
+def _signed_product(graph: GraphEditor, node: Node) -> dict[str, Any] | None:
+    """The operands of `_int_mm`. On a host with VNNI, torchao shifts the left one to uint8."""
+    difference = match.call(node, aten.sub.Tensor)
+    if not difference or difference["alpha"] != 1:
+        return match.call(node, aten._int_mm.default)
+    named = match.call(difference["self"], aten._int_mm.default)
+    unsigned = match.call(named["self"], aten._to_copy.default) if named else None
+    if not named or not unsigned or unsigned["dtype"] != torch.uint8:
+        return None
+    codes, excess = graph.value(named["mat2"]), contents(graph, difference["other"])
+    if codes is None or excess is None or not excess.long().equal(codes.sum(0, True) * _SHIFT):
+        return None
+    for widened, shift in match.sum(unsigned["self"]):
+        cast = match.call(widened, aten._to_copy.default)
+        if cast and shift == _SHIFT and fx.dtype(cast["self"]) == torch.int8:
+            return {**named, "self": cast["self"]}
     return None
 
 

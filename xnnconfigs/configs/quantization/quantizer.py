@@ -9,6 +9,7 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.configs.dtypes import FLOATS
 from xnnconfigs.configs.quantization import forms, linears, tables
 
 aten = torch.ops.aten
@@ -54,8 +55,7 @@ def _table(graph: GraphEditor, node: Node, form: str) -> Node | None:
 
 def _is_float_constant(graph: GraphEditor, node: Node) -> bool:
     data = graph.value(node)
-    floats = (torch.float32, torch.float16, torch.bfloat16)
-    return data is not None and data.dtype in floats and data.numel() > 0
+    return data is not None and data.dtype in FLOATS and data.numel() > 0
 
 
 def _halved(graph: GraphEditor, weight: Node) -> Node | None:

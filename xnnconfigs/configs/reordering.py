@@ -1,0 +1,79 @@
+"""flip and repeat."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import randn
+from torch.export import Dim
+
+from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+
+aten = torch.ops.aten
+_BLOCK = 5  # One XNNPACK node joins this many parts.
+_MOST_SINGLES = 25
+
+
+@lowering(aten.flip.default, keeps_half=True)
+def flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    """flip along fixed axes."""
+    for dim in dims if x.ndim else ():
+        b.require(not fx.is_dynamic(x.shape[dim]), "its axis is dynamic", Cause.DYNAMIC_SHAPE)
+        x = _flipped(b, x, dim % x.ndim)
+    return x
+
+
+def _flipped(b: Builder, x: Value, dim: int) -> Value:
+    """A long axis is flipped as blocks, and within each block."""
+    size = x.shape[dim]
+    if size <= _MOST_SINGLES:
+        return b.concat([b.slice(x, dim, at, at + 1) for at in reversed(range(size))], dim)
+    b.require(
+        sum(map(fx.is_dynamic, x.shape)) < 2,
+        "it is long, and two axes are dynamic",
+        Cause.DYNAMIC_SHAPE,
+    )
+    if rest := size % _BLOCK:
+        parts = b.slice(x, dim, rest), b.slice(x, dim, 0, rest)
+        return b.concat([_flipped(b, part, dim) for part in parts], dim)
+    blocks = b.reshape(
+        x, (math.prod(x.shape[:dim]), size // _BLOCK, _BLOCK, math.prod(x.shape[dim + 1 :]))
+    )
+    return b.reshape(_flipped(b, _flipped(b, blocks, 2), 1), x.shape)
+
+
+@lowering(aten.repeat.default, keeps_half=True)
+def repeat(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
+    """repeat and tile, a fixed number of times."""
+    while x.ndim < len(repeats):
+        x = b.unsqueeze(x, 0)
+    for dim, count in enumerate(repeats):
+        x = _repeated(b, x, dim, b.fixed(count, "count"))
+    return x
+
+
+def _repeated(b: Builder, x: Value, dim: int, count: int) -> Value:
+    if x.shape[dim] == 1:
+        return b.expand(x, [count if d == dim else -1 for d in range(x.ndim)])
+    if count <= _BLOCK:
+        return b.concat([x] * count, dim)
+    half = _repeated(b, x, dim, count // 2)
+    return b.concat([half, half, *[x] * (count % 2)], dim)
+
+
+# Cases.
+
+
+@flip.cases
+def _flip() -> Iterator[Case]:
+    rows = {0: Dim("rows", max=9)}
+    yield Case(lambda x: (x * 2).flip(1, 3), randn(2, 3, 4, 7), extreme=True)
+    yield Case(lambda x: (x * 2).flip(1), randn(2, 263, 3), more=[randn(9, 263, 3)], dynamic=rows)
+    yield Case(lambda x: (x * 2).flip(0), randn(3, 4), dynamic=rows, refused=Cause.DYNAMIC_SHAPE)
+
+
+@repeat.cases
+def _repeat() -> Iterator[Case]:
+    yield Case(lambda x: (x * 2).repeat(1, 2, 13, 3), randn(2, 3, 4, 1), extreme=True)
+    rows = {0: Dim("rows", max=9)}
+    yield Case(lambda x: (x * 2).repeat(2, 3, 1), randn(2, 3), more=[randn(9, 3)], dynamic=rows)

@@ -1,0 +1,190 @@
+"""Keeps apart the dynamic axes that a model merges for a while, as nn.MultiheadAttention does.
+
+XNNPACK's reshape infers one size, so with a dynamic batch and length it can neither make
+`[batch * heads, length, width]` nor undo it. The undoing is pushed back through the ops that
+treat that axis as a batch, until it meets the merge and both vanish.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+import sympy
+import torch
+from torch import nn, randn
+from torch.export import Dim
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.configs.quantization import linears
+
+aten = torch.ops.aten
+Size = int | sympy.Expr
+_RESHAPES = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
+_COPIES = (aten.clone.default, aten.contiguous.default, aten.alias.default, aten._to_copy.default)
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default)
+_BY_ROW = (aten.linear.default, linears.quantized_product.op, linears.weight_only_product.op)
+
+
+@dataclass(frozen=True)
+class _Split:
+    """One axis becomes two."""
+
+    dim: int
+    outer: Size
+    inner: Size
+
+    def at(self, dim: int) -> "_Split":
+        return _Split(dim, self.outer, self.inner)
+
+    def of(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        return (*shape[: self.dim], self.outer, self.inner, *shape[self.dim + 1 :])
+
+
+def _ratio(size: Size, part: Size) -> Size | None:
+    """size / part, if that is whole whatever the sizes are."""
+    above, below = sympy.fraction(sympy.cancel(sympy.sympify(size) / part))
+    if below != 1:
+        return None
+    return int(above) if above.is_Integer else above
+
+
+def _first_split(old: Sequence[Size], new: Sequence[Size]) -> _Split | None:
+    """A dynamic axis that a reshape cuts in two."""
+    for dim, size in enumerate(old):
+        for edge in accumulate(new, mul) if fx.is_dynamic(size) else ():
+            outer = _ratio(edge, math.prod(old[:dim]))
+            inner = _ratio(size, outer) if outer not in (None, 1) else None
+            if inner not in (None, 1):
+                return _Split(dim, outer, inner)
+    return None
+
+
+class _Unmerger:
+    def __init__(self, graph: GraphEditor, anchor: Node) -> None:
+        self._graph = graph
+        self._anchor = anchor
+
+    def reshaped(self, x: Node, shape: tuple[Size, ...]) -> Node:
+        while fx.shape(x) != shape and fx.op(x) in _RESHAPES:
+            x = x.all_input_nodes[0]
+        if fx.shape(x) == shape:
+            return x
+        if split := _first_split(fx.shape(x), shape):
+            return self.reshaped(self._split(x, split), shape)
+        return self._graph.call(aten.reshape.default, x, [self._size(n, x) for n in shape])
+
+    def _size(self, size: Size, x: Node) -> int | Node:
+        for holder in (x, self._anchor):
+            if size in fx.shape(holder):
+                held = self._graph.size(holder, fx.shape(holder).index(size))
+                if held is not None:
+                    return held
+        return -1 if fx.is_dynamic(size) else int(size)
+
+    def _split(self, x: Node, split: _Split) -> Node:
+        return self._graph.once((x, split), lambda: self._pushed(x, split))
+
+    def _pushed(self, x: Node, split: _Split) -> Node:
+        """x with one axis split, computed without ever merging it."""
+        call, op, rank = self._graph.call, fx.op(x), len(fx.shape(x))
+        if op in _RESHAPES:
+            return self.reshaped(x.all_input_nodes[0], split.of(fx.shape(x)))
+        if op in (aten.permute.default, aten.transpose.int):
+            return self._permuted(x, split)
+        if op in _BY_ROW and split.dim < rank - 1:
+            return call(op, self._split(x.all_input_nodes[0], split), *x.args[1:], **x.kwargs)
+        if op in _SOFTMAXES and (dim := fx.arguments(x)["dim"] % rank) != split.dim:
+            scores = self._split(x.all_input_nodes[0], split)
+            return call(op, scores, dim + (dim > split.dim), *x.args[2:], **x.kwargs)
+        if op in (aten.bmm.default, aten.baddbmm.default) and split.dim == 0:
+            return self._product(x, split)
+        if op is aten.dropout.default and not fx.arguments(x)["train"]:
+            return self._split(x.all_input_nodes[0], split)
+        if op in _COPIES or (fx.is_pure(x) and torch.Tag.pointwise in op.tags):
+            args, kwargs = map_arg((x.args, x.kwargs), lambda n: self._operand(n, rank, split))
+            return call(op, *args, **{k: v for k, v in kwargs.items() if k != "memory_format"})
+        raise Refusal(
+            f"it splits a dynamic axis of {fx.base_name(x) or 'an input'}, beside another one",
+            Cause.DYNAMIC_SHAPE,
+        )
+
+    def _permuted(self, x: Node, split: _Split) -> Node:
+        named, rank = fx.arguments(x), len(fx.shape(x))
+        order = [dim % rank for dim in named.get("dims", range(rank))]
+        if "dim0" in named:
+            first, second = named["dim0"], named["dim1"]
+            order[first], order[second] = order[second], order[first]
+        cut = order[split.dim]
+        wider = [dim + (dim > cut) for dim in order]
+        wider.insert(split.dim + 1, cut + 1)
+        source = self._split(named["self"], split.at(cut))
+        return self._graph.call(aten.permute.default, source, wider)
+
+    def _product(self, x: Node, split: _Split) -> Node:
+        call, named = self._graph.call, fx.arguments(x)
+        *term, left, right = (self._operand(n, 3, split) for n in x.args if isinstance(n, Node))
+        product = call(aten.matmul.default, left, right)
+        if named.get("alpha", 1) != 1:
+            product = call(aten.mul.Tensor, product, named["alpha"])
+        if not term or named["beta"] == 0:
+            return product
+        return call(aten.add.Tensor, product, term[0], alpha=named["beta"])
+
+    def _operand(self, operand: Node, rank: int, split: _Split) -> Node:
+        """One that broadcasts against a tensor of this rank."""
+        dim = split.dim - rank + len(fx.shape(operand)) if fx.dtype(operand) else -1
+        if dim < 0:
+            return operand
+        if fx.shape(operand)[dim] == 1:
+            return self._graph.call(aten.unsqueeze.default, operand, dim)
+        return self._split(operand, split.at(dim))
+
+
+@rewrite(*_RESHAPES)
+def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
+    """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention."""
+    x, shape = node.all_input_nodes[0], fx.shape(node)
+    if sum(map(fx.is_dynamic, shape)) < 2 or not _first_split(fx.shape(x), shape):
+        return None
+    result = _Unmerger(graph, node).reshaped(x, shape)
+    return graph.call(aten.clone.default, result) if result.op == "placeholder" else result
+
+
+# Cases.
+
+
+class _Attending(nn.Module):
+    def __init__(self, need_weights: bool) -> None:
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 4, batch_first=True)
+        self.need_weights = need_weights
+
+    def forward(self, x: torch.Tensor, hidden: torch.Tensor) -> list[torch.Tensor]:
+        results = self.attention(x, x, x, key_padding_mask=hidden, need_weights=self.need_weights)
+        return [result for result in results if result is not None]
+
+
+@unmerged_axes.cases
+def _unmerged_axes() -> Iterator[Case]:
+    def padded(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return randn(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None] + 1
+
+    sizes = {0: Dim("batch", max=4), 1: Dim("length", max=9)}
+    for need_weights in (False, True):
+        yield Case(
+            _Attending(need_weights),
+            padded(2, 5),
+            more=[padded(4, 9), padded(1, 3)],
+            dynamic=[sizes, sizes],
+            may_stay=["where"],
+        )
+    yield Case(
+        lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(),
+        randn(2, 3, 4),
+        dynamic=sizes,
+        refused=Cause.DYNAMIC_SHAPE,
+    )

@@ -1,0 +1,147 @@
+"""Sliding windows over fixed axes: unfold, im2col and as_strided."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch.export import Dim
+from torch.fx import Node
+
+from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, fx, lowering, rewrite
+
+aten = torch.ops.aten
+_MOST_PIECES = 64
+
+
+@lowering(aten.unfold_copy.default, keeps_half=True)
+def unfold(b: Builder, x: Value, dim: int, size: int, step: int) -> Value:
+    """Tensor.unfold along a fixed axis."""
+    b.require(x.ndim, "its input has no axes", Cause.RANK)
+    dim %= x.ndim
+    b.require(not fx.is_dynamic(x.shape[dim]), "its axis is dynamic", Cause.DYNAMIC_SHAPE)
+    count = (x.shape[dim] - b.fixed(size, "size")) // b.fixed(step, "step") + 1
+    shifts = -(-size // step)
+    b.require(min(count, shifts) <= _MOST_PIECES, "its windows overlap too much", Cause.COST)
+    if count <= shifts:
+        parts = [b.slice(x, dim, at * step, at * step + size) for at in range(count)]
+        windows = b.concat([b.unsqueeze(part, dim) for part in parts], dim)
+    else:  # A window is a few steps side by side.
+        length = (count + shifts - 1) * step
+        x = b.slice(b.pad(x, dim, 0, max(length - x.shape[dim], 0)), dim, 0, length)
+        steps = b.reshape(x, (*x.shape[:dim], length // step, step, *x.shape[dim + 1 :]))
+        parts = [b.slice(steps, dim, at, at + count) for at in range(shifts)]
+        parts[-1] = b.slice(parts[-1], dim + 1, 0, size - (shifts - 1) * step)
+        windows = b.concat(parts, dim + 1)
+    return b.permute(windows, [*(d for d in range(windows.ndim) if d != dim + 1), dim + 1])
+
+
+@rewrite(aten.im2col.default, requires=["unfold"])
+def image_patches(graph: GraphEditor, node: Node) -> Node | None:
+    """F.unfold of a fixed height and width."""
+    x, kernel, dilation, padding, stride = fx.arguments(node).values()
+    if any(map(fx.is_dynamic, fx.shape(x)[-2:])):
+        raise Refusal("its height or width is dynamic", Cause.DYNAMIC_SHAPE)
+    call, rank = graph.call, len(fx.shape(x))
+    if any(padding):
+        x = call(aten.constant_pad_nd.default, x, [padding[-1]] * 2 + [padding[0]] * 2)
+    for dim, pick in ((rank - 2, 0), (rank - 1, -1)):
+        span = (kernel[pick] - 1) * dilation[pick] + 1
+        x = call(aten.unfold.default, x, dim, span, stride[pick])
+        x = call(aten.slice.Tensor, x, -1, 0, span, dilation[pick])
+    x = call(aten.permute.default, x, [*range(rank - 2), rank, rank + 1, rank - 2, rank - 1])
+    return call(aten.flatten.using_ints, call(aten.flatten.using_ints, x, -2, -1), -4, -2)
+
+
+@rewrite(aten.as_strided.default)
+def strided_views(graph: GraphEditor, node: Node) -> Node | None:
+    """as_strided within a tensor without gaps becomes reshapes, slices and unfolds.
+
+    The fallback kernel takes every tensor for contiguous, which eager does not.
+    """
+    x, sizes, strides, offset = fx.arguments(node).values()
+    fake = fx.tensors(x)[0]
+    numbers = (*fake.shape, *fake.stride(), fake.storage_offset(), *sizes, *strides, offset or 0)
+    if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *fake.shape):
+        return None
+    order = sorted(range(fake.dim()), key=lambda dim: -fake.stride(dim))
+    start = 0 if offset is None else offset - fake.storage_offset()
+    span = _span(sizes, strides)
+    if not _has_no_gaps(fake, order) or start < 0 or start + span > fake.numel():
+        raise Refusal("it reads memory that is no part of its input")
+    call = graph.call
+    x = call(aten.reshape.default, call(aten.permute.default, x, order), [-1])
+    x = call(aten.slice.Tensor, x, 0, start, start + span)
+    moving = [dim for dim in range(len(sizes)) if sizes[dim] > 1 and strides[dim]]
+    moving.sort(key=lambda dim: -strides[dim])
+    for place, dim in enumerate(moving):
+        inner = moving[place + 1 :]
+        width = _span([sizes[d] for d in inner], [strides[d] for d in inner])
+        if width == strides[dim]:
+            x = call(aten.unflatten.int, x, place, [sizes[dim], width])
+        else:
+            x = call(aten.unfold.default, x, place, width, strides[dim])
+    x = call(aten.reshape.default, x, [sizes[dim] for dim in moving])
+    x = call(aten.permute.default, x, [moving.index(dim) for dim in sorted(moving)])
+    x = call(aten.reshape.default, x, [n if d in moving else 1 for d, n in enumerate(sizes)])
+    return call(aten.clone.default, call(aten.expand.default, x, sizes))
+
+
+def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def _has_no_gaps(tensor: torch.Tensor, order: list[int]) -> bool:
+    expected = 1
+    for dim in reversed(order):
+        if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
+            return False
+        expected *= tensor.size(dim)
+    return True
+
+
+@lowering(aten.as_strided_copy.default, keeps_half=True)
+def restrided(
+    b: Builder, x: Value, sizes: Sequence[int], strides: Sequence[int], offset: int | None
+) -> Value:
+    """The as_strided with which global pooling marks its one pixel as channels-last."""
+    is_pixel = x.ndim > 2 and set(x.shape[2:]) == {1} and tuple(sizes) == x.shape
+    steps = zip(x.shape, strides, (*x.shape[1:2], 1), strict=False)
+    is_same = is_pixel and not offset and all(n == 1 or got == want for n, got, want in steps)
+    b.require(is_same, "its strides are not those of its input")
+    return x
+
+
+# Cases.
+
+
+@unfold.cases
+def _unfold() -> Iterator[Case]:
+    def windows(x: torch.Tensor) -> list[torch.Tensor]:
+        return [(x * 2).unfold(2, *window) * 3 for window in ((5, 2), (3, 3), (2, 5), (20, 1))]
+
+    yield Case(windows, randn(2, 3, 22, 4), extreme=True)
+    lengths = {2: Dim.DYNAMIC(min=21, max=40)}
+    yield Case(windows, randn(2, 3, 22), dynamic=lengths, refused=Cause.DYNAMIC_SHAPE)
+
+
+@image_patches.cases
+def _image_patches() -> Iterator[Case]:
+    yield Case(lambda x: F.unfold(x * 2, (3, 2), (2, 1), (1, 2), (1, 3)), randn(2, 3, 8, 9))
+    yield Case(lambda x: F.unfold(x * 2, 2, stride=2), randn(3, 8, 9), traps=False)
+
+
+@strided_views.cases
+def _strided_views() -> Iterator[Case]:
+    x = randn(6, 8)
+    yield Case(lambda x: (x * 2).as_strided((2, 5, 6), (0, 4, 1), 3) * 3, x, traps=False)
+    yield Case(lambda x: (x * 2).T.as_strided((4, 3), (1, 8)) * 3, x, traps=False)
+    yield Case(lambda x: (x * 2)[2:].as_strided((3, 1, 2), (9, 5, 2)) * 3, x, traps=False)
+
+
+@restrided.cases
+def _restrided() -> Iterator[Case]:
+    def pooled(x: torch.Tensor) -> torch.Tensor:
+        return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).sin()
+
+    yield Case(pooled, randn(2, 4, 5, 3), traps=False)
