@@ -23,7 +23,7 @@ from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
 from xnnconfigs.registry.selection import Selection
-from xnnconfigs.report import caches, collect, text
+from xnnconfigs.report import caches, collect, origins, text
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization
 from xnnconfigs.report.strict import Strictness
@@ -101,9 +101,8 @@ class Job:
         self._specs += specs.values()
 
         spared = self._record_caches(program, result)
-        records = []
-        for stretch in result.stretches:
-            records += collect.record(stretch.nodes, stretch.delegated, result.denials.get, spared)
+        missing = origins.PLUGINS.keys() - settings.versions.keys()
+        records = collect.records(result.stretches, result.denials.get, spared, missing)
         leftovers = [leftover for record in records for leftover in record.leftovers]
         self.report.methods.append(records)
         self.report.fired.update(result.fired)

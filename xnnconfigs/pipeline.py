@@ -22,6 +22,7 @@ from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.plan.prefixes import PrefixSharingPlanner
 from xnnconfigs.plan.settings import merged
 from xnnconfigs.plan.writes import write_state_in_place
+from xnnconfigs.report import footprint
 from xnnconfigs.serialize.loading import SEAL_BYTES
 
 if TYPE_CHECKING:
@@ -114,6 +115,7 @@ def planned(
     stateful = any(method.graph_signature.buffers_to_mutate for method in methods)
     manager = edge.to_executorch(merged(config, share_buffers=stateful and len(methods) > 1))
     share_constants(manager, trailer=SEAL_BYTES)
+    partitioner.report.footprint = footprint.of(manager)
     return manager
 
 

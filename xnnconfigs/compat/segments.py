@@ -78,3 +78,8 @@ def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
     header.segment_data_size -= removed
     head[_HEADER_AT : _HEADER_AT + header.length] = header.to_bytes()
     manager._pte_data = Cord(b"".join([head, *pieces, body[kept_from:]]))
+
+
+def file_size(manager: ExecutorchProgramManager) -> int:
+    """Its `buffer` would join all pieces into one more copy."""
+    return len(manager._pte_data)

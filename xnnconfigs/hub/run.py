@@ -68,7 +68,7 @@ def exported(order: Order, progress: Progress) -> Exported:
     rounds = fired["quantize"] or fired["quantized_linear"] or fired["half_cache"]
     is_exact = not rounds and subject.model.dtype == torch.float32
     agreement = checking.checked(manager.buffer, plan.expectations, is_exact)
-    lines = [*writing.described(manager, partitioner.report), f"checked {agreement}"]
+    lines = [*writing.described(partitioner.report), f"checked {agreement}"]
     if output:
         lines += _written(manager, output, subject.processor, plan)
     return Exported(manager, lines)

@@ -6,8 +6,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
-
 from xnnconfigs.core.files import write_atomically
 from xnnconfigs.report import text
 from xnnconfigs.report.model import Report
@@ -32,17 +30,12 @@ def _holds_other(path: Path, data: bytes) -> bool:
     return path.exists() and (not path.is_file() or path.read_bytes() != data)
 
 
-def described(manager: ExecutorchProgramManager, report: Report) -> list[str]:
-    plans = manager.executorch_program.execution_plan
-    planned = sum(sum(plan.non_const_buffer_sizes) for plan in plans)
-    costs: Counter[str] = Counter()
-    for leftover in report.leftovers:
-        costs[text.short_op(leftover.op)] += round(leftover.cost_us * 1e3)
-    costliest = text.counted(Counter(op for op, _ in costs.most_common()), 6)
+def described(report: Report) -> list[str]:
+    called = Counter({group.culprits[0].called: 1 for group in text.groups(report)})
     return [
-        f"size {len(manager.buffer) / 1e6:.1f} MB, planned memory {planned / 1e6:.1f} MB",
+        *text.footprint_lines(report.footprint),
         text.summary(report),
-        f"outside, the costliest first: {costliest or 'nothing'}",
+        f"outside, the costliest first: {text.counted(called, 6) or 'nothing'}",
         *text.cache_lines(report.caches, everything=False),
     ]
 

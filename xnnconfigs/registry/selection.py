@@ -86,7 +86,11 @@ class Selection:
         if self.is_on(culprit):
             return None
         reason = f"config {culprit.name} is switched off: {self._off[culprit.name]}"
-        return Refusal(reason, Cause.SWITCHED_OFF)
+        advice = ""
+        if not culprit.default:
+            summary = " ".join(culprit.doc.split("\n\n")[0].split())
+            advice = f'Pass enable=["{culprit.name}"] if this suits the model: {summary}'
+        return Refusal(reason, Cause.SWITCHED_OFF, advice)
 
     def _check_names(self, enable: list[str], disable: list[str]) -> None:
         for name in (*enable, *disable):

@@ -2,7 +2,8 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
@@ -13,8 +14,10 @@ from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.dtypes import dtype_name
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import data_symbols, size_of
+from xnnconfigs.report import blame
 from xnnconfigs.report.cost import estimate
 from xnnconfigs.report.model import Leftover, NearMiss, Stretch
+from xnnconfigs.report.origins import module_of, origin_of, plugin_for
 from xnnconfigs.support.upstream import size_refusal, unclaimed_refusal
 from xnnconfigs.support.verdicts import Denial, inherited_denial
 
@@ -40,35 +43,43 @@ def runs_at_all(node: Node) -> bool:
     return bool(fx.tensors(node)) or any(u.op == "output" or runs_at_all(u) for u in node.users)
 
 
-def module_of(node: Node) -> str:
-    stack = node.meta.get("nn_module_stack") or {}
-    # torchao's weights are parametrizations, which run as a module inside their layer.
-    paths = (str(path).partition(".parametrizations.")[0] for path, _ in reversed(stack.values()))
-    return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")
+class Run(Protocol):
+    """Calls that run one after another, in one delegate or on fallback kernels."""
+
+    nodes: list[Node]
+    delegated: bool
 
 
-def record(
-    nodes: list[Node],
-    delegated: bool,
+def records(
+    runs: Sequence[Run],
     own_denial: Callable[[Node], Denial | None],
     spared: Collection[Node] = (),
+    missing_plugins: Collection[str] = (),
 ) -> list[Stretch]:
-    """The record of one stretch, unless nothing in it runs. `spared` nodes copy no cache."""
-    nodes = list(filter(runs_at_all, nodes))
-    if not nodes:
-        return []
-    costs = {node: estimate(node, delegated, node in spared) for node in nodes}
-    stretch = Stretch(
-        delegated,
-        cost_us=sum(costs.values()),
-        ops=dict(Counter(map(fx.op_name, nodes))),
-        nodes=[node.name for node in nodes],
-    )
-    if not delegated:
-        for node, cost in costs.items():
-            denial = _SPARED if node in spared else _denial_of(node, own_denial(node))
-            stretch.leftovers.append(_leftover(node, denial, cost))
-    return [stretch]
+    """The record of each run of a method in which something runs. `spared` nodes copy no cache."""
+    leftovers = {}
+    for node in (n for run in runs if not run.delegated for n in run.nodes if runs_at_all(n)):
+        denial = _SPARED if node in spared else _denial_of(node, own_denial(node))
+        leftovers[node] = _leftover(node, denial, estimate(node, False, node in spared))
+        if (plugin := plugin_for(origin_of(node))) in missing_plugins:
+            leftovers[node].advice = f"Install the plugin xnnconfigs-{plugin}, which takes this op."
+    blamed = blame.culprits(leftovers, spared)
+    for node, culprit in blamed.items():
+        leftovers[node].charged_to = culprit.name
+    inside = {node for run in runs if run.delegated for node in run.nodes}
+    for run in runs:
+        if not run.delegated:
+            blame.charge_cut(run.nodes, inside, leftovers, blamed)
+    stretches = (_stretch(run, leftovers) for run in runs)
+    return [stretch for stretch in stretches if stretch.nodes]
+
+
+def _stretch(run: Run, leftovers: Mapping[Node, Leftover]) -> Stretch:
+    nodes = list(filter(runs_at_all, run.nodes))
+    own = [leftovers[node] for node in nodes if node in leftovers]
+    costs = [estimate(node, True) for node in nodes] if run.delegated else [n.cost_us for n in own]
+    ops = dict(Counter(map(fx.op_name, nodes)))
+    return Stretch(run.delegated, sum(costs), ops, [node.name for node in nodes], own)
 
 
 def near_miss(node: Node, denial: Denial) -> NearMiss:
@@ -104,6 +115,7 @@ def _leftover(node: Node, denial: Denial, cost: float) -> Leftover:
         advice=denial.refusal.advice,
         cost_us=cost,
         has_kernel=_can_run(node),
+        called=origin_of(node).function,
     )
 
 

@@ -7,12 +7,14 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.core.composite import DEFINITIONS
 from xnnconfigs.core.sizes import LARGEST, size_of
 
 # Per microsecond, as (on a fallback kernel, in a delegate).
 _ELEMENTS = (400, 5_000)
 _MULTIPLY_ADDS = (2_000, 100_000)
 _CALL_US = 0.3
+_DELEGATE_US = 2.0
 aten = torch.ops.aten
 _FREE = (aten.view_copy.default, operator.getitem)
 _READS_LITTLE = (
@@ -53,7 +55,22 @@ def estimate(node: Node, delegated: bool, is_spared: bool = False) -> float:
         depth = math.prod(operands[1][1:])
     elif "attention" in fx.op_name(node) and len(operands) > 1:
         depth = 2 * operands[1][-2]
-    elif fx.op_name(node).startswith("xnnconfigs.") and "_linear" in fx.op_name(node):
+    elif op in DEFINITIONS and _has_a_weight(operands, results[0]):
         depth = operands[0][-1]
     work = depth * math.prod(results[0]) if depth else 0
     return _CALL_US + elements / _ELEMENTS[delegated] + work / _MULTIPLY_ADDS[delegated]
+
+
+def _has_a_weight(operands: list[list[int]], result: list[int]) -> bool:
+    """Whether the second operand has the shape of a linear's weight."""
+    return (
+        len(operands) > 1
+        and len(operands[1]) == 2
+        and operands[1] == result[-1:] + operands[0][-1:]
+    )
+
+
+def estimate_cut(first: Node, last: Node) -> float:
+    """A further call of a delegate, and a pass over what leaves one and enters the next."""
+    elements = sum(math.prod(_sizes(n, t)) for n in (first, last) for t in fx.tensors(n))
+    return _DELEGATE_US + elements / _ELEMENTS[True]

@@ -28,6 +28,12 @@ class Leftover:
     cost_us: float
     has_kernel: bool = True
     """False if the stock runtime cannot run it, and so cannot load the file."""
+    called: str = ""
+    """What the model called, such as "mish" for one of its parts."""
+    charged_to: str = ""
+    """The name of the leftover that it stays outside with, or its own."""
+    cuts: bool = False
+    """Whether it cuts a delegate in two. Its estimated cost then includes the cut's."""
 
 
 @dataclass
@@ -56,6 +62,24 @@ class Cache:
 
 
 @dataclass
+class Part:
+    """Something that takes room."""
+
+    name: str
+    bytes: int
+
+
+@dataclass
+class Footprint:
+    """The sizes of a finished file, and the largest parts of each."""
+
+    file_bytes: int
+    planned_bytes: int
+    in_file: list[Part]
+    in_memory: list[Part]
+
+
+@dataclass
 class Stretch:
     """One delegate, or the leftovers that run between two."""
 
@@ -77,6 +101,7 @@ class Report:
     measured: bool = False
     near_misses: list[NearMiss] = field(default_factory=list)
     caches: list[Cache] = field(default_factory=list)
+    footprint: Footprint | None = None
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -104,6 +129,7 @@ class Report:
             "plugins": self.plugins,
             "near_misses": [asdict(miss) for miss in self.near_misses],
             "caches": [asdict(cache) for cache in self.caches],
+            "footprint": asdict(self.footprint) if self.footprint else None,
         }
 
     def __str__(self) -> str:

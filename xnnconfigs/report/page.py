@@ -6,7 +6,16 @@ from html import escape
 
 from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover, Report, Stretch
-from xnnconfigs.report.text import cache_lines, counted, groups, short_op, summary
+from xnnconfigs.report.text import (
+    Group,
+    cache_lines,
+    counted,
+    footprint_lines,
+    groups,
+    short_op,
+    short_source,
+    summary,
+)
 
 _STYLE = """
 :root { color-scheme: light dark; --in: #2f7fc1; --out: #d9730d; }
@@ -23,7 +32,7 @@ h1, td, summary, p { overflow-wrap: anywhere; }
 details { border-top: 1px solid #8884; padding: .4rem 0; } summary { cursor: pointer; }
 summary b { display: inline-block; width: 4em; } small, .aside { opacity: .75; }
 table { border-collapse: collapse; width: 100%; font-size: .85rem; table-layout: fixed; }
-th:nth-child(4) { width: 38%; } th:first-child, th:last-child { width: 11%; }
+th:nth-child(-n+2) { width: 13%; } th:last-child { width: 34%; }
 td, th { text-align: left; vertical-align: top; padding: .2rem .6rem .2rem 0; }
 """
 
@@ -32,28 +41,28 @@ def _text(value: object) -> str:
     return escape(printable(str(value)))
 
 
-def _causes(leftovers: list[Leftover], total: float, unfolded: bool) -> str:
-    blocks = []
-    for group in groups(leftovers):
-        first, share = group[0], sum(node.cost_us for node in group) / total
-        ops = counted(Counter(short_op(node.op) for node in group), 6)
+def _table(leftovers: list[Leftover], total: float) -> str:
+    rows = []
+    for node in leftovers:
         cells = (
-            (
-                short_op(n.op),
-                f"{', '.join(n.inputs)} → {', '.join(n.outputs)}",
-                n.module,
-                n.source,
-                n.config or "none",
-            )
-            for n in group
+            f"{node.cost_us:,.1f} µs, {node.cost_us / total:.1%}",
+            short_op(node.op),
+            f"{', '.join(node.inputs)} → {', '.join(node.outputs)}",
+            node.module,
+            short_source(node.source),
         )
-        rows = "".join(f"<tr>{''.join(f'<td>{_text(c)}' for c in row)}" for row in cells)
-        blocks.append(
-            f"<details{' open' * unfolded}><summary><b>{share:.1%}</b>{_text(first.reason)} "
-            f"<small>{_text(ops)}</small></summary><p>{_text(first.advice)}</p>"
-            f"<table><tr><th>Op<th>Tensors<th>Module<th>Source<th>Config{rows}</table></details>"
-        )
-    return "".join(blocks)
+        rows.append(f"<tr>{''.join(f'<td>{_text(cell)}' for cell in cells)}")
+    return f"<table><tr><th>Cost<th>Op<th>Tensors<th>Module<th>Source{''.join(rows)}</table>"
+
+
+def _group(group: Group, total: float, unfolded: bool) -> str:
+    first = group.culprits[0]
+    config = f" ({first.config})" if first.config else ""
+    return (
+        f"<details{' open' * unfolded}><summary><b>{group.cost_us / total:.1%}</b>"
+        f"{_text(group.title)} <small>{_text(first.reason + config)}</small></summary>"
+        f"<p>{_text(first.advice)}</p>{_table(group.nodes, total)}</details>"
+    )
 
 
 def _stretch(stretch: Stretch, anchor: str, total: float) -> tuple[str, str]:
@@ -61,12 +70,13 @@ def _stretch(stretch: Stretch, anchor: str, total: float) -> tuple[str, str]:
     kind = "Delegate" if stretch.delegated else "Fallback"
     title = f"{kind}: {sum(stretch.ops.values())} nodes, {stretch.cost_us / total:.1%} of the time"
     ops = Counter({short_op(op): count for op, count in stretch.ops.items()})
-    inside = f"<p>{_text(counted(ops, len(ops)))}</p>" if stretch.delegated else ""
+    contents = f"<p>{_text(counted(ops, len(ops)))}</p>"
+    if not stretch.delegated:
+        contents = _table(stretch.leftovers, total)
     return (
         f'<a class="{"in" if stretch.delegated else "out"}" href="#{anchor}" title="{title}" '
         f'aria-label="{title}" style="flex-grow:{1e4 * stretch.cost_us / total:.2f}"></a>',
-        f'<section class="stretch" id="{anchor}"><h3>{title}</h3>{inside}'
-        f"{_causes(stretch.leftovers, total, True)}</section>",
+        f'<section class="stretch" id="{anchor}"><h3>{title}</h3>{contents}</section>',
     )
 
 
@@ -81,12 +91,13 @@ def page(title: str, reports: Sequence[Report]) -> str:
         parts = [_stretch(s, f"s{number}-{i}", total) for i, s in enumerate(report.stretches)]
         fired = Counter(dict((+report.fired).most_common()))
         plugins = ", ".join(f"{name} {version or ''}" for name, version in report.plugins.items())
+        notes = [*footprint_lines(report.footprint), *cache_lines(report.caches, False)]
         body += [
             f"<h2>{_text(summary(report))}</h2>",
             f'<div class="bar">{"".join(segment for segment, _ in parts)}</div>',
             *(panel for _, panel in parts),
-            _causes(report.leftovers, total, False),
-            *(f"<p>{_text(line)}</p>" for line in cache_lines(report.caches, False)),
+            *(_group(group, total, not place) for place, group in enumerate(groups(report))),
+            *(f"<p>{_text(line)}</p>" for line in notes),
             f"<p class=aside>Fired: {_text(counted(fired, len(fired)))}<br>",
             f"Plugins: {_text(plugins)}</p>",
         ]

@@ -1,4 +1,4 @@
-"""The report as text. Like causes share a block, and the costliest come first."""
+"""The report as text. Like calls share a block, and the costliest come first."""
 
 from __future__ import annotations
 
@@ -6,26 +6,64 @@ import os
 import re
 import sys
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
 
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.text import printable
 
 if TYPE_CHECKING:
-    from xnnconfigs.report.model import Cache, Leftover, Report
+    from xnnconfigs.report.model import Cache, Footprint, Leftover, Report
 
-_BLOCKS = 6
+_BLOCKS, _LINES = 4, 10
+_FEW_CACHES = 6
 
 
-def groups(leftovers: list[Leftover]) -> list[list[Leftover]]:
-    found = defaultdict(list)
-    for leftover in sorted(leftovers, key=lambda n: -n.cost_us):
-        without_sizes = re.sub(r"\[.*?\]|\d+\b(?<!float\d\d)", "", leftover.reason)
-        found[leftover.cause, without_sizes].append(leftover)
+@dataclass
+class Group:
+    """Calls of one op that stay outside for one reason."""
+
+    culprits: list[Leftover] = field(default_factory=list)  # One for each call, costliest first.
+    nodes: list[Leftover] = field(default_factory=list)  # With all that is charged to them.
+
+    @property
+    def cost_us(self) -> float:
+        return sum(node.cost_us for node in self.nodes)
+
+    @property
+    def title(self) -> str:
+        """Such as "mish x5 (as log1p, where.self), in 5 cuts of the delegate"."""
+        called = self.culprits[0].called
+        title = counted(Counter({called: len(self.culprits)}), 1)
+        parts = Counter({short_op(node.op): 1 for node in self.nodes})
+        if [part.partition(".")[0].removesuffix("_copy") for part in parts] != [
+            called.removesuffix("_copy")
+        ]:
+            title += f" (as {counted(parts, 4)})"
+        if cuts := sum(culprit.cuts for culprit in self.culprits):
+            title += ", cutting the delegate" + f" {cuts} times" * (cuts > 1)
+        return title
+
+
+def groups(report: Report) -> list[Group]:
+    found: dict[tuple[str, Cause, str], Group] = defaultdict(Group)
+    for method in report.methods:
+        leftovers = [node for stretch in method for node in stretch.leftovers]
+        by_name = {node.name: node for node in leftovers}
+        for node in sorted(leftovers, key=lambda n: -n.cost_us):
+            culprit = node if node.charged_to == node.name else by_name.get(node.charged_to, node)
+            without_sizes = re.sub(r"\[.*?\]|\d+\b(?<!float\d\d)", "", culprit.reason)
+            group = found[culprit.called, culprit.cause, without_sizes]
+            group.nodes.append(node)
+            if culprit is node:
+                group.culprits.append(node)
     urgent = Cause.UNBOUNDED_SIZE  # It stops the lowering, whatever it costs.
-    return sorted(found.values(), key=lambda g: (g[0].cause != urgent, -sum(n.cost_us for n in g)))
+    led = (group for group in found.values() if group.culprits)
+    return sorted(led, key=lambda group: (group.culprits[0].cause != urgent, -group.cost_us))
 
 
 def counted(names: Counter[str], most: int) -> str:
@@ -52,21 +90,18 @@ def summary(report: Report) -> str:
 
 def render(report: Report, everything: bool = False) -> str:
     total = sum(stretch.cost_us for stretch in report.stretches) or 1
-    lines, found = [summary(report)], groups(report.leftovers)
-    for index, group in enumerate(found):
-        first = group[0]
-        share = f"{sum(leftover.cost_us for leftover in group) / total:6.1%}"
-        ops = counted(Counter(short_op(leftover.op) for leftover in group), 6)
-        if index >= _BLOCKS and not everything:
-            lines.append(f"{share}  {ops}: {first.reason} [{first.cause}]")
-            continue
-        configs = counted(Counter({n.config: 1 for n in group if n.config}), 3)
-        lines.append(f"{share}  {ops}")
-        lines.append(f"        why: {first.reason} [{first.cause}{f'; {configs}' * bool(configs)}]")
-        for node in group if everything else group[:1]:
-            where = "; ".join(filter(None, [node.module, _short_source(node.source)]))
-            lines.append(f"        at:  {short_op(node.op)}({', '.join(node.inputs[:3])}) {where}")
-        lines.append(f"        fix: {first.advice}")
+    lines, found = [summary(report)], groups(report)
+    shown = found if everything else found[:_LINES]
+    for index, group in enumerate(shown):
+        heading, first = f"{group.cost_us / total:6.1%}  {group.title}", group.culprits[0]
+        if index < _BLOCKS or everything:
+            lines += [heading, *_details(group, everything)]
+        else:
+            lines.append(f"{heading}: {first.reason} [{first.cause}]")
+    if rest := found[len(shown) :]:
+        names = counted(Counter({group.culprits[0].called: 1 for group in rest}), 8)
+        lines.append(f"{sum(group.cost_us for group in rest) / total:6.1%}  also {names}")
+    lines += footprint_lines(report.footprint)
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
     lines += cache_lines(report.caches, everything)
     lines += _near_misses(report)
@@ -78,11 +113,35 @@ def render(report: Report, everything: bool = False) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _details(group: Group, everything: bool) -> list[str]:
+    first = group.culprits[0]
+    configs = counted(Counter({n.config: 1 for n in group.culprits if n.config}), 3)
+    lines = [f"why: {first.reason} [{first.cause}{f'; {configs}' * bool(configs)}]"]
+    for node in group.nodes if everything else [first]:
+        where = "; ".join(filter(None, [node.module, short_source(node.source)]))
+        lines.append(f"at:  {short_op(node.op)}({', '.join(node.inputs[:3])}) {where}")
+    return [f"        {line}" for line in (*lines, f"fix: {first.advice}")]
+
+
+def footprint_lines(footprint: Footprint | None) -> list[str]:
+    if not footprint:
+        return []
+    totals = {
+        f"file: {decimal(footprint.file_bytes)}": footprint.in_file,
+        f"planned memory: {decimal(footprint.planned_bytes)}": footprint.in_memory,
+    }
+    lines = []
+    for total, parts in totals.items():
+        largest = ", ".join(f"{part.name} ({decimal(part.bytes)})" for part in parts[:3])
+        lines.append(f"{total}; most for {largest}" if parts else total)
+    return lines
+
+
 def _missing_kernels(leftovers: list[Leftover]) -> list[str]:
     first_of_each = {n.op: n for n in reversed(leftovers) if not n.has_kernel}
     return [
         f"the stock runtime has no kernel for {n.op} "
-        f"({_short_source(n.source) or 'source unknown'}), which stays outside because {n.reason}"
+        f"({short_source(n.source) or 'source unknown'}), which stays outside because {n.reason}"
         for n in first_of_each.values()
     ]
 
@@ -97,7 +156,7 @@ def cache_lines(caches: list[Cache], everything: bool) -> list[str]:
     alike: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for cache in caches:
         written = "written in place" if cache.in_place else f"copied ({cache.why_copied})"
-        own = cache.name if everything or len(caches) <= _BLOCKS else ""
+        own = cache.name if everything or len(caches) <= _FEW_CACHES else ""
         fate = f"{cache.tensor}, {written}; a step reads the {cache.read} ({cache.why_read})"
         alike[own, fate][cache.name] = 1
     return [f"cache: {counted(names, 2)}: {fate}" for (_, fate), names in alike.items()]
@@ -106,7 +165,7 @@ def cache_lines(caches: list[Cache], everything: bool) -> list[str]:
 def _near_misses(report: Report) -> list[str]:
     places = defaultdict(list)
     for miss in report.near_misses:
-        places[miss.config, miss.reason].append(_short_source(miss.source) or miss.module)
+        places[miss.config, miss.reason].append(short_source(miss.source) or miss.module)
     lines = []
     for (config, reason), found in places.items():
         lines.append(f"near miss: {counted(Counter({config: len(found)}), 1)}: {reason}")
@@ -127,8 +186,14 @@ def side_by_side(reports: list[Report]) -> str:
     return "\n".join(f"{name:24}{''.join(f'{c:>12}' for c in row)}" for name, row in rows.items())
 
 
-def _short_source(source: str) -> str:
-    return re.sub(r"^.*?[/\\]site-packages[/\\]", "", source)
+def short_source(source: str) -> str:
+    """From a package's name on, or a file of the user's with its folder."""
+    place = re.match(r"(.*?)(:\d+(?::.*)?)$", source)
+    if not place:
+        return source
+    parts = re.split(r"[/\\]", place[1])
+    packages = [at for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
+    return "/".join(parts[packages[-1] + 1 :] if packages else parts[-2:]) + place[2]
 
 
 def publish(report: Report) -> None:

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from xnnconfigs.compat.backend_id import BackendId, discard_fused_copy
 from xnnconfigs.compat.names import NamedDataStore
 from xnnconfigs.serialize.emit import serialize
-from xnnconfigs.support.steps import STEP
+from xnnconfigs.support.steps import STEP, STORED
 
 _TICKET = "xnnconfigs.ticket"
 
@@ -53,5 +53,6 @@ class XnnconfigsPreprocess(BackendDetails):
             if ticket := node.meta.pop(_TICKET, None):
                 ticket.backend_id.serialized = True
                 discard_fused_copy(ticket.owner, ticket.tag)
+        edge_program.graph.output_node().meta[STORED] = blob.stored
         named_data = store.get_named_data_store_output()
-        return PreprocessResult(blob, debug_handle_map={}, data_store_output=named_data)
+        return PreprocessResult(blob.data, debug_handle_map={}, data_store_output=named_data)

@@ -29,7 +29,7 @@ from xnnconfigs.support.stages import staged
 from xnnconfigs.support.steps import STEP, Step
 
 
-def serialize(program: ExportedProgram, store: NamedDataStore) -> bytes:
+def serialize(program: ExportedProgram, store: NamedDataStore) -> flatbuffer.Blob:
     """The blob of one delegate. Its constants go to `store`."""
     return _Emitter(program).blob(store)
 
@@ -46,7 +46,7 @@ class _Emitter:
         self._values: dict[Node, Value] = {}
         self._operands = Operands(self._constants, self._is_folded, self._values)
 
-    def blob(self, store: NamedDataStore) -> bytes:
+    def blob(self, store: NamedDataStore) -> flatbuffer.Blob:
         placeholders = self._graph.find_nodes(op="placeholder")
         arguments = [node for node in placeholders if node not in self._constants]
         # Sizes are passed too, and not read.

@@ -17,6 +17,7 @@ from xnnconfigs.compat.names import NamedDataStore
 from xnnconfigs.core.sizes import Ranges, Size, is_dynamic
 from xnnconfigs.serialize import loading
 from xnnconfigs.serialize.schema import NO_ID, declaration_of, id_fields
+from xnnconfigs.support.steps import Stored
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,20 @@ class Externals:
     count: int
 
 
+@dataclass(frozen=True)
+class Blob:
+    data: bytes
+    stored: dict[str, Stored]
+
+
 def write(
     externals: Externals, ranges: Ranges, store: NamedDataStore, inlines_weights: bool
-) -> bytes:
+) -> Blob:
     """With `inlines_weights`, packed weights lie in the blob, and not in `store`."""
     writer = _Writer(externals, ranges, store, inlines_weights)
     for op in ops_behind(externals.outputs):
         writer.add(op)
-    return bytes(serialize_xnnpack_binary(writer.graph, writer.inline_data))
+    return Blob(bytes(serialize_xnnpack_binary(writer.graph, writer.inline_data)), writer.stored)
 
 
 def _number(value: object) -> object:
@@ -55,11 +62,14 @@ class _Writer:
         self._inlines_weights = inlines_weights
         self._ids: dict[tuple[Tensor, bool, bytes], int] = {}
         self._inlined: dict[bytes, int] = {}
+        self._reader = 0
+        self.stored: dict[str, Stored] = {}
         self.inline_data = bytearray()
         empty = schema.ConstantDataOffset(0, 0)
         self.graph = schema.XNNGraph("0", [], [], externals.count, [], [], [empty])
 
     def add(self, op: Op) -> None:
+        self._reader = op.debug_handle
         kind = getattr(schema, f"XNN{op.kind}")
         names, inputs = id_fields(kind), op.inputs
         if op.kind in ("Multiply", "Div"):
@@ -123,6 +133,8 @@ class _Writer:
     def _stored(self, raw: bytes, owner: Tensor, packed: bool) -> int:
         """The index of these bytes among the graph's constants."""
         key = hashlib.sha256(raw + (owner.external_file or "").encode())
+        if not owner.external_file:
+            self.stored.setdefault(key.hexdigest(), Stored(self._reader, len(raw)))
         if packed and self._inlines_weights:
             if key.digest() not in self._inlined:
                 self._inlined[key.digest()] = len(self.inline_data)

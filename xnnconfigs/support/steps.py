@@ -7,6 +7,16 @@ from xnnconfigs.core.config import Config
 STEP = "xnnconfigs.step"
 SHARED = "xnnconfigs.shared"
 """On a constant with several readers, of which a changed copy would add to the file."""
+STORED = "xnnconfigs.stored"
+"""The other way, on a serialized delegate's output: a Stored for each constant, by its hash."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A constant in the .pte."""
+
+    debug_handle: int  # Of its first reader.
+    size: int
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Makes the reports that `xnnconfigs explain` prints."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,10 @@ def reports_on(
         reports.append(partitioner.report)
         if profile:
             _profile(partitioner.report, edge, partial(planned, edge, partitioner), inputs, say)
+        elif all(n.has_kernel for n in partitioner.report.leftovers):
+            say("planning memory")
+            with suppress(LoweringError):  # The report names the size that has no bound.
+                planned(edge, partitioner)
     if stock:
         say("partitioning as stock does")
         report, stock_edge = explain_stock(program, serialize=profile)

@@ -13,10 +13,11 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.core.refusal import Cause, Refusal
+from xnnconfigs.partition.delegates import Stretch
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.registry.targets import target_name
 from xnnconfigs.report import collect
-from xnnconfigs.report.model import Report, Stretch
+from xnnconfigs.report.model import Report
 from xnnconfigs.support import upstream
 from xnnconfigs.support.lowerings import shape_refusal
 from xnnconfigs.support.stages import staged
@@ -38,7 +39,7 @@ class _Watched(XnnpackPartitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         result = super().partition(exported_program)
-        records: list[Stretch] = []
+        runs = []
         for graph in fx.graphs(exported_program):
             tagged = defaultdict(list)
             for node in graph.nodes:
@@ -48,9 +49,8 @@ class _Watched(XnnpackPartitioner):
             units = staged(list(graph.nodes), tagged.values())
             for inside, run in groupby(units, lambda unit: unit.inside and unit):
                 nodes = [n for unit in run for n in unit.nodes if n.op == "call_function"]
-                records += collect.record(
-                    nodes, bool(inside), lambda node: self._denial(node, exported_program)
-                )
+                runs.append(Stretch(nodes, bool(inside)))
+        records = collect.records(runs, lambda node: self._denial(node, exported_program))
         self.report.methods.append(records)
         if not self._serialize:
             raise _Enough
