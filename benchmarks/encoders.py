@@ -8,11 +8,8 @@ from benchmarks.harness import Worker, arguments, load_pte, race, relative_error
 from benchmarks.profile import show_profile
 
 
-def compare(name: str, options: Namespace) -> dict[str, float]:
+def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, float]:
     """Prints one model's table and returns each engine's time relative to the first's."""
-    from benchmarks.models import ENCODERS  # Here, so that workers do not load transformers.
-
-    recipe = ENCODERS[name]
     figures = {e: engines.build(e, name, recipe, options) for e in options.engines}
     if options.build_only:
         return {}
@@ -50,15 +47,18 @@ def compare(name: str, options: Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    from benchmarks.models import ENCODERS
+    from benchmarks import models, vision  # Here, so that workers do not load transformers.
 
+    recipes = models.ENCODERS | vision.MODELS
     parser = arguments(__doc__, engines.ENGINES, has_baseline=True)
-    parser.add_argument("--models", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    parser.add_argument("--models", nargs="+", choices=recipes, default=list(models.ENCODERS))
+    parser.add_argument("--vision", action="store_true", help="the vision and audio models instead")
     parser.add_argument("--without", nargs="+", default=[], help="also ours with a config off")
     parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()
     options.engines += [f"without-{config}" for config in options.without]
-    ratios = [compare(name, options) for name in options.models]
+    names = vision.MODELS if options.vision else options.models
+    ratios = [compare(name, recipes[name], options) for name in names]
     for engine in [] if options.build_only else options.engines[1:]:
         mean = statistics.geometric_mean(r[engine] for r in ratios)
         print(f"{engine} / {options.engines[0]}, geometric mean: {mean:.2f}")

@@ -10,20 +10,8 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn, randn
 
 from tests.helpers import Net, export, runner
-from xnnconfigs.tools.cli import app
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[31m[bold]"
-
-
-@pytest.fixture
-def cli(capfd):
-    def run(*arguments):
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as caught:
-            app([str(argument) for argument in arguments])
-        return caught.value.code, *capfd.readouterr()
-
-    return run
 
 
 @pytest.fixture
