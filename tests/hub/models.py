@@ -1,5 +1,7 @@
 """Tiny random models, one for each task."""
 
+import string
+
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -9,7 +11,8 @@ VISION = {**TEXT, "image_size": 16, "patch_size": 4}
 
 
 def tokenizer():
-    letters = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    """Each token is ASCII, since the runners hand over their text token by token."""
+    letters = ["<end>", *string.ascii_letters]
     letters += [f"<{n}>" for n in range(TEXT["vocab_size"] - len(letters))]
     inner = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()

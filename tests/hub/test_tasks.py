@@ -89,12 +89,12 @@ def test_an_image_text_model_answers_through_the_multimodal_runner(tmp_path):
     model, module = exported(models.idefics, tmp_path, capacity=32)
     images = torch.randn(3, 3, 16, 16)
     images[1] = 0  # The model drops it as padding.
-    features = model.get_image_features(images[None]).pooler_output
-    close(module.run_method("vision_encoder", [images])[0], features.flatten(0, 1)[None])
+    features = torch.cat(list(model.get_image_features(images[None]).pooler_output))
+    close(module.run_method("vision_encoder", [images])[0], features.reshape(1, -1, 32))
 
     torch.save(images[:1].clone(), tmp_path / "image.pt")
     first, second, last = models.tokenizer()("abc").input_ids
-    ids = torch.tensor([[first, second, *[299] * features.shape[1], last]])
+    ids = torch.tensor([[first, second, *[299] * (features.numel() // 64), last]])
     wanted = model.generate(ids, pixel_values=images[None, :1], max_new_tokens=6, do_sample=False)
     answer = models.tokenizer().decode(wanted[0, ids.shape[1] :])
     assert generated(tmp_path, tmp_path / "image.pt") == answer
