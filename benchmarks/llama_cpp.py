@@ -30,6 +30,7 @@ def build(path: Path, model: Any) -> Figures:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         weight, theirs = parameter.detach(), names.get_name(name, try_suffixes=[".weight"])
+        assert theirs, name
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, not halves.
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)

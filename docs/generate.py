@@ -57,7 +57,7 @@ class Model(torch.nn.Module):
 
 def listed(graph):
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    lines = [f"{n.name} = {short(n.target)}({', '.join(map(str, n.args))})" for n in calls]
+    lines = [f"{n.name} = {short(n.target)}({', '.join(map(repr, n.args))})" for n in calls]
     return "\n".join(lines)
 
 

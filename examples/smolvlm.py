@@ -15,7 +15,7 @@ AFTER = "<fake_token_around_image>Describe this picture.<end_of_utterance>\nAssi
 if len(sys.argv) != 2:
     sys.exit(__doc__)
 picture = Image.open(sys.argv[1]).convert("RGB")
-hub.export(NAME, "smolvlm.pte", batch=1, progress=print)
+hub.export(NAME, "smolvlm.pte", progress=print)
 processor = transformers.AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
 pixels = processor.image_processor(picture, return_tensors="pt").pixel_values[0]
 model = runner.MultimodalRunner(

@@ -4,7 +4,10 @@ import sys
 import pytest
 import torch
 import transformers
+from transformers.exporters import DynamoConfig, DynamoExporter
 
+import xnnconfigs
+from tests.helpers import runner
 from tests.hub import models
 from xnnconfigs import hub
 
@@ -81,3 +84,12 @@ def test_a_failed_export_says_why_and_leaves_the_model_as_it_was():
     with pytest.raises(Exception, match="cannot export a BertForSequenceClassification"):
         hub.export(model)
     assert model.training
+
+
+def test_the_program_of_transformers_own_exporter_lowers():
+    model, inputs = models.bert().eval(), {"input_ids": torch.randint(300, (1, 9))}
+    program, _ = DynamoExporter().export_program(model, inputs, DynamoConfig())
+    partitioner = xnnconfigs.ExtendedXnnpackPartitioner()
+    run = runner(xnnconfigs.lower(program, partitioner).buffer)
+    torch.testing.assert_close(run(inputs["input_ids"])[0], model(**inputs).logits)
+    assert partitioner.report.fired["attention"]

@@ -193,7 +193,7 @@ class Spatial(Norms):
 
     def _in_parts(self, x: Value, weight: Value, bias: Value | None, whole: _Geometry) -> Value:
         """A depthwise convolution as a sum of smaller ones."""
-        results = []
+        results: list[Value] = []
         for combs in taps.cheapest_parts(*weight.shape[2:]):
             image, filters, before, after, dilation = x, weight, [], [], []
             for axis, comb in enumerate(combs):

@@ -82,7 +82,9 @@ def _compares_floats(graph: GraphEditor, condition: Node) -> bool:
         return any(_compares_floats(graph, part) for part in _parts(condition))
     x, other = named.values()
     limit = masks.number(graph, other)
-    if not is_float(x) or (limit is not None and not abs(limit) <= torch.finfo(fx.dtype(x)).max):
+    if not is_float(x) or (
+        limit is not None and not abs(limit) <= torch.finfo(fx.tensors(x)[0].dtype).max
+    ):
         return False
     return fx.dtype(other) == fx.dtype(x) if isinstance(other, Node) else True
 

@@ -26,11 +26,8 @@ def convolution(
     axes = weight.ndim - 2
     if axes == 3:
         b.require(not transposed, "XNNPACK has no transposed 3-D convolution")
-        geometry = (
-            [b.fixed(n, "geometry") for n in (sizes * 3)[:3]]
-            for sizes in map(list, (stride, padding, dilation))
-        )
-        return _by_frames(b, x, weight, bias, *geometry, groups=groups)
+        stride, padding, dilation = (_triple(b, sizes) for sizes in (stride, padding, dilation))
+        return _by_frames(b, x, weight, bias, stride, padding, dilation, groups)
 
     def pair(values: Sequence[int], neutral: int) -> list[int]:
         values = [b.fixed(value, "geometry") for value in values]
@@ -47,14 +44,19 @@ def convolution(
     return b.squeeze(result, 2) if axes == 1 else result
 
 
+def _triple(b: Builder, sizes: Sequence[int]) -> list[int]:
+    """One number stands for all three axes."""
+    return [b.fixed(sizes[axis % len(sizes)], "geometry") for axis in range(3)]
+
+
 def _by_frames(
     b: Builder,
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
     groups: int,
 ) -> Value:
     """A 3-D convolution as 2-D ones, on the frames that each tap along the depth sees."""

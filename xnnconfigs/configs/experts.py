@@ -150,8 +150,9 @@ def _pick(node: Node) -> _Pick | None:
         ids = named["index"] if named["dim"] == 0 else None
     else:
         return None
-    is_list = ids and len(fx.shape(ids)) == 1 and fx.dtype(ids) in (torch.int64, torch.int32)
-    return _Pick(named["self"], ids) if is_list else None
+    if not ids or len(fx.shape(ids)) != 1 or fx.dtype(ids) not in (torch.int64, torch.int32):
+        return None
+    return _Pick(named["self"], ids)
 
 
 def _members(graph: GraphEditor, ids: Node, count: int) -> Node:

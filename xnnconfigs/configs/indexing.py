@@ -155,12 +155,13 @@ def _gathered(graph: GraphEditor, x: Node, dim: int, index: torch.Tensor) -> Nod
     shape, axes = list(index.shape), range(index.dim())
     alike = [a for a in axes if a != dim and bool((index == index.narrow(a, 0, 1)).all())]
     order = [*(a for a in axes if a != dim and a not in alike), dim, *alike]
-    rows = index.permute(order)[(..., *[0] * len(alike))].reshape(-1, shape[dim])
+    width = math.prod(shape[axis] for axis in alike)
+    rows = index.permute(order).reshape(-1, shape[dim], width)[..., 0]
     places = rows + fx.shape(x)[dim] * torch.arange(len(rows))[:, None]
     if not alike and len(rows) == 1:
         return picked(graph, x, dim, places.flatten().tolist())
     turned = graph.call(aten.permute.default, x, order)
-    table = graph.call(aten.reshape.default, turned, [-1, math.prod(shape[a] for a in alike)])
+    table = graph.call(aten.reshape.default, turned, [-1, width])
     result = picked(graph, table, 0, places.flatten().tolist())
     result = graph.call(aten.reshape.default, result, [shape[axis] for axis in order])
     return graph.call(aten.permute.default, result, [order.index(axis) for axis in axes])

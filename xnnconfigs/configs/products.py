@@ -9,7 +9,8 @@ from torch import nn, randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Builder, Case, GraphEditor, Value, fx, lowering, match, rewrite
+from xnnconfigs import Builder, Case, GraphEditor, Value, fx, lowering, rewrite
+from xnnconfigs.configs.quantization.linears import linear_of
 
 aten = torch.ops.aten
 
@@ -38,24 +39,20 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear between a flattening and its undoing runs on the axes as they were."""
     product = node.all_input_nodes[0]
-    linear, addmm = (
-        match.call(product, aten.linear.default),
-        match.call(product, aten.addmm.default),
-    )
-    if linear and len(fx.shape(linear["weight"])) == 2:
-        flat, bias = linear["input"], linear["bias"]
-    elif addmm and addmm["alpha"] == addmm["beta"] == 1:
-        flat, bias = addmm["mat1"], addmm["self"]
-    else:
+    is_linear = fx.op(product) in (aten.linear.default, aten.addmm.default)
+    linear = linear_of(product) if is_linear else None
+    if not linear:
         return None
+    flat, bias, weight = linear.x, linear.bias, linear.weight
     if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
         return None
-    x, rows, outputs = flat.args[0], fx.shape(node)[:-1], fx.shape(product)[-1:]
+    x, rows, outputs = flat.all_input_nodes[0], fx.shape(node)[:-1], fx.shape(product)[-1:]
     if fx.shape(x) != (*rows, fx.shape(flat)[-1]) or fx.shape(node)[-1:] != outputs:
         return None
     if bias and fx.shape(bias) != outputs:
         return None
-    weight = linear["weight"] if linear else graph.call(aten.t.default, product.args[2])
+    if not linear.has_outputs_first:
+        weight = graph.call(aten.t.default, weight)
     return graph.call(aten.linear.default, x, weight, bias)
 
 

@@ -41,8 +41,8 @@ def stft(graph: GraphEditor, node: Node) -> Node | None:
     op, call = fx.op(node), graph.call
     if fx.dtype(node) != torch.float32 or not node.all_input_nodes:
         return None
-    if power := match.power(node):  # The root that was just taken need not be.
-        energies: dict[Node, Node] = graph.once("energies", dict)
+    energies: dict[Node, Node] = graph.once("energies", dict)  # The square of each magnitude.
+    if power := match.power(node):
         return energies.get(power.base) if power.exponent == 2 else None
     if op is aten.stft.default:
         planes = _transformed(graph, node)
@@ -59,7 +59,7 @@ def stft(graph: GraphEditor, node: Node) -> Node | None:
     squares = (call(aten.mul.Tensor, part, part) for part in (planes.real, planes.imaginary))
     energy = call(aten.add.Tensor, *squares)
     magnitude = call(aten.sqrt.default, energy)
-    graph.once("energies", dict)[magnitude] = energy
+    energies[magnitude] = energy
     return magnitude
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import TypeAlias
 
 import sympy
 import torch
@@ -22,7 +23,7 @@ from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.quantization import linears
 
 aten = torch.ops.aten
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 _RESHAPES = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
 _COPIES = (aten.clone.default, aten.contiguous.default, aten.alias.default, aten._to_copy.default)
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default)

@@ -64,7 +64,7 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     numbers = (*fake.shape, *fake.stride(), fake.storage_offset(), *sizes, *strides, offset or 0)
     if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *fake.shape):
         return None
-    order = sorted(range(fake.dim()), key=lambda dim: -fake.stride(dim))
+    order = sorted(range(fake.dim()), key=lambda dim: -fake.stride()[dim])
     start = 0 if offset is None else offset - fake.storage_offset()
     span = _span(sizes, strides)
     if not _has_no_gaps(fake, order) or start < 0 or start + span > fake.numel():

@@ -15,15 +15,17 @@ from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import POISON, Call, Result, crash
 from xnnconfigs.runtime.cpus import cpu_named
+from xnnconfigs.serialize.schema import raw
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
 _QEMU_FOR_SME = 10
+_CORES = "sys/devices/system/cpu"
 
 
-def run(buffer: bytes, calls: Sequence[Call], cpu: str) -> list[Result]:
+def run(buffer: bytes, calls: Sequence[Call], cpu: str, cores: int | None = None) -> list[Result]:
     """Makes the calls in turn on one default `Module`. A crash is the last result."""
     processor, qemu = cpu_named(cpu), toolchain.qemu()
-    runner = toolchain.runner()
+    runner, cores = toolchain.runner(), cores or os.cpu_count() or 1
     if cpu == "sme" and (version := toolchain.qemu_version()) < _QEMU_FOR_SME:
         warn(
             f"qemu {version} has no SME2, and may get SME's int8 products wrong. "
@@ -33,7 +35,10 @@ def run(buffer: bytes, calls: Sequence[Call], cpu: str) -> list[Result]:
         root = Path(name)  # qemu looks here first for any absolute path.
         (root / "lib").symlink_to(toolchain.c_library())
         (root / "proc").mkdir()
-        (root / "proc/cpuinfo").write_text(_cpuinfo(processor.part))
+        (root / "proc/cpuinfo").write_text(_cpuinfo(processor.part, cores))
+        (root / _CORES).mkdir(parents=True)
+        for listing in ("possible", "present"):
+            (root / _CORES / listing).write_text(f"0-{cores - 1}\n")
         (root / "model.pte").write_bytes(buffer)
         (root / "calls").write_bytes(b"".join(map(_call, calls)))
         (root / "results").touch()
@@ -51,12 +56,12 @@ def run(buffer: bytes, calls: Sequence[Call], cpu: str) -> list[Result]:
     return results
 
 
-def _cpuinfo(part: int) -> str:
+def _cpuinfo(part: int, cores: int) -> str:
     core = (
         "processor\t: {}\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
         f"CPU variant\t: 0x1\nCPU part\t: {part:#x}\nCPU revision\t: 0\n\n"
     )
-    return "".join(core.format(number) for number in range(os.cpu_count() or 1))
+    return "".join(core.format(number) for number in range(cores))
 
 
 def _numbers(*numbers: int) -> bytes:
@@ -89,10 +94,8 @@ def _tensor(tensor: torch.Tensor) -> bytes:
     order = tuple(range(tensor.dim()))
     if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
         order = (0, 2, 3, 1)
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    flat.copy_(tensor.detach().permute(order).flatten())
     header = _numbers(scalar_type_enum(tensor.dtype), tensor.dim(), *tensor.shape, *order)
-    return header + _text(flat.view(torch.uint8).numpy().tobytes())
+    return header + _text(raw(tensor.detach().permute(order)))
 
 
 def _read(stream: io.BytesIO, count: int = 1) -> tuple[int, ...]:

@@ -75,11 +75,11 @@ def _check(named: dict[str, Any]) -> None:
 
 
 def _dequantized(graph: GraphEditor, named: dict[str, Any], name: str) -> Node:
-    parts = named[name], named[f"{name[0]}_zero_point"], named[f"{name[0]}_scale"]
+    parts = [named[name], named[f"{name[0]}_zero_point"], named[f"{name[0]}_scale"]]
     if None in parts:
         raise Refusal(f"its {name} has no scales")
     if name == "query":  # The others are widened once they are cut to what is visible.
-        parts = tuple(codes.widened(graph, part) for part in parts)
+        parts = [codes.widened(graph, part) for part in parts]
     numbers, zero_points, scales = (
         part
         if fx.dtype(part) == torch.float32

@@ -63,8 +63,8 @@ class Stored:
     def at(self, index: int) -> "Stored":
         """One entry along the first axis."""
         block = index % len(self.codes) * len(self.scales) // len(self.codes)
-        parts = {"scales": self.scales[block], "zero_points": self.zero_points[block]}
-        return replace(self, codes=self.codes[index], **parts)
+        scales, zero_points = self.scales[block], self.zero_points[block]
+        return replace(self, codes=self.codes[index], scales=scales, zero_points=zero_points)
 
     def by_rows(self) -> "Stored":
         """A matrix with blocks for each row, as long as they can be, and positive scales."""

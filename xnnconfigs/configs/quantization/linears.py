@@ -84,7 +84,7 @@ def linear_of(node: Node) -> Linear | None:
     if fx.op(node) is aten.linear.default:
         found = Linear(named["input"], named["weight"], named["bias"], True)
     elif fx.op(node) is not aten.addmm.default:
-        found = Linear(*named.values(), None, False)  # type: ignore[call-arg]
+        found = Linear(node.all_input_nodes[0], node.all_input_nodes[-1], None, False)
     elif named["alpha"] == named["beta"] == 1:
         found = Linear(named["mat1"], named["mat2"], named["self"], False)
     else:
