@@ -63,7 +63,13 @@ def strided(r):
     sizes = [r.randint(1, 3) for _ in range(r.randint(1, 3))]
     strides, offset = [r.choice([0, 1, 2, 3, 8]) for _ in sizes], pick(r, None, 41)
     view = r.choice(
-        [lambda t: t, lambda t: t.transpose(1, 2), lambda t: t[1], lambda t: t.permute(3, 0, 2, 1)]
+        [
+            lambda t: t,
+            lambda t: t.transpose(1, 2),
+            lambda t: t[1],
+            lambda t: t[:, 1:, :, ::2],
+            lambda t: t.permute(3, 0, 2, 1),
+        ]
     )
     return lambda m, i: view(i.new * 2).as_strided(sizes, strides, offset) * 2, {}
 

@@ -51,7 +51,7 @@ def extreme(
     result = _extreme(b, x, axes, _DOWN if b.op in _MINIMA else _UP)
     if not keepdim:
         result = b.squeeze(result, *axes)
-    return (result, None) if isinstance(dims, int) else result
+    return (result, None) if b.op in (aten.max.dim, aten.min.dim) else result
 
 
 @lowering(

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import randn
@@ -10,10 +12,11 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.configs.dtypes import is_float
+from xnnconfigs.configs.folding import fill_value
 
 aten = torch.ops.aten
-_LEAST_BUDGET = 2**20
-_SHARE_OF_WEIGHTS = 0.05
+_LEAST_BUDGET = 2**22
+_SHARE_OF_WEIGHTS = 0.1
 _MOST_ELEMENTS = 2**24  # Of a tensor on the way to a result.
 _READ_ONLY_A_SHAPE = (
     *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default),
@@ -74,10 +77,17 @@ def _computed(graph: GraphEditor, node: Node) -> torch.Tensor:
     return graph.once(("contents", node), compute)
 
 
-def _budget(graph: GraphEditor, node: Node) -> float:
-    weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
-    stored = sum(weight.nbytes for weight in weights if weight is not None)
-    return max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored)
+@dataclass
+class _Budget:
+    """The bytes by which the file may still grow."""
+
+    left: float
+
+    @classmethod
+    def of(cls, graph: GraphEditor, node: Node) -> "_Budget":
+        weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
+        stored = sum(weight.nbytes for weight in weights if weight is not None)
+        return cls(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
 
 
 def _needs_a_fallback(graph: GraphEditor, node: Node) -> bool:
@@ -97,17 +107,34 @@ def _needs_a_fallback(graph: GraphEditor, node: Node) -> bool:
 def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Stores what indices and masks make of constants, such as a window's position bias.
 
-    A result may take 1 MiB, or 5% of the weights if that is more.
+    All results together may take 4 MiB, or a tenth of the weights if that is more.
     """
-    if not fx.dtype(node) or not _is_constant(graph, node) or not fx.tensors(node)[0].numel():
-        return None
-    if any(user.op == "output" for user in node.users) or not _needs_a_fallback(graph, node):
-        return None
-    if fx.op(node) is aten.expand.default or _unpacks_a_weight(graph, node):
-        return None
-    if fx.tensors(node)[0].nbytes > graph.once("budget", lambda: _budget(graph, node)):
-        return None
-    return graph.constant(_computed(graph, node), like=node)
+    if _is_constant(graph, node):
+        return None  # Only what the rest of the program reads is stored.
+    folded = [_fold(graph, operand) for operand in node.all_input_nodes]
+    return node if any(folded) else None
+
+
+def _fold(graph: GraphEditor, node: Node) -> bool:
+    """Stores the node, or else what it can of its operands."""
+    if not _is_constant(graph, node) or not _needs_a_fallback(graph, node):
+        return False
+    budget = graph.once("budget", lambda: _Budget.of(graph, node))
+    if _is_worth_storing(graph, node) and fx.tensors(node)[0].nbytes <= budget.left:
+        budget.left -= fx.tensors(node)[0].nbytes
+        graph.replace(node, graph.constant(_computed(graph, node), like=node))
+        return True
+    folded = [graph.once(("folded", n), partial(_fold, graph, n)) for n in _read_by(node)]
+    return any(folded)
+
+
+def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
+    if not fx.dtype(node) or not fx.tensors(node)[0].numel():
+        return False
+    if fx.op(node) is aten.expand.default or fill_value(graph, node) is not None:
+        return False
+    is_result = any(user.op == "output" for user in node.users)
+    return not is_result and not _unpacks_a_weight(graph, node)
 
 
 def _unpacks_a_weight(graph: GraphEditor, node: Node) -> bool:

@@ -76,7 +76,10 @@ class _Unmerger:
             return x
         if split := _first_split(fx.shape(x), shape):
             return self.reshaped(self._split(x, split), shape)
-        return self._graph.call(aten.reshape.default, x, [self._size(n, x) for n in shape])
+        sizes = [self._size(size, x) for size in shape]
+        if sizes.count(-1) > 1:
+            raise Refusal(f"no tensor holds the sizes {list(shape)}", Cause.DYNAMIC_SHAPE)
+        return self._graph.call(aten.reshape.default, x, sizes)
 
     def _size(self, size: Size, x: Node) -> int | Node:
         for holder in (x, self._anchor):
@@ -149,7 +152,9 @@ class _Unmerger:
 def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
     """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention."""
     x, shape = node.all_input_nodes[0], fx.shape(node)
-    if sum(map(fx.is_dynamic, shape)) < 2 or not _first_split(fx.shape(x), shape):
+    if sum(map(fx.is_dynamic, shape)) < 2 or fx.data_sizes(node):
+        return None
+    if not _first_split(fx.shape(x), shape):
         return None
     result = _Unmerger(graph, node).reshaped(x, shape)
     return graph.call(aten.clone.default, result) if result.op == "placeholder" else result

@@ -55,20 +55,22 @@ def image_patches(graph: GraphEditor, node: Node) -> Node | None:
 
 @rewrite(aten.as_strided.default)
 def strided_views(graph: GraphEditor, node: Node) -> Node | None:
-    """as_strided within a tensor without gaps becomes reshapes, slices and unfolds.
+    """as_strided with fixed sizes becomes reshapes, slices and unfolds.
 
     The fallback kernel takes every tensor for contiguous, which eager does not.
     """
     x, sizes, strides, offset = fx.arguments(node).values()
-    fake = fx.tensors(x)[0]
-    numbers = (*fake.shape, *fake.stride(), fake.storage_offset(), *sizes, *strides, offset or 0)
-    if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *fake.shape):
+    given = fx.tensors(x)[0]
+    offset = given.storage_offset() if offset is None else offset
+    numbers = (*given.shape, *given.stride(), *sizes, *strides, offset)
+    if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *given.shape):
         return None
-    order = sorted(range(fake.dim()), key=lambda dim: -fake.stride()[dim])
-    start = 0 if offset is None else offset - fake.storage_offset()
     span = _span(sizes, strides)
-    if not _has_no_gaps(fake, order) or start < 0 or start + span > fake.numel():
-        raise Refusal("it reads memory that is no part of its input")
+    while not _holds(fx.tensors(x)[0], offset, span):
+        if not getattr(fx.op(x), "is_view", False):
+            raise Refusal("it reads memory that is no part of its input")
+        x = x.all_input_nodes[0]
+    order, start = _memory_order(fx.tensors(x)[0]), offset - fx.tensors(x)[0].storage_offset()
     call = graph.call
     x = call(aten.reshape.default, call(aten.permute.default, x, order), [-1])
     x = call(aten.slice.Tensor, x, 0, start, start + span)
@@ -91,13 +93,21 @@ def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
-def _has_no_gaps(tensor: torch.Tensor, order: list[int]) -> bool:
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def _holds(tensor: torch.Tensor, offset: int, span: int) -> bool:
+    """Whether its elements lie without gaps, and cover that part of its storage."""
+    if not all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride())):
+        return False
     expected = 1
-    for dim in reversed(order):
+    for dim in reversed(_memory_order(tensor)):
         if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
             return False
         expected *= tensor.size(dim)
-    return True
+    return 0 <= offset - tensor.storage_offset() <= expected - span
 
 
 @lowering(aten.as_strided_copy.default, keeps_half=True)
@@ -136,7 +146,7 @@ def _strided_views() -> Iterator[Case]:
     x = randn(6, 8)
     yield Case(lambda x: (x * 2).as_strided((2, 5, 6), (0, 4, 1), 3) * 3, x, traps=False)
     yield Case(lambda x: (x * 2).T.as_strided((4, 3), (1, 8)) * 3, x, traps=False)
-    yield Case(lambda x: (x * 2)[2:].as_strided((3, 1, 2), (9, 5, 2)) * 3, x, traps=False)
+    yield Case(lambda x: (x * 2)[2:, 1:3].as_strided((3, 1, 2), (9, 5, 2)) * 3, x, traps=False)
 
 
 @restrided.cases

@@ -32,11 +32,7 @@ def in_floats(graph: GraphEditor, node: Node) -> Node:
         moved = graph.call(aten.sub.Tensor, widened(graph, codes), widened(graph, zero_point))
         return _cast(graph, graph.call(aten.mul.Tensor, moved, widened(graph, scale)), node)
     if fx.op(node) in (aten._to_copy.default, aten.type_as.default):
-        return (
-            _cast(graph, graph.fuse(cache_codes, coded[0]), node)
-            if coded[0] is node.args[0]
-            else node
-        )
+        return _cast(graph, graph.fuse(cache_codes, coded[0]), node)
     if fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):
         operands = [widened(graph, operand) for operand in node.args]
         return _cast(graph, graph.call(fx.op(node), *operands, **node.kwargs), node)
