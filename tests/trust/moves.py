@@ -53,6 +53,7 @@ def picked(r):
             lambda t: t.index_select(-1, columns.int()),
             lambda t: t.index_select(1, heads[0]),
             lambda t: t.gather(dim, index),
+            lambda t: t[:, :1].take_along_dim(rows.view(1, 1, -1, 1), 2),
         ]
     )
     return lambda m, i: choose(i.x * 2) * 2, {}

@@ -35,7 +35,12 @@ _PADS = {
         "replicate",
     ),
 }
-_INDEXED = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
+_INDEXED = (
+    aten.index.Tensor,
+    aten.index_select.default,
+    aten.gather.default,
+    aten.take_along_dim.default,
+)
 
 
 @rewrite(*_PADS, aten.roll.default, aten.repeat_interleave.self_int)
@@ -103,19 +108,29 @@ def _fixed(size: int) -> int:
 
 @rewrite(*_INDEXED)
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
-    """index, index_select and gather with constant indices that fall into few or regular runs."""
+    """index, index_select, gather and take_along_dim, at constant places in few or regular runs."""
     named = fx.arguments(node)
     x = named["self"]
     if not is_float(x) or not fx.shape(x) or 0 in fx.shape(node) or graph.value(x) is not None:
         return None
     if fx.op(node) is aten.index.Tensor:
         return _indexed(graph, x, named["indices"])
-    dim, index = named["dim"] % len(fx.shape(x)), contents(graph, named["index"])
+    if named["dim"] is None:
+        return None
+    dim, index = (
+        named["dim"] % len(fx.shape(x)),
+        contents(graph, named.get("index") or named["indices"]),
+    )
     if index is None or not _lies_within(index, 0, x, dim):
         return None
-    if fx.op(node) is aten.gather.default:
-        return _gathered(graph, x, dim, index) if index.dim() else None
-    return picked(graph, x, dim, index.flatten().tolist())
+    if fx.op(node) is aten.index_select.default:
+        return picked(graph, x, dim, index.flatten().tolist())
+    if any(map(fx.is_dynamic, fx.shape(x))) or not index.dim():
+        return None
+    sizes = enumerate(zip(fx.shape(x), fx.shape(node), strict=True))
+    if any(new > old for axis, (old, new) in sizes if axis != dim):
+        return None  # take_along_dim broadcasts its input too.
+    return _gathered(graph, x, dim, index.expand(fx.shape(node)))
 
 
 def _lies_within(index: torch.Tensor, least: int, x: Node, dim: int) -> bool:
@@ -145,10 +160,8 @@ def _indexed(graph: GraphEditor, x: Node, indices: list[Node | None]) -> Node | 
     return graph.call(aten.unflatten.int, result, first, list(flat.shape))
 
 
-def _gathered(graph: GraphEditor, x: Node, dim: int, index: torch.Tensor) -> Node | None:
+def _gathered(graph: GraphEditor, x: Node, dim: int, index: torch.Tensor) -> Node:
     """The axes along which the index differs join the one that it picks from."""
-    if any(map(fx.is_dynamic, fx.shape(x))):
-        return None
     for axis, size in enumerate(index.shape):
         if axis != dim and size < fx.shape(x)[axis]:
             x = graph.call(aten.slice.Tensor, x, axis, 0, size)
