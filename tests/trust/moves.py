@@ -128,7 +128,7 @@ def spectra(r):
 
 @maker()
 def constant_masks(r):
-    cut, dtype = r.randint(1, 5), r.choice([torch.float32, torch.int64])
+    cut, dtype = r.randint(0, 6), r.choice([torch.float32, torch.int64])
 
     def run(m, i):
         regions = i.exact.new_zeros(TOKENS, dtype=dtype)

@@ -194,20 +194,20 @@ class Spatial(Norms):
     def _in_parts(self, x: Value, weight: Value, bias: Value | None, whole: _Geometry) -> Value:
         """A depthwise convolution as a sum of smaller ones."""
         results: list[Value] = []
-        for combs in taps.cheapest_parts(*weight.shape[2:]):
+        for part in taps.cheapest_parts(*map(range, weight.shape[2:])):
             image, filters, before, after, dilation = x, weight, [], [], []
-            for axis, comb in enumerate(combs):
+            for axis, taken in enumerate((part.rows, part.columns)):
                 gap, dim = whole.dilation[axis], axis + 2
-                front = whole.before[axis] - comb.first * gap
-                back = whole.after[axis] - comb.skipped_after * gap
+                front = whole.before[axis] - taken[0] * gap
+                back = whole.after[axis] - (weight.shape[dim] - 1 - taken[-1]) * gap
                 image = self.slice(image, dim, max(-front, 0), back if back < 0 else None)
-                filters = self.slice(filters, dim, comb.first, None, comb.step)
+                filters = self.slice(filters, dim, taken[0], taken[-1] + 1, taken.step)
                 before.append(max(front, 0))
                 after.append(max(back, 0))
-                dilation.append(gap * comb.step)
-            part = _Geometry(whole.stride, before, after, dilation, whole.sizes)
+                dilation.append(gap * taken.step)
+            geometry = _Geometry(whole.stride, before, after, dilation, whole.sizes)
             offsets = None if results else bias
-            results.append(self._convolved(image, filters, offsets, part, x.shape[1]))
+            results.append(self._convolved(image, filters, offsets, geometry, x.shape[1]))
         return sum(results[1:], results[0])
 
     def _patches(self, x: Value, weight: Value, bias: Value | None, sizes: list[int]) -> Value:

@@ -1,44 +1,54 @@
 """Cuts a wide depthwise filter into parts that XNNPACK has fast kernels for.
 
-Beyond 25 taps it runs one tiny matrix product for each channel. A part takes every n-th tap, so
-that a wider dilation and a smaller padding line it up, and the input need not be copied.
+Beyond 25 taps it runs one tiny matrix product for each channel. A part takes evenly spaced taps
+around the middle, so that its dilation and padding line it up, and the input need not be copied.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from functools import cache
 
 MOST_TAPS = 25
 _SMALL_TAPS = 9
 _SUM_COST = 8  # Of adding a part's result, in taps.
+_MOST_PEELED = 13
 
 
 @dataclass(frozen=True)
-class Comb:
-    """Every n-th tap along one axis."""
+class Part:
+    rows: range
+    columns: range
 
-    first: int
-    step: int
-    count: int
-    skipped_after: int
-
-
-def _combs(size: int, step: int) -> list[Comb]:
-    taps = (range(first, size, step) for first in range(step))
-    return [Comb(each[0], step, len(each), size - 1 - each[-1]) for each in taps]
+    @property
+    def cost(self) -> int:
+        """A kernel takes as long for fewer taps as for all of its own."""
+        is_small = len(self.rows) * len(self.columns) <= _SMALL_TAPS
+        return _SUM_COST + (_SMALL_TAPS if is_small else MOST_TAPS)
 
 
-def _cost(parts: list[tuple[Comb, Comb]]) -> int:
-    """A kernel takes as long for fewer taps as for all of its own."""
-    sizes = (rows.count * columns.count for rows, columns in parts)
-    return sum(_SUM_COST + (_SMALL_TAPS if size <= _SMALL_TAPS else MOST_TAPS) for size in sizes)
+def _cuts(taps: range, most: int) -> Iterator[list[range]]:
+    """Into every n-th tap, or into the two ends and the rest."""
+    for step in {2, -(-len(taps) // most)} - {1} if len(taps) > 1 else ():
+        yield [taps[first::step] for first in range(step)]
+    if 2 < len(taps) <= _MOST_PEELED:
+        yield [taps[1:-1], taps[:: len(taps) - 1]]
 
 
-def cheapest_parts(height: int, width: int) -> list[tuple[Comb, Comb]]:
-    """The rows and the columns of each part."""
-    plans = []
-    for down in range(1, height + 1):
-        rows = -(-height // down)
-        if rows <= MOST_TAPS:
-            across = -(-width // (MOST_TAPS // rows))
-            plans.append(list(product(_combs(height, down), _combs(width, across))))
-    return min(plans, key=_cost)
+@cache
+def cheapest_parts(rows: range, columns: range) -> tuple[Part, ...]:
+    if len(rows) * len(columns) <= MOST_TAPS:
+        return (Part(rows, columns),)
+    plans = [
+        *([Part(some, columns) for some in cut] for cut in _cuts(rows, _beside(columns))),
+        *([Part(rows, some) for some in cut] for cut in _cuts(columns, _beside(rows))),
+    ]
+    finished = (
+        tuple(small for part in plan for small in cheapest_parts(part.rows, part.columns))
+        for plan in plans
+    )
+    return min(finished, key=lambda parts: sum(part.cost for part in parts))
+
+
+def _beside(taps: range) -> int:
+    """How many taps a kernel has room for along the other axis."""
+    return max(MOST_TAPS // len(taps), 1)

@@ -53,6 +53,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         quantizer.quantize,
         unmerging.unmerged_axes,
         folding.fill_folding,
+        choices.settled_choices,
         folding.shared_work,
         llama.llama_ops,
         layers.cache_layers,

@@ -1,4 +1,4 @@
-"""`where` as arithmetic, for users who know that their tensors are finite."""
+"""where and masked_fill, for which XNNPACK has no node."""
 
 import math
 from collections.abc import Iterator
@@ -10,12 +10,37 @@ from torch.fx import Node
 from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, lowering, match, rewrite
 from xnnconfigs.configs.attention import masks
 from xnnconfigs.configs.dtypes import is_float
+from xnnconfigs.configs.folding import fill_value
+from xnnconfigs.configs.precomputing import contents
 
 aten = torch.ops.aten
 _ABOVE = (aten.gt.Scalar, aten.gt.Tensor, aten.le.Scalar, aten.le.Tensor)
 _BELOW = (aten.lt.Scalar, aten.lt.Tensor, aten.ge.Scalar, aten.ge.Tensor)
 _APART = (aten.ne.Scalar, aten.ne.Tensor, aten.eq.Scalar, aten.eq.Tensor)
 _NEGATED = (*_ABOVE[2:], *_BELOW[2:], *_APART[2:])
+
+
+@rewrite(*masks.CHOICES)
+def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
+    """A where or masked_fill whose condition is the same everywhere is one of its branches."""
+    condition, branches = _operands(node)
+    known = contents(graph, masks.unspread(condition))
+    if known is None:
+        known = fill_value(graph, masks.unspread(condition))
+    if known is None or not known.numel() or known.any() != known.all():
+        return None
+    taken = branches[0 if known.all() else 1]
+    if not isinstance(taken, Node) or fx.dtype(taken) != fx.dtype(node):
+        return None
+    return graph.call(aten.clone.default, taken) if fx.shape(taken) == fx.shape(node) else None
+
+
+def _operands(choice: Node) -> tuple[Node, list[Node | float]]:
+    """The condition, and what is taken where it holds and where it does not."""
+    named = fx.arguments(choice)
+    if "mask" in named:
+        return named["mask"], [named["value"], named["self"]]
+    return named["condition"], [named["self"], named["other"]]
 
 
 @lowering(aten.where.self, default=False)
@@ -56,11 +81,7 @@ def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
 
     Numbers that differ by less than 1e-38 count as equal.
     """
-    named = fx.arguments(node)
-    if "mask" in named:
-        condition, branches = named["mask"], [named["value"], named["self"]]
-    else:
-        condition, branches = named["condition"], [named["self"], named["other"]]
+    condition, branches = _operands(node)
     if not is_float(node) or not _compares_floats(graph, condition):
         return None
     for place, branch in enumerate(branches):
@@ -115,6 +136,14 @@ def _as_numbers(graph: GraphEditor, condition: Node) -> Node:
 # Cases.
 
 _ON = {"enable": ["finite_where"]}
+
+
+@settled_choices.cases
+def _settled_choices() -> Iterator[Case]:
+    def chosen(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(torch.arange(5) >= 0, x * 2, math.nan).masked_fill(x.new_zeros(1) > 0, 1)
+
+    yield Case(chosen, randn(2, 3, 4, 5), extreme=True)
 
 
 @finite_where.cases

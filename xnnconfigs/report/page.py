@@ -31,6 +31,7 @@ h1, td, summary, p { overflow-wrap: anywhere; }
 .stretch:target { display: block; }
 details { border-top: 1px solid #8884; padding: .4rem 0; } summary { cursor: pointer; }
 summary b { display: inline-block; width: 4em; } small, .aside { opacity: .75; }
+summary small { display: block; margin-left: 5.9em; }
 table { border-collapse: collapse; width: 100%; font-size: .85rem; table-layout: fixed; }
 th:nth-child(-n+2) { width: 13%; } th:last-child { width: 34%; }
 td, th { text-align: left; vertical-align: top; padding: .2rem .6rem .2rem 0; }
@@ -55,13 +56,13 @@ def _table(leftovers: list[Leftover], total: float) -> str:
     return f"<table><tr><th>Cost<th>Op<th>Tensors<th>Module<th>Source{''.join(rows)}</table>"
 
 
-def _group(group: Group, total: float, unfolded: bool) -> str:
+def _group(group: Group, total: float) -> str:
     first = group.culprits[0]
     config = f" ({first.config})" if first.config else ""
     return (
-        f"<details{' open' * unfolded}><summary><b>{group.cost_us / total:.1%}</b>"
-        f"{_text(group.title)} <small>{_text(first.reason + config)}</small></summary>"
-        f"<p>{_text(first.advice)}</p>{_table(group.nodes, total)}</details>"
+        f"<details><summary><b>{group.cost_us / total:.1%}</b>{_text(group.title)}"
+        f"<small>{_text(first.reason + config)}. {_text(first.advice)}</small></summary>"
+        f"{_table(group.nodes, total)}</details>"
     )
 
 
@@ -96,7 +97,7 @@ def page(title: str, reports: Sequence[Report]) -> str:
             f"<h2>{_text(summary(report))}</h2>",
             f'<div class="bar">{"".join(segment for segment, _ in parts)}</div>',
             *(panel for _, panel in parts),
-            *(_group(group, total, not place) for place, group in enumerate(groups(report))),
+            *(_group(group, total) for group in groups(report)),
             *(f"<p>{_text(line)}</p>" for line in notes),
             f"<p class=aside>Fired: {_text(counted(fired, len(fired)))}<br>",
             f"Plugins: {_text(plugins)}</p>",
