@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import importlib
 import inspect
 import json
 import pkgutil
@@ -9,12 +10,9 @@ import pkgutil
 import typer.main
 
 import xnnconfigs
-from xnnconfigs import fx, testing
 from xnnconfigs.tools.cli import app
 
 _ALSO = [
-    *(f"errors.{name}" for name in ("InputError", "LoweringError", "PluginError", "StrictError")),
-    "llama.lower_llama",
     "testing.running.Outcome",
     "tools.catalog",
     "tools.verify.Verification",
@@ -54,9 +52,9 @@ def _members(kind):
 
 def surface():
     paths = [*xnnconfigs.__all__, *_ALSO]
-    paths += [
-        f"{module.__name__[11:]}.{name}" for module in (fx, testing) for name in module.__all__
-    ]
+    for module in ("errors", "fx", "hub", "llama", "match", "testing"):
+        names = importlib.import_module(f"xnnconfigs.{module}").__all__
+        paths += [f"{module}.{name}" for name in names]
     found = {}
     for path in paths:
         subject = pkgutil.resolve_name(f"xnnconfigs.{path}")

@@ -1,4 +1,4 @@
-"""What worked with the last release still works. api_surface.json was recorded at bf0aeab."""
+"""What worked with a release still works. api_surface.json holds all since bf0aeab."""
 
 import inspect
 import json
