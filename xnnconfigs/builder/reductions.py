@@ -21,6 +21,10 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def _is_pooled_as_it_lies(x: Value, dims: list[int]) -> bool:
+    return x.ndim > 3 and dims == [x.ndim - 3, x.ndim - 2] and list(x.order) == sorted(x.order)
+
+
 class Reductions(Products):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
         """The mean over some axes: the sum, accumulated in float32, divided by the count."""
@@ -30,6 +34,8 @@ class Reductions(Products):
         if is_dynamic(count):
             result = self.sum(wide, dims) / self._count(wide, dims)
         elif count == _power_of_two(count):
+            if not keepdim and _is_pooled_as_it_lies(x, dims):
+                return self.cast(self._value(self._pool_axes(self._dense(wide), False)), x.dtype)
             result = self._rough_mean(wide, dims)
         else:
             share, scale = self._scaled_sum(wide, dims)

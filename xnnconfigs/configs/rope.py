@@ -65,27 +65,22 @@ def _rotate(graph: GraphEditor, x: Node, cos: Node, sin: Node) -> Node:
             turned = (call(aten.permute.default, table, back) for table in tables)
             rotated = _rotate(graph, x.all_input_nodes[0], *turned)
             return call(aten.permute.default, rotated, order)
-    half, kept = width // 2, len(rows) - (rows[:1] == [1])
+    half = width // 2
 
     def reshaped(node: Node, *sizes: int) -> Node:
-        """Without a batch of one, which leaves room for another axis."""
-        lead = fx.shape(node)[-1 - kept : -1]
-        return call(aten.reshape.default, node, _inferring([*lead, *sizes]))
+        return call(aten.reshape.default, node, _inferring([*fx.shape(node)[:-1], *sizes]))
 
     (cos0, cos1), (sin0, sin1) = (
         [call(aten.slice.Tensor, table, -1, start, start + half) for start in (0, half)]
         for table in (cos, sin)
     )
-    # Entry [j, i] is what half i of x adds to half j of the result, doubled to undo the mean.
-    if kept <= 2:  # XNNPACK's mean takes the two axes before the last, so it needs no reshape.
-        entries = call(aten.cat.default, [cos0, call(aten.neg.default, sin0), sin1, cos1], -1)
-        table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, 1, half)
-        terms, dims = call(aten.mul.Tensor, reshaped(x, 1, 2, 1, half), table), [-3, -2]
-    else:  # That would take a seventh axis, so the entries are [i, j].
-        entries = call(aten.cat.default, [cos0, sin1, call(aten.neg.default, sin0), cos1], -1)
-        table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, half)
-        terms, dims = call(aten.mul.Tensor, reshaped(x, 2, 1, half), table), [-3]
-    return call(aten.reshape.default, call(aten.mean.dim, terms, dims), _inferring(fx.shape(x)))
+    # Entry [i, j] is what half i of x adds to half j of the result, doubled to undo the mean.
+    entries = call(aten.cat.default, [cos0, sin1, call(aten.neg.default, sin0), cos1], -1)
+    table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, half)
+    terms = call(aten.mul.Tensor, reshaped(x, 2, 1, half), table)
+    # XNNPACK's mean drops the two axes before the last. It is thrice as slow on half rows.
+    terms = call(aten.reshape.default, terms, _inferring([*rows, 2, 1, width]))
+    return call(aten.mean.dim, terms, [-3, -2])
 
 
 def _inferring(shape: Sequence[int]) -> list[int]:
