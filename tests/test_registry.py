@@ -117,6 +117,35 @@ def test_an_override_that_refuses_hands_the_node_on():
     assert check(Case(torch.sin, randn(4)), registry=registry(picky)).report.fired["unary"]
 
 
+def test_a_later_builtin_cedes_its_name():
+    found = registry(tan("finite_where"))
+    assert check(Case(torch.tan, randn(4) / 4), registry=found).report.fired["finite_where"]
+    case = Case(lambda x: torch.where(x > 0, x, x * 2), randn(4))
+    fired = check(case, registry=found, enable=["builtin.finite_where"]).report.fired
+    assert fired["blend"]
+
+
+def test_a_later_lowering_takes_what_a_plugin_refuses():
+    @lowering(aten.flip.default)
+    def flip(b, x, dims):
+        b.require(x.shape == (2,), "it is no pair")
+        return b.concat([x[1:], x[:1]], 0)
+
+    case = Case(lambda x, y: (x.flip(0).sin(), y.flip(0).sin()), (randn(2), randn(3)))
+    fired = check(case, registry=registry(flip)).report.fired
+    assert (fired["flip"], fired["builtin.flip"]) == (1, 1)
+
+
+def test_a_later_rewrite_leaves_a_plugins_op_alone():
+    @lowering(aten.roll.default)
+    def roll(b, x, shifts, dims):
+        return b.concat([x[-1:], x[:-1]], 0)
+
+    case = Case(lambda x: x.roll(1, 0).sin(), randn(4))
+    assert check(case, registry=registry(roll)).report.fired["roll"]
+    assert check(case, registry=registry(roll), disable=["roll"]).report.fired["fixed_moves"]
+
+
 def test_registries_share_nothing():
     assert "tan" in [config.name for config in registry(tan()).configs]
     assert "tan" not in [config.name for config in Registry().configs]

@@ -65,7 +65,7 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     numbers = (*given.shape, *given.stride(), *sizes, *strides, offset)
     if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *given.shape):
         return None
-    span = _span(sizes, strides)
+    offset, span = int(offset), _span(sizes, strides)
     while not _holds(fx.tensors(x)[0], offset, span):
         if not getattr(fx.op(x), "is_view", False):
             raise Refusal("it reads memory that is no part of its input")
@@ -107,7 +107,7 @@ def _holds(tensor: torch.Tensor, offset: int, span: int) -> bool:
         if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
             return False
         expected *= tensor.size(dim)
-    return 0 <= offset - tensor.storage_offset() <= expected - span
+    return bool(0 <= offset - tensor.storage_offset() <= expected - span)
 
 
 @lowering(aten.as_strided_copy.default, keeps_half=True)

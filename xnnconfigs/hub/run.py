@@ -17,6 +17,7 @@ from xnnconfigs.core.files import check_writable, write_atomically
 from xnnconfigs.hub.plan import Plan, Sizes, Subject
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
 from xnnconfigs.pipeline import lower
+from xnnconfigs.registry.newcomers import plain_name
 
 try:
     from transformers import PreTrainedModel
@@ -64,8 +65,8 @@ def exported(order: Order, progress: Progress) -> Exported:
         backend_config=ExecutorchBackendConfig(memory_planning_pass=planning),
     )
     progress("checking against eager")
-    fired = partitioner.report.fired
-    rounds = fired["quantize"] or fired["quantized_linear"] or fired["half_cache"]
+    fired = {plain_name(name) for name, count in partitioner.report.fired.items() if count}
+    rounds = fired & {"quantize", "quantized_linear", "half_cache"}
     is_exact = not rounds and subject.model.dtype == torch.float32
     agreement = checking.checked(manager.buffer, plan.expectations, is_exact)
     lines = [*writing.described(partitioner.report), f"checked {agreement}"]

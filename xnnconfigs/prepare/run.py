@@ -75,6 +75,8 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
     for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue
+        if space.selection.gives_way(config, node):
+            continue
         with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
             try:
                 with space.attempt(node):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 
 import pluggy
@@ -12,6 +12,7 @@ from xnnconfigs.core import hooks
 from xnnconfigs.core.config import Config, names, typed_copy, upstream_pair
 from xnnconfigs.core.errors import InputError, PluginError, blamed_on, unknown
 from xnnconfigs.core.version import VERSION
+from xnnconfigs.registry.newcomers import with_names_ceded
 from xnnconfigs.registry.order import BUILTIN, STOCK, ordered
 from xnnconfigs.registry.targets import resolved
 
@@ -86,12 +87,16 @@ class Registry:
                 self._manager.register(plugin, name)
                 self._manager.check_pending()
                 configs = tuple(_adopted(config, name) for config in self._offered_by(plugin))
-            ordered([*(c for known in self._plugins for c in known.configs), *configs])
+            known = [
+                replace(earlier, configs=with_names_ceded(earlier.configs, configs))
+                for earlier in self._plugins
+            ]
+            ordered([*(c for earlier in known for c in earlier.configs), *configs])
         except PluginError:
             if self._manager.has_plugin(name):
                 self._manager.unregister(name=name)
             raise
-        self._plugins.append(Plugin(name, distribution, version, configs))
+        self._plugins = [*known, Plugin(name, distribution, version, configs)]
 
     def _offered_by(self, plugin: object) -> list[object]:
         others = self._manager.get_plugins() - {plugin}

@@ -17,6 +17,7 @@ from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.config import Config, Lowering, Upstream, upstream_pair
 from xnnconfigs.core.errors import InputError, blamed_on, unknown, warn
 from xnnconfigs.core.refusal import Cause, Refusal
+from xnnconfigs.registry.newcomers import ceded_ops, is_newcomer
 from xnnconfigs.registry.order import BUILTIN, STOCK
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.targets import resolved, target_name
@@ -46,6 +47,7 @@ class Selection:
         self._by_name = {config.name: config for config in self.configs}
         self._check_names(enable, disable)
         self._off = self._reasons_to_be_off(enable, disable, given)
+        self._ceded = ceded_ops(filter(self.is_on, self.configs))
 
         self.instances: dict[Config, XNNPartitionerConfig] = {}
         self._candidates: dict[str, list[Config]] = defaultdict(list)
@@ -64,6 +66,10 @@ class Selection:
     def active(self, kind: type[K]) -> list[K]:
         return [c for c in self.configs if isinstance(c, kind) and self.is_on(c)]
 
+    def gives_way(self, config: Config, node: Node) -> bool:
+        """Whether a plugin's lowering comes before this built-in."""
+        return fx.op(node) in self._ceded and is_newcomer(config)
+
     def candidates(self, node: Node) -> list[Config]:
         """The configs for a node's op, switched on or not, in the order of their turns."""
         found = self._candidates.get(target_name(node), [])
@@ -71,7 +77,9 @@ class Selection:
             found = [config for config in found if isinstance(config, Lowering)]
         if self._weights_stay_outside and fx.op(node) in _WEIGHTED:
             return [config for config in found if config.plugin != BUILTIN]
-        return [c for c in found if not c.ops or fx.op(node) in c.ops]
+        found = [c for c in found if not c.ops or fx.op(node) in c.ops]
+        behind = [config for config in found if self.gives_way(config, node)]
+        return [*(config for config in found if config not in behind), *filter(self.is_on, behind)]
 
     def kept_whole(self) -> list[OpOverload]:
         """The ops that upstream configs want to see before they are decomposed."""

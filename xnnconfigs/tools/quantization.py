@@ -18,6 +18,8 @@ from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.run import Tally, apply, normalize
 from xnnconfigs.prepare.workspace import Workspace
+from xnnconfigs.registry.newcomers import plain_name
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.report.collect import module_of
 from xnnconfigs.support.constants import stored
 
@@ -72,7 +74,7 @@ class QuantizedModel:
         normalize(space)
         self._forms: dict[Node, Node] = {}
         for config in settings.selection.active(Rewrite):
-            if config.name == _QUANTIZE:
+            if config.plugin == BUILTIN and plain_name(config.name) == _QUANTIZE:
                 self._add_forms(config, GraphEditor(space, settings.request))
                 break
             apply(config, space, settings.request, Tally())

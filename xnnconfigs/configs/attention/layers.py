@@ -79,6 +79,12 @@ def _writes_positions(use: Node) -> bool:
     return fx.op(source) in writes.WRITES
 
 
+def _times_read(user: Node, node: Node) -> int:
+    read: list[Node] = []
+    torch.fx.map_arg(user.args, read.append)
+    return read.count(node)
+
+
 def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
     """Each read, write and alias of the buffer, in order. None if one takes more than a piece."""
     found: dict[Node, _Piece | None] = {}
@@ -87,7 +93,7 @@ def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
     for version in versions:
         for user in [user for user in version.users if user not in dead]:
             if user.op == "output":
-                if version is not final or fx.results(user.graph).count(final) > 1:
+                if version is not final or _times_read(user, final) > 1:
                     return None
             elif fx.op(user) is aten.alias.default:
                 found[user] = None
