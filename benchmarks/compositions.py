@@ -54,12 +54,11 @@ TRIALS = {
     "repeat": _trial("repeat", lambda x: x.repeat(1, 1, 2, 2)),
     "unfold": _trial("unfold", lambda x: x.unfold(3, 4, 2).sum(-1)),
     "min": _trial("extreme", lambda x: x * x.min(1, True)[0]),
-    "max-pool": _trial("adaptive_max_pool", lambda x: F.adaptive_max_pool2d(x, 7)),
     "std": _trial("variance", lambda x: x / x.std((2, 3), keepdim=True)),
     "bicubic": _trial("vision.bicubic", partial(F.interpolate, scale_factor=2, mode="bicubic")),
     "nearest": _trial("vision.upsample_nearest", partial(F.interpolate, scale_factor=2), True),
     "stft-400": Trial("stft", partial(_mel, 400)),
-    "stft-1024": Trial("stft", partial(_mel, 1024)),
+    "stft-512": Trial("stft", partial(_mel, 512)),
 }
 
 

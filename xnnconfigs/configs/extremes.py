@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import randn
 from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.reordering import as_rows
 
 aten = torch.ops.aten
 _MINIMA = (aten.amin.default, aten.min.dim, aten.min.default)
@@ -23,22 +25,35 @@ class _Direction:
     worst: float
 
 
-_UP, _DOWN = _Direction(Builder.maximum, -math.inf), _Direction(Builder.minimum, math.inf)
+_UP = _Direction(partial(Builder.maximum, ordinary=True), -math.inf)
+_DOWN = _Direction(partial(Builder.minimum, ordinary=True), math.inf)
 
 
 def _extreme(b: Builder, x: Value, dims: Sequence[int], direction: _Direction = _UP) -> Value:
-    for dim in sorted(dims):
-        if fx.is_dynamic(x.shape[dim]):
-            most = b.upper_bound(x.shape[dim])
-            reason = f"its axis is dynamic, and may be longer than {_LONGEST_DYNAMIC}"
-            b.require(
-                most <= _LONGEST_DYNAMIC, reason, Cause.DYNAMIC_SHAPE, "Lower that Dim's max."
-            )
-            x = b.slice(b.pad(x, dim, 0, most, direction.worst), dim, 0, most)
-        while (size := x.shape[dim]) > 1:  # The halves of an odd size share their middle.
-            halves = b.slice(x, dim, 0, size - size // 2), b.slice(x, dim, size // 2)
-            x = direction.better(b, *halves)
-    return x
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    for dim in dims:
+        x = _at_its_bound(b, x, dim, direction.worst)
+    dims = sorted(dim for dim in set(dims) if x.shape[dim] > 1)
+    if not dims:
+        return x
+    if sum(map(fx.is_dynamic, x.shape)) < 2:
+        x, dims = as_rows(b, x, dims), [0]
+    best = x
+    for dim in dims:
+        while (size := best.shape[dim]) > 1:  # The halves of an odd size share their middle.
+            halves = b.slice(best, dim, 0, size - size // 2), b.slice(best, dim, size // 2)
+            best = direction.better(b, *halves)
+    nans = b.sum(b.clamp(x, 0, 0), dims)  # 0, unless the comparisons may have dropped a NaN.
+    return b.reshape(best + nans, shape)
+
+
+def _at_its_bound(b: Builder, x: Value, dim: int, filler: float) -> Value:
+    if not fx.is_dynamic(x.shape[dim]):
+        return x
+    most = b.upper_bound(x.shape[dim])
+    reason = f"its axis is dynamic, and may be longer than {_LONGEST_DYNAMIC}"
+    b.require(most <= _LONGEST_DYNAMIC, reason, Cause.DYNAMIC_SHAPE, "Lower that Dim's max.")
+    return b.slice(b.pad(x, dim, 0, most, filler), dim, 0, most)
 
 
 @lowering(aten.amax.default, aten.max.dim, aten.max.default, *_MINIMA)

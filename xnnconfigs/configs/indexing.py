@@ -209,8 +209,9 @@ def _fixed_indices() -> Iterator[Case]:
     rows, columns = torch.tensor([[0], [-1]]), torch.tensor([1, 3, 2])
     yield Case(_inside(lambda x: x[:, order]), x, extreme=True)
     yield Case(
-        _inside(lambda x: x.index_select(1, shuffle)), randn(2, 512), nodes={"StaticSlice": 2}
+        _inside(lambda x: x.index_select(1, shuffle)), randn(2, 512), nodes={"StaticSlice": 0}
     )
+    yield Case(_inside(lambda x: x[shuffle[2:]]), randn(512), nodes={"StaticSlice": 2}, traps=False)
     yield Case(
         _inside(lambda x: x[:, rows, columns] + x[:, rows, :, columns].sum()), x, traps=False
     )

@@ -68,11 +68,20 @@ def picked(graph: GraphEditor, x: Node, dim: int, places: Sequence[int]) -> Node
 
 def _interleaved(graph: GraphEditor, x: Node, dim: int, places: Sequence[int], period: int) -> Node:
     step, count = places[period] - places[0], len(places) // period
+    size = fx.shape(x)[dim]
+    if size == period * count and list(places) == _shuffle(period, count):
+        grid = graph.call(aten.unflatten.int, x, dim, [period, count])
+        turned = graph.call(aten.transpose.int, grid, dim, dim + 1)
+        return graph.call(aten.flatten.using_ints, turned, dim, dim + 1)
     phases = [_piece(graph, x, dim, _Run(start, step, count)) for start in places[:period]]
     stacked = graph.call(aten.stack.default, phases, dim + 1)
     parts = [graph.call(aten.flatten.using_ints, stacked, dim, dim + 1)]
     parts += [_piece(graph, x, dim, run) for run in _runs(places[count * period :])]
     return _joined(graph, parts, dim)
+
+
+def _shuffle(groups: int, width: int) -> list[int]:
+    return [group * width + at for at in range(width) for group in range(groups)]
 
 
 def _piece(graph: GraphEditor, x: Node, dim: int, run: _Run) -> Node:

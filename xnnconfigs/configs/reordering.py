@@ -23,23 +23,37 @@ def flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+def as_rows(b: Builder, x: Value, dims: Sequence[int]) -> Value:
+    """A matrix with a row for each place on these fixed axes. Whole rows are fast to copy."""
+    others = [dim for dim in range(x.ndim) if dim not in dims]
+    sizes = [math.prod(x.shape[dim] for dim in part) for part in (dims, others)]
+    return b.reshape(b.permute(x, [*dims, *others]), sizes)
+
+
 def _flipped(b: Builder, x: Value, dim: int) -> Value:
-    """A long axis is flipped as blocks, and within each block."""
-    size = x.shape[dim]
-    if size <= _MOST_SINGLES:
-        return b.concat([b.slice(x, dim, at, at + 1) for at in reversed(range(size))], dim)
-    b.require(
-        sum(map(fx.is_dynamic, x.shape)) < 2,
-        "it is long, and two axes are dynamic",
-        Cause.DYNAMIC_SHAPE,
-    )
-    if rest := size % _BLOCK:
-        parts = b.slice(x, dim, rest), b.slice(x, dim, 0, rest)
-        return b.concat([_flipped(b, part, dim) for part in parts], dim)
-    blocks = b.reshape(
-        x, (math.prod(x.shape[:dim]), size // _BLOCK, _BLOCK, math.prod(x.shape[dim + 1 :]))
-    )
-    return b.reshape(_flipped(b, _flipped(b, blocks, 2), 1), x.shape)
+    has_rows = sum(map(fx.is_dynamic, x.shape)) < 2
+    if x.shape[dim] <= _BLOCK or (x.shape[dim] <= _MOST_SINGLES and not has_rows):
+        return _flipped_singly(b, x, dim)
+    b.require(has_rows, "it is long, and two axes are dynamic", Cause.DYNAMIC_SHAPE)
+    order = [dim, *(d for d in range(x.ndim) if d != dim)]
+    rows = _flipped_rows(b, as_rows(b, x, [dim]))
+    turned = b.reshape(rows, [x.shape[d] for d in order])
+    return b.permute(turned, [order.index(d) for d in range(x.ndim)])
+
+
+def _flipped_singly(b: Builder, x: Value, dim: int) -> Value:
+    return b.concat([b.slice(x, dim, at, at + 1) for at in reversed(range(x.shape[dim]))], dim)
+
+
+def _flipped_rows(b: Builder, x: Value) -> Value:
+    """Many rows are flipped as blocks, and within each block."""
+    count, width = x.shape
+    if count <= _MOST_SINGLES:
+        return _flipped_singly(b, x, 0)
+    if rest := count % _BLOCK:
+        return b.concat([_flipped_rows(b, part) for part in (x[rest:], x[:rest])], 0)
+    blocks = _flipped_singly(b, b.reshape(x, (count // _BLOCK, _BLOCK, width)), 1)
+    return b.reshape(_flipped_rows(b, b.reshape(blocks, (count // _BLOCK, -1))), x.shape)
 
 
 @lowering(aten.repeat.default, keeps_half=True)

@@ -14,7 +14,7 @@ from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.configs.precomputing import contents
 
 aten = torch.ops.aten
-_LONGEST = 1024  # The product's time and weights grow with its square.
+_LONGEST = 512  # The product's time and weights grow with its square.
 _MOVES = (
     *(aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.permute.default),
     *(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
@@ -34,7 +34,7 @@ class _Planes:
 
 @rewrite(aten.stft.default, aten.pow.Tensor_Scalar, aten.square.default, *_ENDINGS)
 def stft(graph: GraphEditor, node: Node) -> Node | None:
-    """torch.stft with a constant window of up to 1024, whose magnitude or parts are taken.
+    """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
 
     The magnitude overflows from 1e19 on.
     """

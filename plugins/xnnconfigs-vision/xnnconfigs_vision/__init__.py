@@ -61,13 +61,22 @@ def upsample_nearest(
 def _repeat_pixels(b: Builder, x: Value, down: int, across: int) -> Value:
     batch, channels, height, width = x.shape
     if sum(map(fx.is_dynamic, x.shape)) > 1:  # XNNPACK's reshape infers one size alone.
-        ones = b.constant(torch.ones(b.fixed(channels, "width"), 1, down, across), x.dtype)
-        return b.conv_transpose2d(x, ones, stride=(down, across), groups=channels)
+        return _spread_planes(b, x, down, across)
     # Channels-last, so that whole pixels are repeated and a convolution can follow at once.
     pixels = b.reshape(b.permute(x, (0, 2, 3, 1)), (batch, height, 1, width, 1, channels))
     repeated = pixels * b.constant(torch.ones(down, 1, across, 1), x.dtype)
     larger = b.reshape(repeated, (batch, height * down, width * across, channels))
     return b.permute(larger, (0, 3, 1, 2))
+
+
+def _spread_planes(b: Builder, x: Value, down: int, across: int) -> Value:
+    """A transposed convolution of each plane. As groups, channels are slower than the fallback."""
+    reason = "its batch is dynamic, and so is its height or width"
+    b.require(not fx.is_dynamic(x.shape[0]), reason, Cause.COST, "Fix the size of the batch.")
+    ones = b.constant(torch.ones(1, 1, down, across), x.dtype)
+    images = (b.transpose(x[n : n + 1], 0, 1) for n in range(x.shape[0]))
+    spread = [b.conv_transpose2d(planes, ones, stride=(down, across)) for planes in images]
+    return b.transpose(b.concat(spread, 1), 0, 1)
 
 
 @lowering(aten._adaptive_avg_pool2d.default, name="vision.adaptive_avg_pool")
