@@ -44,16 +44,24 @@ def _weight(leftover: Leftover) -> tuple[bool, bool, float]:
 
 
 def charge_cut(
-    between: list[Node], inside: Collection[Node], leftovers: Leftovers, blamed: Mapping[Node, Node]
+    between: list[Node],
+    inside: Collection[Node],
+    leftovers: Leftovers,
+    blamed: Mapping[Node, Node],
+    spared: Collection[Node],
 ) -> None:
     """`between` runs on fallback kernels. It is a cut if a delegate feeds another through it."""
     fed = _reached(between, inside, lambda node: node.all_input_nodes)
     feeding = _reached(reversed(between), inside, lambda node: node.users)
     path = [node for node in between if node in fed and node in feeding and node in blamed]
-    cutters = list(dict.fromkeys(blamed[node] for node in path))
+    # A cache is handed over where it lies, and its write makes the cut, not the reads after it.
+    writes = [node for node in path if node in spared and not fx.moves_data(node)]
+    blamed_here = [leftovers[blamed[node]] for node in writes[:1] or path]
+    cutters = {(c.called, c.module, c.source): c for c in blamed_here}.values()  # One for a call.
+    cost = estimate_cut(node for node in path[:1] + path[-1:] if node not in spared)
     for cutter in cutters:
-        leftovers[cutter].cuts = True
-        leftovers[cutter].cost_us += estimate_cut(path[0], path[-1]) / len(cutters)
+        cutter.cuts = True
+        cutter.cost_us += cost / len(cutters)
 
 
 def _reached(

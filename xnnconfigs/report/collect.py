@@ -69,7 +69,7 @@ def records(
     inside = {node for run in runs if run.delegated for node in run.nodes}
     for run in runs:
         if not run.delegated:
-            blame.charge_cut(run.nodes, inside, leftovers, blamed)
+            blame.charge_cut(run.nodes, inside, leftovers, blamed, spared)
     stretches = (_stretch(run, leftovers) for run in runs)
     return [stretch for stretch in stretches if stretch.nodes]
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -70,7 +71,7 @@ def _has_a_weight(operands: list[list[int]], result: list[int]) -> bool:
     )
 
 
-def estimate_cut(first: Node, last: Node) -> float:
+def estimate_cut(handed_over: Iterable[Node]) -> float:
     """A further call of a delegate, and a pass over what leaves one and enters the next."""
-    elements = sum(math.prod(_sizes(n, t)) for n in (first, last) for t in fx.tensors(n))
+    elements = sum(math.prod(_sizes(n, t)) for n in handed_over for t in fx.tensors(n))
     return _DELEGATE_US + elements / _ELEMENTS[True]
