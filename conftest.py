@@ -1,4 +1,4 @@
-"""Makes small lowerings twice as fast, for the tests of the package and of the plugins."""
+"""Fixtures and markers for the tests of the package and of the plugins."""
 
 import functools
 import gc
@@ -9,9 +9,12 @@ import torch
 import torch._export.utils
 import torch._ops
 
+from xnnconfigs import Registry, configs, hookimpl
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _spare_torch_its_repeated_work():
+    """Makes small lowerings twice as fast."""
     torch.set_num_threads(1)  # Tests run side by side.
     gc.freeze()  # Each collection would walk all of torch's modules.
     gc.set_threshold(100_000)
@@ -23,3 +26,18 @@ def _spare_torch_its_repeated_work():
         patch.setattr(torch._ops, "Callable", typing.Callable)
         yield
     gc.unfreeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name.endswith("-data-dependent-batch]"):  # Symbolic sizes are slow to trace.
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def stock_max(monkeypatch):
+    """A registry in which max.dim goes to stock's config, whose faults some tests need."""
+    others = [config for config in configs.xnnconfigs_configs() if config.name != "extreme"]
+    monkeypatch.setattr(configs, "xnnconfigs_configs", hookimpl(lambda: others))
+    return Registry(autoload=False)

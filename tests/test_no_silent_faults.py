@@ -112,6 +112,6 @@ class Gamma(nn.Module):
         return x.lgamma()
 
 
-def test_an_upstream_config_that_raises_loses_the_node():
+def test_an_upstream_config_that_raises_loses_the_node(stock_max):
     case = Case(lambda x: x.sin().max(1, True)[0].cos(), randn(1, 8, 4, 4), refused="raises")
-    assert check(case).report.delegates == 2
+    assert check(case, registry=stock_max).report.delegates == 2

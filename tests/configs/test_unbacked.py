@@ -39,10 +39,10 @@ def test_stock_configs_take_bounded_sizes_too():
     assert report.fired["ConvolutionConfig"] == report.fired["SigmoidConfig"] == 1
 
 
-def test_a_stock_config_that_fails_on_no_rows_stays_outside():
+def test_a_stock_config_that_fails_on_no_rows_stays_outside(stock_max):
     first, *more = selections(3, 4, 4)
     case = Case(lambda x, keep: x[keep].max(1)[0], first, more=more, refused=xnnconfigs.Cause.EMPTY)
-    check(case)
+    check(case, registry=stock_max)
 
 
 @pytest.mark.parametrize("scheme", ["static linear", "static convolution", "dynamic linear"])

@@ -152,6 +152,7 @@ def _reshape() -> Iterator[Case]:
     yield Case(
         lambda x: x.flatten(0, 1).sin().view(x.shape).cos(),
         refused=Cause.DYNAMIC_SHAPE,
+        options={"disable": ["unmerged_axes"]},
         **_batch_and_length(4),
     )
 
