@@ -1,4 +1,4 @@
-"""Fixtures and markers for the tests of the package and of the plugins."""
+"""A fixture and a marker for the tests of the package and of the plugins."""
 
 import functools
 import gc
@@ -8,8 +8,6 @@ import pytest
 import torch
 import torch._export.utils
 import torch._ops
-
-from xnnconfigs import Registry, configs, hookimpl
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,11 +31,3 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.name.endswith("-data-dependent-batch]"):  # Symbolic sizes are slow to trace.
             item.add_marker(pytest.mark.slow)
-
-
-@pytest.fixture
-def stock_max(monkeypatch):
-    """A registry in which max.dim goes to stock's config, whose faults some tests need."""
-    others = [config for config in configs.xnnconfigs_configs() if config.name != "extreme"]
-    monkeypatch.setattr(configs, "xnnconfigs_configs", hookimpl(lambda: others))
-    return Registry(autoload=False)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from xnnconfigs import Registry, configs, hookimpl
 from xnnconfigs.tools.cli import app
 
 
@@ -20,3 +21,11 @@ def cli(capfd):
         return caught.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def stock_max(monkeypatch):
+    """A registry in which max.dim goes to stock's config, whose faults some tests need."""
+    others = [config for config in configs.xnnconfigs_configs() if config.name != "extreme"]
+    monkeypatch.setattr(configs, "xnnconfigs_configs", hookimpl(lambda: others))
+    return Registry(autoload=False)
