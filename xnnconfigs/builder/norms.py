@@ -1,6 +1,7 @@
 """The part that all norms share."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -11,16 +12,18 @@ from xnnconfigs.core.sizes import dynamic_count, is_dynamic
 _LANES = 64
 
 
-def _inside_kept_axes(x: Value, first: int) -> list[int]:
-    """The reduced axes that a kept one parts from the others, as in a channels-last group norm.
+def _has_groups_innermost(x: Value, first: int) -> bool:
+    """Whether it lies as in a channels-last group norm.
 
-    Such data is reduced where it lies, which saves a transpose there and back.
+    Axis `first - 1` counts the groups, `first` the channels in each, and the later ones pixels.
     """
+    if not 0 < first < x.ndim - 1 or dynamic_count(x.shape) > 1:
+        return False
+    if dynamic_count(x.shape[first - 1 : first + 1]) or x.shape[first - 1] == 1:
+        return False
     order = [dim for dim in x.order if x.shape[dim] != 1]
-    last_kept = max((at for at, dim in enumerate(order) if dim < first), default=0)
-    inner = order[last_kept + 1 :]
-    is_parted = any(dim >= first for dim in order[:last_kept])
-    return inner if is_parted and not dynamic_count(x.shape[dim] for dim in inner) else []
+    channels = [dim for dim in (first - 1, first) if dim in order]
+    return order[-len(channels) :] == channels and max(order) > first
 
 
 class Norms(Reductions):
@@ -34,20 +37,32 @@ class Norms(Reductions):
         wide = self.cast(x, torch.float32)
         # A decoder's RMS norm mostly sees one row, where a further node costs more than it saves.
         fewest_nodes = not center and is_dynamic(rows)
-        inner = _inside_kept_axes(x, first)
-        if dynamic_count(shape) <= 1 and not is_dynamic(width) and not fewest_nodes and not inner:
+        mean = partial(self._rough_mean, dims=dims)
+        if _has_groups_innermost(x, first):
+            groups, members = shape[first - 1 : first + 1]
+            wide = self.reshape(wide, (*shape[: first - 1], groups * members, *shape[first + 1 :]))
+            mean = partial(self._mean_by_group, channels=first - 1, groups=groups)
+        elif dynamic_count(shape) <= 1 and not is_dynamic(width) and not fewest_nodes:
             lanes = math.gcd(width, _LANES)  # In this shape, means are vector sums with no copy.
-            wide, dims = self.reshape(wide, (rows, 1, width // lanes, lanes)), [2, 3]
-
-        def spread(statistic: Value) -> Value:
-            """A broadcast along a short innermost axis is slow."""
-            if not inner:
-                return statistic
-            return self.expand(statistic, [n if d in inner else -1 for d, n in enumerate(shape)])
+            wide = self.reshape(wide, (rows, 1, width // lanes, lanes))
+            mean = partial(self._rough_mean, dims=[2, 3])
 
         for _ in range(2 if center else 0):  # What the first mean lost matters when it is large.
-            wide -= spread(self._rough_mean(wide, dims))
-        variance = self._rough_mean(self.square(wide), dims) + eps
-        result = wide * spread(self.rsqrt(variance, ordinary=self.fixed(eps, "eps") > 1e-30))
+            wide -= mean(wide)
+        variance = mean(self.square(wide)) + eps
+        result = wide * self.rsqrt(variance, ordinary=self.fixed(eps, "eps") > 1e-30)
         result.tensor.normalized = True
         return self.cast(self.reshape(result, shape), x.dtype)
+
+    def _mean_by_group(self, x: Value, channels: int, groups: int) -> Value:
+        """Each channel gets its group's mean, since a broadcast along a short axis is slow.
+
+        The pixels are reduced first and where they lie, so that the image is never copied.
+        """
+        by_channel = self._rough_mean(x, range(channels + 1, x.ndim))
+        grouped = self.reshape(
+            by_channel, (*x.shape[:channels], groups, x.shape[channels] // groups)
+        )
+        means = self._rough_mean(grouped, [channels + 1])
+        spread = self.expand(means, [*[-1] * (channels + 1), grouped.shape[-1]])
+        return self.reshape(spread, by_channel.shape)

@@ -153,6 +153,9 @@ def _rms_norm() -> Iterator[Case]:
 def _group_norm() -> Iterator[Case]:
     yield Case(_with_weights(nn.GroupNorm(2, 4)), randn(2, 4, 3, 5) + 10)
     yield Case(nn.GroupNorm(2, 4), **_batch_and_length())
+    for groups in (2, 6):
+        line = nn.Sequential(nn.Conv1d(3, 6, 1), _with_weights(nn.GroupNorm(groups, 6)))
+        yield Case(line, randn(2, 3, 7), more=[randn(2, 3, 9)], dynamic={2: Dim("length", max=9)})
 
 
 @instance_norm.cases
