@@ -21,7 +21,8 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     """Linears on one input, such as a decoder's queries, keys and values, become one.
 
     That pays for a few rows, where a step waits for the threads and quantizes its input once
-    instead of thrice. So it applies to programs with a KV cache, and to a single row.
+    instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
+    with over 1,024 outputs stays alone.
     """
     x, kind = node.all_input_nodes[0], _kind(graph, node)
     if kind is None or not node.users or not _has_few_rows(graph, node):
@@ -81,9 +82,9 @@ def _data(graph: GraphEditor, constant: Node) -> torch.Tensor:
 
 
 class _Gated(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 6) -> None:
         super().__init__()
-        self.gate, self.up = nn.Linear(8, 6), nn.Linear(8, 6, bias=False)
+        self.gate, self.up = nn.Linear(8, width), nn.Linear(8, width, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.gate(x).sigmoid() * self.up(x)
@@ -92,3 +93,4 @@ class _Gated(nn.Module):
 @merged_linears.cases
 def _merged_linears() -> Iterator[Case]:
     yield Case(_Gated(), randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)
+    yield Case(_Gated(1025), randn(1, 1, 8), nodes={"FullyConnected": 2}, traps=False)

@@ -15,8 +15,8 @@ class Tuning:
     """Each key head of each sample gets nodes of its own, up to this many."""
     widest_window: float = 2 / 3
     """A window is copied out of its cache, which pays up to this share of the capacity."""
-    most_merged_outputs: int = 16_384
-    """A wider linear gains nothing from a merge, and may share its weight with a table."""
+    most_merged_outputs: int = 1_024
+    """Cutting a wider result apart again costs a prefill more than a decode step gains."""
 
 
 TUNING = Tuning()
