@@ -23,6 +23,11 @@ def test_near_misses(function, rows):
     assert not check(Case(net, randn(rows, 8))).report.fired["merged_linears"]
 
 
+def test_wide_linears_stay_apart():
+    net = Net(lambda m, x: m.a(x) * m.b(x), a=nn.Linear(8, 1025), b=nn.Linear(8, 1025))
+    check(Case(net, randn(1, 8), nodes={"FullyConnected": 2}))
+
+
 def test_quantized_linears_merge_with_their_scales():
     """The weights and inputs are on the grid, so nothing is rounded."""
     layers = {name: nn.Linear(64, width) for name, width in (("a", 8), ("b", 3))}

@@ -82,9 +82,9 @@ def _data(graph: GraphEditor, constant: Node) -> torch.Tensor:
 
 
 class _Gated(nn.Module):
-    def __init__(self, width: int = 6) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.gate, self.up = nn.Linear(8, width), nn.Linear(8, width, bias=False)
+        self.gate, self.up = nn.Linear(8, 6), nn.Linear(8, 6, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.gate(x).sigmoid() * self.up(x)
@@ -93,4 +93,3 @@ class _Gated(nn.Module):
 @merged_linears.cases
 def _merged_linears() -> Iterator[Case]:
     yield Case(_Gated(), randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)
-    yield Case(_Gated(1025), randn(1, 1, 8), nodes={"FullyConnected": 2}, traps=False)
