@@ -44,6 +44,7 @@ def test_stories(tmp_path, custom_op):
         assert (run(tokens, at)[0] - wanted).abs().max() < 0.03 * wanted.abs().max()
     assert partitioner.report.delegates == 4
     assert partitioner.report.fired["cached_attention"] == 2
-    assert partitioner.report.fired["quantized_product"] == 9  # Four in each layer, once merged.
+    # Five in each layer: queries, keys and values merge, and gate and up are too wide to.
+    assert partitioner.report.fired["quantized_product"] == 11
     assert not any(name.startswith("llama::") for name in kernels(buffer))
     assert run(name="get_max_context_len") == [128]
