@@ -44,7 +44,6 @@ class Tensor:
     readable: bool = False  # A dry run sees this constant's data too.
     shared: bool = False  # Others read this constant, so a changed copy would add to the file.
     normalized: bool = False  # A norm made it, so its elements are of the order of 1.
-    rough: "Tensor | None" = None  # The same but for the last bit, from fewer nodes.
     widened_from: torch.dtype | None = None  # The file may hold this constant in 16 bits.
     external_file: str | None = None
     quantization: Quantization | None = None

@@ -40,8 +40,6 @@ class Reductions(Products):
         else:
             share, scale = self._scaled_sum(wide, dims)
             result = share / (count / scale)
-            if x.ndim == 4 and dims == [2, 3]:  # A convolution can do without the padded copies.
-                result.tensor.rough = self._dense(self._rough_mean(wide, dims), result.order)
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -75,7 +75,6 @@ class Spatial(Norms):
         self._require_filter(x, weight, bias)
         channels, inputs, *kernel = weight.shape
         _check_channels(x, inputs * groups, bias, channels)
-        x = replace(x, tensor=x.tensor.rough or x.tensor)  # The product rounds more than that.
         axes = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
         sizes = [_windows(size, k, s, 2 * p, d) for size, k, s, p, d in axes]
         tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn, randn
+from torch import randn
 from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Value, fx, lowering
@@ -78,10 +78,11 @@ def _reduce() -> Iterator[Case]:
     yield Case(several, randn(2, 3, 4, 5))
     yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)
     yield Case(lambda x: x.sum(-1).floor(), (randn(64, 41) > 0).float(), traps=False)
-    grow, pool = nn.Upsample((1, 41), mode="bilinear"), nn.AdaptiveAvgPool2d(1)
-    squeezed = nn.Sequential(nn.Conv2d(3, 4, 1), pool, nn.Conv2d(4, 2, 1))
-    yield Case(squeezed, randn(2, 3, 5, 7), nodes={"StaticConstantPad": 0}, traps=False)
-    yield Case(lambda x: pool(grow(x)).floor(), torch.ones(2, 3, 1, 1), traps=False)
+    yield Case(
+        lambda x: torch.conv2d(x.mean((2, 3), True), torch.ones(1, 1, 1, 1)).floor(),
+        torch.ones(2, 1, 1, 41),
+        traps=False,
+    )
 
 
 @softmax.cases
