@@ -7,6 +7,7 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import xnnconfigs
+from xnnconfigs import configs
 from xnnconfigs.compat.names import deserialize_pte_binary
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.run import normalize
@@ -78,3 +79,8 @@ def workspace(program, *configs):
     space = Workspace(functional_copy(program), selection(*configs))
     normalize(space)
     return space
+
+
+def configs_in(folder):
+    """The built-ins that are defined in this folder or file of xnnconfigs/configs."""
+    return [c for c in configs.xnnconfigs_configs() if c.body.__module__.split(".")[2] == folder]

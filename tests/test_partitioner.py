@@ -150,7 +150,7 @@ def test_large_weights_load_in_three_parts(split, delegates):
 def test_the_recipe_for_executorch_export():
     from executorch.export import export as run_recipe
 
-    from tests.configs.attention.test_cache import cached
+    from tests.configs.kv_cache.test_update import cached
     from tests.helpers import kernels
 
     case = cached()

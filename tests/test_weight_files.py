@@ -9,7 +9,7 @@ from executorch.runtime import Runtime
 from torch import nn, randn
 
 import xnnconfigs
-from tests.configs.attention.test_cache import cached
+from tests.configs.kv_cache.test_update import cached
 from tests.helpers import Net, export, kernels
 from xnnconfigs.tools.cli import app
 

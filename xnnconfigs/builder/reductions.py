@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from xnnconfigs.builder.core import axis_of
-from xnnconfigs.builder.products import Products
+from xnnconfigs.builder.matmul import Products
 from xnnconfigs.builder.value import Value
 from xnnconfigs.core.sizes import dynamic_count, is_dynamic, product
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transformers.models.auto import modeling_auto
 
 from xnnconfigs.core.errors import InputError, unknown
-from xnnconfigs.hub import encoders, language, pictures, sequences
+from xnnconfigs.hub import causal_lm, encoders, seq2seq, vlm
 from xnnconfigs.hub.plan import Plan, Subject
 
 
@@ -31,10 +31,10 @@ def _task(name: str, head: str, table: str, planned: Callable[[Subject], Plan]) 
 
 # A class may be in several tables, and the first one counts.
 TASKS = (
-    _task("speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", sequences.planned),
-    _task("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", sequences.planned),
-    _task("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", pictures.planned),
-    _task("text-generation", "CausalLM", "CAUSAL_LM", language.planned),
+    _task("speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", seq2seq.planned),
+    _task("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", seq2seq.planned),
+    _task("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", vlm.planned),
+    _task("text-generation", "CausalLM", "CAUSAL_LM", causal_lm.planned),
     _task("fill-mask", "MaskedLM", "MASKED_LM", encoders.planned),
     _task(
         "text-classification", "SequenceClassification", "SEQUENCE_CLASSIFICATION", encoders.planned

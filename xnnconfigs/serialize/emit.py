@@ -18,9 +18,9 @@ from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.serialize import flatbuffer
 from xnnconfigs.serialize.fold import fold_into_weights
-from xnnconfigs.serialize.nameless import avoid_weight_cache
 from xnnconfigs.serialize.narrow import narrow_constants
 from xnnconfigs.serialize.splice import Splice
+from xnnconfigs.serialize.weight_cache import avoid_weight_cache
 from xnnconfigs.support import lowerings
 from xnnconfigs.support.constants import Constants
 from xnnconfigs.support.islands import Island
@@ -58,9 +58,9 @@ class _Emitter:
             outputs[self._output(node, outputs)] = place
         fold_into_weights(outputs)
         narrow_constants(ops_behind(outputs))
-        nameless = avoid_weight_cache(ops_behind(outputs), inputs, self._layout)
+        inlines_weights = avoid_weight_cache(ops_behind(outputs), inputs, self._layout)
         externals = flatbuffer.Externals(inputs, outputs, len(arguments) + len(outputs))
-        return flatbuffer.write(externals, self._layout.ranges, store, nameless)
+        return flatbuffer.write(externals, self._layout.ranges, store, inlines_weights)
 
     def _input(self, node: Node) -> Tensor:
         order = _memory_order(node)

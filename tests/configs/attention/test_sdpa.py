@@ -12,10 +12,8 @@ from torch.export import Dim
 import xnnconfigs
 from tests.helpers import Net, export, runner
 from tests.quantizers import eight_by_four, pt2e
-from xnnconfigs.configs.attention import kernels, sdpa
-from xnnconfigs.testing import Case, check, tests_for
+from xnnconfigs.testing import Case, check
 
-test_cases = tests_for(sdpa.attention, kernels.tiled_attention, kernels.cached_attention)
 attend = F.scaled_dot_product_attention
 
 

@@ -12,19 +12,21 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.configs.attention import bias, kernels, masks, products, spelled, writes
+from xnnconfigs.analysis import dtypes
+from xnnconfigs.configs.attention import decomposed, lowerings, matmuls
 from xnnconfigs.configs.attention.call import Call
+from xnnconfigs.configs.attention.mask import bias, simplify
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
-ENDINGS = (SDPA, *products.ENDINGS)
+ENDINGS = (SDPA, *matmuls.ENDINGS)
 _REPEATS = (aten.expand.default, aten.repeat.default)
 _INTERLEAVE = aten.repeat_interleave.self_int
 
 
 def parsed(graph: GraphEditor, node: Node) -> Call | None:
     """The attention that ends in this node, however it is spelled."""
-    call = _from_sdpa(graph, node) if fx.op(node) is SDPA else spelled.parsed(graph, node)
+    call = _from_sdpa(graph, node) if fx.op(node) is SDPA else decomposed.parsed(graph, node)
     if call is None:
         return None
     q, k, v = call.q, _before_widening(call.k), _before_widening(call.v)
@@ -45,13 +47,13 @@ def _from_sdpa(graph: GraphEditor, node: Node) -> Call:
     if dropout:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
     q, scale = _with_fixed_scale(graph, q, scale)
-    return Call(q, k, v, scale, tuple(masks.of(graph, mask)), is_causal, zeroes_blind_rows=True)
+    return Call(q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_blind_rows=True)
 
 
 def _before_widening(x: Node) -> Node:
     """The kernels compute in float32 anyway."""
     x = fx.skip_copies(x)
-    return x.all_input_nodes[0] if writes.widens(x) else x
+    return x.all_input_nodes[0] if dtypes.widens(x) else x
 
 
 def _heads(x: Node) -> Any:
@@ -109,12 +111,12 @@ def _unrepeated(graph: GraphEditor, x: Node) -> Node:
 def attend(graph: GraphEditor, call: Call) -> Node:
     terms = bias.terms_of(graph, call)
     settings = terms.nodes, terms.steps, float(call.scale), call.cap
-    result = graph.fuse(kernels.tiled_attention, call.q, call.k, call.v, *settings)
+    result = graph.fuse(lowerings.tiled_attention, call.q, call.k, call.v, *settings)
     return bias.zero_blind_rows(graph, result, terms)
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    return result if fx.op(node) is SDPA else products.as_result(graph, node, result)
+    return result if fx.op(node) is SDPA else matmuls.as_result(graph, node, result)
 
 
 @rewrite(*ENDINGS, requires=["tiled_attention"])
@@ -176,7 +178,7 @@ def _attention() -> Iterator[Case]:
     yield Case(capped, (*_qkv(heads=4), keep))
 
 
-@kernels.tiled_attention.cases
+@lowerings.tiled_attention.cases
 def _tiled_attention() -> Iterator[Case]:
     long = (*(randn(1, 2, 2600, 8) for _ in "qkv"), randn(2600, 2600))
     yield Case(F.scaled_dot_product_attention, long, nodes={"Softmax": 4}, traps=False)

@@ -21,8 +21,8 @@ from xnnconfigs import (
     match,
     rewrite,
 )
-from xnnconfigs.configs.precomputing import contents
-from xnnconfigs.configs.quantization import forms
+from xnnconfigs.analysis import quantized
+from xnnconfigs.analysis.constants import contents
 
 aten = torch.ops.aten
 _SHIFT = 128
@@ -102,13 +102,13 @@ def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     if fx.op(node) is aten.mul.Tensor:
         return _integer_product(graph, node)
     linear = linear_of(node)
-    weight = forms.stored(graph, linear.weight) if linear else None
+    weight = quantized.stored(graph, linear.weight) if linear else None
     if not linear or not weight or any(map(_is_static, node.all_input_nodes)):
         return None
     weight = (weight if linear.has_outputs_first else weight.transposed()).by_rows()
-    if rows := forms.before_rounding(linear.x):
+    if rows := quantized.before_rounding(linear.x):
         return product(graph, rows, weight, linear.bias, quantize_input=True)
-    if constant := forms.stored(graph, linear.x):  # Export has rounded it already.
+    if constant := quantized.stored(graph, linear.x):  # Export has rounded it already.
         rows = graph.constant(constant.dequantized().to(node.meta["val"].dtype), like=linear.x)
         return product(graph, rows, weight, linear.bias, quantize_input=True)
     return product(graph, linear.x, weight, linear.bias, quantize_input=False)
@@ -128,13 +128,13 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
         if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
             continue
         quantize, codes = _before_reshapes(named["self"]), graph.value(named["mat2"])
-        x = forms.dynamically_quantized(quantize)
-        if not x or codes is None or _before_reshapes(scales) is not forms.scale_of(quantize):
+        x = quantized.dynamically_quantized(quantize)
+        if not x or codes is None or _before_reshapes(scales) is not quantized.scale_of(quantize):
             continue
-        if not forms.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
+        if not quantized.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
             continue
         ones = torch.ones(codes.shape[1], 1)
-        weight = forms.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
+        weight = quantized.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
         rows = graph.call(aten.reshape.default, x, [-1, len(codes)])
         result = product(graph, rows, weight, None, quantize_input=True)
         if fx.dtype(result) == fx.dtype(node):
@@ -169,7 +169,7 @@ def _before_reshapes(node: Node) -> Node:
 
 
 def product(
-    graph: GraphEditor, x: Node, weight: forms.Stored, bias: Node | None, quantize_input: bool
+    graph: GraphEditor, x: Node, weight: quantized.Stored, bias: Node | None, quantize_input: bool
 ) -> Node:
     """`x @ weight.T + bias`, for a weight that `by_rows` gave."""
     if refusal := _broken_rule(weight, quantize_input):
@@ -185,11 +185,11 @@ def product(
     return result if is_plain else graph.call(aten.add.Tensor, result, bias)
 
 
-def constants(graph: GraphEditor, weight: forms.Stored, *tensors: Tensor) -> list[Node]:
+def constants(graph: GraphEditor, weight: quantized.Stored, *tensors: Tensor) -> list[Node]:
     return [graph.constant(tensor, like=weight.source) for tensor in tensors]
 
 
-def _broken_rule(weight: forms.Stored, quantize_input: bool) -> Refusal | None:
+def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | None:
     group = weight.group_size
     if group == weight.codes.shape[1]:
         return None
@@ -209,7 +209,7 @@ def _broken_rule(weight: forms.Stored, quantize_input: bool) -> Refusal | None:
     return Refusal(f"{has}, and {rule}", Cause.QUANTIZATION, nearest)
 
 
-def _offsets(graph: GraphEditor, x: Node, weight: forms.Stored) -> Node:
+def _offsets(graph: GraphEditor, x: Node, weight: quantized.Stored) -> Node:
     """XNNPACK's weights are symmetric. Zero points act on the sum of each group of inputs."""
     groups, scales = weight.scales.shape[1], weight.scales
     if groups > 1:

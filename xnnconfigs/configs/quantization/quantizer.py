@@ -9,8 +9,9 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
-from xnnconfigs.configs.dtypes import FLOATS
-from xnnconfigs.configs.quantization import forms, linears, tables
+from xnnconfigs.analysis import quantized
+from xnnconfigs.configs.quantization import embeddings, linears
+from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def _table(graph: GraphEditor, node: Node, form: str) -> Node | None:
         return None
     if form != "float16":
         weight = _quantized(graph, table, form, has_outputs_first=True)
-        return tables.lookup(graph, weight, indices, node.meta["val"].dtype)
+        return embeddings.lookup(graph, weight, indices, node.meta["val"].dtype)
     half = _halved(graph, table)
     if not half:
         return None
@@ -70,7 +71,7 @@ def _halved(graph: GraphEditor, weight: Node) -> Node | None:
 
 def _quantized(
     graph: GraphEditor, weight: Node, form: str, has_outputs_first: bool
-) -> forms.Stored:
+) -> quantized.Stored:
     data = graph.value(weight)
     assert data is not None
     matrix = data if has_outputs_first else data.t()
@@ -79,7 +80,7 @@ def _quantized(
     return graph.once((weight, has_outputs_first), lambda: _rounded(matrix.float(), bits, weight))
 
 
-def _rounded(matrix: torch.Tensor, bits: int, source: Node) -> forms.Stored:
+def _rounded(matrix: torch.Tensor, bits: int, source: Node) -> quantized.Stored:
     from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
 
     if not matrix.isfinite().all():
@@ -95,7 +96,7 @@ def _rounded(matrix: torch.Tensor, bits: int, source: Node) -> forms.Stored:
         scales = scales.bfloat16().float()  # XNNPACK stores them so, and the codes should know.
     codes = quantize_affine(matrix, block, scales, zeros, torch.int8, least, most)
     scales = scales.reshape(rows, -1)
-    return forms.Stored(codes, scales, torch.zeros_like(scales), bits, source)
+    return quantized.Stored(codes, scales, torch.zeros_like(scales), bits, source)
 
 
 # Cases.

@@ -1,4 +1,0 @@
-from xnnconfigs.configs import spectra
-from xnnconfigs.testing import tests_for
-
-test_cases = tests_for(spectra.stft)

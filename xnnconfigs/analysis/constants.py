@@ -1,0 +1,90 @@
+"""Which tensors are known before the program runs, and what they hold."""
+
+import operator
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from xnnconfigs import fx
+from xnnconfigs.analysis.graph import Facts
+
+aten = torch.ops.aten
+_MOST_ELEMENTS = 2**24  # Of a tensor on the way to a result.
+_READ_ONLY_A_SHAPE = (
+    *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default),
+    *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+)
+
+
+def contents(graph: Facts, node: object) -> torch.Tensor | None:
+    """The value of a tensor that depends on constants and fixed shapes alone."""
+    if not isinstance(node, Node) or not fx.dtype(node):
+        return None
+    if (stored := graph.value(node)) is not None:
+        return stored
+    return computed(graph, node) if is_constant(graph, node) else None
+
+
+def is_constant(graph: Facts, node: Node) -> bool:
+    known: dict[Node, bool] = graph.once("constant", dict)
+    if not known:  # In the graph's order, since a recursion would be as deep as the model.
+        for each in node.graph.nodes:
+            known[each] = _follows_from(graph, each, known)
+    if node not in known:
+        known[node] = _follows_from(graph, node, known)
+    return known[node]
+
+
+def _follows_from(graph: Facts, node: Node, known: dict[Node, bool]) -> bool:
+    if graph.value(node) is not None:
+        return True
+    is_call = fx.is_pure(node) or fx.op(node) is operator.getitem
+    if not is_call or fx.is_quantization(node) or fx.op(node) is aten.as_strided.default:
+        return False
+    results = fx.tensors(node)
+    if not results or not all(isinstance(size, int) for t in results for size in t.shape):
+        return False
+    if any(tensor.numel() > _MOST_ELEMENTS for tensor in results):
+        return False
+    return all(known.get(n) or graph.value(n) is not None for n in read_by(node))
+
+
+def read_by(node: Node) -> list[Node]:
+    return node.all_input_nodes[fx.op(node) in _READ_ONLY_A_SHAPE :]
+
+
+def computed(graph: Facts, node: Node) -> torch.Tensor:
+    def operand(source: Node) -> torch.Tensor:
+        if source not in read_by(node):
+            rank = len(fx.shape(source))
+            is_like = "size" not in fx.arguments(node)
+            return torch.empty(fx.shape(node) if is_like else [1] * rank, dtype=fx.dtype(source))
+        stored = graph.value(source)
+        return computed(graph, source) if stored is None else stored
+
+    def compute() -> torch.Tensor:
+        args, kwargs = map_arg((node.args, node.kwargs), operand)
+        return fx.op(node)(*args, **kwargs)
+
+    return graph.once(("contents", node), compute)
+
+
+_FILLS = {
+    **dict.fromkeys((aten.ones.default, aten.ones_like.default, aten.new_ones.default), 1),
+    **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), 0),
+    **dict.fromkeys((aten.full.default, aten.full_like.default, aten.new_full.default)),
+}
+
+
+def fill_value(graph: Facts, node: Node) -> torch.Tensor | None:
+    """The one number that a tensor holds throughout, if that is plain to see."""
+    constant = graph.value(node)
+    if constant is not None:
+        return constant.reshape(()) if constant.numel() == 1 else None
+    if fx.op(node) not in _FILLS:
+        return None
+    number = fx.arguments(node).get("fill_value", _FILLS[fx.op(node)])
+    if not isinstance(number, int | float):
+        return None
+    return torch.full((), number, dtype=fx.dtype(node))

@@ -1,0 +1,1 @@
+"""Rewrites that turn an op into others that XNNPACK or the runtime has."""

@@ -1,0 +1,120 @@
+"""Padding modes, roll and repeat_interleave, as slices and concatenations."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch.export import Dim
+from torch.fx import Node
+
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis.dtypes import is_float
+from xnnconfigs.configs.decompositions.index_runs import picked
+
+aten = torch.ops.aten
+_PADS = {
+    aten.pad.default: None,
+    **dict.fromkeys(
+        (
+            aten.reflection_pad1d.default,
+            aten.reflection_pad2d.default,
+            aten.reflection_pad3d.default,
+        ),
+        "reflect",
+    ),
+    **dict.fromkeys(
+        (
+            aten.replication_pad1d.default,
+            aten.replication_pad2d.default,
+            aten.replication_pad3d.default,
+        ),
+        "replicate",
+    ),
+}
+
+
+@rewrite(*_PADS, aten.roll.default, aten.repeat_interleave.self_int)
+def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
+    """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes."""
+    named = fx.arguments(node)
+    x = named["self"]
+    if not fx.shape(x) or 0 in (*fx.shape(x), *fx.shape(node)):
+        return None
+    if fx.op(node) is aten.roll.default:
+        return _rolled(graph, x, named["shifts"], named["dims"])
+    if fx.op(node) is aten.repeat_interleave.self_int:
+        return _repeated(graph, x, named["repeats"], named["dim"])
+    mode = _PADS[fx.op(node)] or named["mode"]
+    amounts = named.get("pad") or named.get("padding")
+    if mode == "constant" or not amounts or any(isinstance(n, Node) for n in amounts):
+        return None
+    for dim, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        if any(pair):
+            x = _moved(graph, x, -dim, partial(_padded_places, pair, mode))
+    return x if x is not named["self"] else None
+
+
+def _padded_places(amounts: tuple[int, int], mode: str, places: torch.Tensor) -> torch.Tensor:
+    return F.pad(places.double()[None], amounts, mode)[0].long()
+
+
+def _rolled(graph: GraphEditor, x: Node, shifts: list[int], dims: list[int]) -> Node | None:
+    if any(isinstance(shift, Node) for shift in shifts):
+        return None
+    if not dims:
+        flat = _rolled(graph, graph.call(aten.reshape.default, x, [-1]), shifts, [0])
+        return graph.call(aten.reshape.default, flat, list(fx.shape(x)))
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = _moved(graph, x, dim, partial(torch.roll, shifts=shift))
+    return x
+
+
+def _repeated(graph: GraphEditor, x: Node, repeats: int | Node, dim: int | None) -> Node | None:
+    """With fewer dynamic axes, its own decomposition is as good."""
+    if isinstance(repeats, Node) or dim is None or sum(map(fx.is_dynamic, fx.shape(x))) < 2:
+        return None
+    return _moved(graph, x, dim, partial(torch.repeat_interleave, repeats=repeats))
+
+
+def _moved(
+    graph: GraphEditor, x: Node, dim: int, move: Callable[[torch.Tensor], torch.Tensor]
+) -> Node:
+    """Does to an axis what `move` does to the numbers of its places."""
+    dim %= len(fx.shape(x))
+    places = move(torch.arange(_fixed(fx.shape(x)[dim])))
+    if is_float(x):
+        return picked(graph, x, dim, places.tolist())
+    return graph.call(aten.index_select.default, x, dim, graph.constant(places))
+
+
+def _fixed(size: int) -> int:
+    if fx.is_dynamic(size):
+        advice = "Fix the size of that axis, or pad it with a constant."
+        raise Refusal(
+            "XNNPACK cannot count from the end of a dynamic axis", Cause.DYNAMIC_SHAPE, advice
+        )
+    return size
+
+
+# Cases.
+
+
+def _inside(move: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda x: move(x * 2) * 3
+
+
+@fixed_moves.cases
+def _fixed_moves() -> Iterator[Case]:
+    def padded(x: torch.Tensor) -> list[torch.Tensor]:
+        modes = ("reflect", "replicate", "circular")
+        return [F.pad(x * 2, (5, 1, 0, 2), mode) for mode in modes]
+
+    x = randn(2, 3, 6, 7)
+    yield Case(padded, x, extreme=True)
+    yield Case(_inside(lambda x: F.pad(x, (-2, 3, 1, 1, 2, 0), "reflect")), x, traps=False)
+    yield Case(_inside(lambda x: x.roll((-3, 9), (2, 3)).roll(5)), x, traps=False)
+    heights = {2: Dim("height", min=4, max=9)}
+    yield Case(_inside(lambda x: x.roll(1, 1)), x, more=[randn(2, 3, 9, 7)], dynamic=heights)
+    yield Case(padded, x, dynamic=heights, refused=Cause.DYNAMIC_SHAPE)

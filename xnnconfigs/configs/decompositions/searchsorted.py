@@ -1,0 +1,36 @@
+"""bucketize, as a count of comparisons."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+
+aten = torch.ops.aten
+
+
+@rewrite(aten.bucketize.Tensor)
+def bucketize(graph: GraphEditor, node: Node) -> Node | None:
+    """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach."""
+    x, boundaries, _, right = fx.arguments(node).values()
+    if fx.dtype(x) != fx.dtype(boundaries):  # A comparison would not widen a lone number.
+        common = torch.promote_types(x.meta["val"].dtype, boundaries.meta["val"].dtype)
+        x, boundaries = (
+            graph.call(aten._to_copy.default, t, dtype=common) for t in (x, boundaries)
+        )
+    compare = aten.lt.Tensor if right else aten.le.Tensor  # NaN reaches them all, as in eager.
+    above = graph.call(compare, graph.call(aten.unsqueeze.default, x, -1), boundaries)
+    reached = graph.call(aten.logical_not.default, above)
+    return graph.call(aten.sum.dim_IntList, reached, [-1], dtype=fx.dtype(node))
+
+
+# Cases.
+
+
+@bucketize.cases
+def _bucketize() -> Iterator[Case]:
+    edges = torch.tensor([-1.0, 0.0, 1.0])
+    x = torch.tensor([[-1.0, -0.5, 0.0, 2.0, math.nan]])
+    yield Case(lambda x: [torch.bucketize(x * 2, edges, right=r) for r in (False, True)], x)

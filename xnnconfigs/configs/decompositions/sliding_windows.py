@@ -1,0 +1,103 @@
+"""im2col and as_strided, as reshapes, slices and unfolds."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import randn
+from torch.fx import Node
+
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+
+aten = torch.ops.aten
+
+
+@rewrite(aten.im2col.default, requires=["unfold"])
+def image_patches(graph: GraphEditor, node: Node) -> Node | None:
+    """F.unfold of a fixed height and width."""
+    x, kernel, dilation, padding, stride = fx.arguments(node).values()
+    if any(map(fx.is_dynamic, fx.shape(x)[-2:])):
+        raise Refusal("its height or width is dynamic", Cause.DYNAMIC_SHAPE)
+    call, rank = graph.call, len(fx.shape(x))
+    if any(padding):
+        x = call(aten.constant_pad_nd.default, x, [padding[-1]] * 2 + [padding[0]] * 2)
+    for dim, pick in ((rank - 2, 0), (rank - 1, -1)):
+        span = (kernel[pick] - 1) * dilation[pick] + 1
+        x = call(aten.unfold.default, x, dim, span, stride[pick])
+        x = call(aten.slice.Tensor, x, -1, 0, span, dilation[pick])
+    x = call(aten.permute.default, x, [*range(rank - 2), rank, rank + 1, rank - 2, rank - 1])
+    return call(aten.flatten.using_ints, call(aten.flatten.using_ints, x, -2, -1), -4, -2)
+
+
+@rewrite(aten.as_strided.default)
+def strided_views(graph: GraphEditor, node: Node) -> Node | None:
+    """as_strided with fixed sizes becomes reshapes, slices and unfolds.
+
+    The fallback kernel takes every tensor for contiguous, which eager does not.
+    """
+    x, sizes, strides, offset = fx.arguments(node).values()
+    given = fx.tensors(x)[0]
+    offset = given.storage_offset() if offset is None else offset
+    numbers = (*given.shape, *given.stride(), *sizes, *strides, offset)
+    if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *given.shape):
+        return None
+    offset, span = int(offset), _span(sizes, strides)
+    while not _holds(fx.tensors(x)[0], offset, span):
+        if not getattr(fx.op(x), "is_view", False):
+            raise Refusal("it reads memory that is no part of its input")
+        x = x.all_input_nodes[0]
+    order, start = _memory_order(fx.tensors(x)[0]), offset - fx.tensors(x)[0].storage_offset()
+    call = graph.call
+    x = call(aten.reshape.default, call(aten.permute.default, x, order), [-1])
+    x = call(aten.slice.Tensor, x, 0, start, start + span)
+    moving = [dim for dim in range(len(sizes)) if sizes[dim] > 1 and strides[dim]]
+    moving.sort(key=lambda dim: -strides[dim])
+    for place, dim in enumerate(moving):
+        inner = moving[place + 1 :]
+        width = _span([sizes[d] for d in inner], [strides[d] for d in inner])
+        if width == strides[dim]:
+            x = call(aten.unflatten.int, x, place, [sizes[dim], width])
+        else:
+            x = call(aten.unfold.default, x, place, width, strides[dim])
+    x = call(aten.reshape.default, x, [sizes[dim] for dim in moving])
+    x = call(aten.permute.default, x, [moving.index(dim) for dim in sorted(moving)])
+    x = call(aten.reshape.default, x, [n if d in moving else 1 for d, n in enumerate(sizes)])
+    return call(aten.clone.default, call(aten.expand.default, x, sizes))
+
+
+def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def _holds(tensor: torch.Tensor, offset: int, span: int) -> bool:
+    """Whether its elements lie without gaps, and cover that part of its storage."""
+    if not all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride())):
+        return False
+    expected = 1
+    for dim in reversed(_memory_order(tensor)):
+        if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
+            return False
+        expected *= tensor.size(dim)
+    return bool(0 <= offset - tensor.storage_offset() <= expected - span)
+
+
+# Cases.
+
+
+@image_patches.cases
+def _image_patches() -> Iterator[Case]:
+    yield Case(lambda x: F.unfold(x * 2, (3, 2), (2, 1), (1, 2), (1, 3)), randn(2, 3, 8, 9))
+    yield Case(lambda x: F.unfold(x * 2, 2, stride=2), randn(3, 8, 9), traps=False)
+
+
+@strided_views.cases
+def _strided_views() -> Iterator[Case]:
+    x = randn(6, 8)
+    yield Case(lambda x: (x * 2).as_strided((2, 5, 6), (0, 4, 1), 3) * 3, x, traps=False)
+    yield Case(lambda x: (x * 2).T.as_strided((4, 3), (1, 8)) * 3, x, traps=False)
+    yield Case(lambda x: (x * 2)[2:, 1:3].as_strided((3, 1, 2), (9, 5, 2)) * 3, x, traps=False)

@@ -1,0 +1,1 @@
+"""Rewrites that turn a pattern of several ops into a faster one."""

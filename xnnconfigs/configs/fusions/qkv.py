@@ -1,0 +1,95 @@
+"""Linears that share an input become one."""
+
+from collections.abc import Hashable, Iterator
+from itertools import accumulate, pairwise
+
+import torch
+from torch import nn, randn
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.attention.lowerings import cached_attention
+from xnnconfigs.configs.attention.tuning import TUNING
+from xnnconfigs.configs.quantization.linears import quantized_product, weight_only_product
+
+aten = torch.ops.aten
+_LINEARS = (aten.linear.default, quantized_product.op, weight_only_product.op)
+
+
+@rewrite(*_LINEARS)
+def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
+    """Linears on one input, such as a decoder's queries, keys and values, become one.
+
+    That pays for a few rows, where a step waits for the threads and quantizes its input once
+    instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
+    with over 1,024 outputs stays alone.
+    """
+    x, kind = node.all_input_nodes[0], _kind(graph, node)
+    if kind is None or not node.users or not _has_few_rows(graph, node):
+        return None
+    group = [user for user in x.users if user.users and _kind(graph, user) == kind]
+    group = [user for user in group if user.args[0] is x]
+    if len(group) < 2:
+        return None
+    named = [fx.arguments(member) for member in group]
+    widths = [fx.shape(member)[-1] for member in group]
+    joined = dict(named[0])
+    for name in {"weight", "scales"} & joined.keys():
+        joined[name] = graph.constant(torch.cat([_data(graph, each[name]) for each in named]))
+    if any(each["bias"] for each in named):
+        biases = [
+            _data(graph, each["bias"]) if each["bias"] else torch.zeros(width)
+            for each, width in zip(named, widths, strict=True)
+        ]
+        joined["bias"] = graph.constant(torch.cat(biases).to(node.meta["val"].dtype))
+    merged = graph.call(fx.op(node), *joined.values())
+    for member, ends in zip(group, pairwise(accumulate(widths, initial=0)), strict=True):
+        part = graph.call(aten.slice.Tensor, merged, -1, *ends)
+        graph.replace(member, part)
+    return node
+
+
+def _kind(graph: GraphEditor, node: Node) -> Hashable | None:
+    """What linears must have in common. None for one that must keep its own weights."""
+    if fx.op(node) not in _LINEARS or any(map(fx.is_quantization, node.all_input_nodes)):
+        return None
+    named = fx.arguments(node)
+    weight, bias, scales = named["weight"], named["bias"], named.get("scales")
+    if not all(graph.is_own_constant(n) for n in (weight, bias, scales) if n):
+        return None
+    outputs = fx.shape(weight)[:-1]
+    if len(outputs) != 1 or outputs[0] > TUNING.most_merged_outputs:
+        return None
+    if bias and (fx.shape(bias) != outputs or fx.dtype(bias) != fx.dtype(node)):
+        return None
+    return fx.op(node), fx.dtype(weight), named.get("bits"), scales and fx.shape(scales)[1]
+
+
+def _has_few_rows(graph: GraphEditor, node: Node) -> bool:
+    def decodes() -> bool:
+        return bool(node.graph.find_nodes(op="call_function", target=cached_attention.op))
+
+    return set(fx.shape(node)[:-1]) <= {1} or graph.once("decodes", decodes)
+
+
+def _data(graph: GraphEditor, constant: Node) -> torch.Tensor:
+    data = graph.value(constant)
+    assert data is not None
+    return data
+
+
+# Cases.
+
+
+class _Gated(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate, self.up = nn.Linear(8, 6), nn.Linear(8, 6, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.gate(x).sigmoid() * self.up(x)
+
+
+@merged_linears.cases
+def _merged_linears() -> Iterator[Case]:
+    yield Case(_Gated(), randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)

@@ -1,0 +1,1 @@
+"""Attention over a KV cache, and the writes to that cache."""

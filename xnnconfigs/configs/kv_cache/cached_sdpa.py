@@ -1,0 +1,211 @@
+"""Attention over a cache reads only the positions that it can see."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.export import Dim
+from torch.fx import Node
+
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis import dtypes
+from xnnconfigs.analysis.axes import permutation
+from xnnconfigs.configs import editing
+from xnnconfigs.configs.attention import lowerings, sdpa
+from xnnconfigs.configs.attention.call import Call
+from xnnconfigs.configs.attention.mask import bias
+from xnnconfigs.configs.attention.tuning import TUNING
+from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
+
+aten = torch.ops.aten
+_PLAIN: tuple[int, ...] = (0, 1, 2, 3)
+
+
+@dataclass(frozen=True)
+class _CacheRead:
+    """A written cache, as attention sees it."""
+
+    written: Node
+    axes: tuple[int, ...]
+    length: Node | None  # Set if the model cut the cache itself.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.axes == _PLAIN and not any(map(fx.is_dynamic, fx.shape(self.written)))
+
+
+@rewrite(*sdpa.ENDINGS, *update.WRITES, requires=["attention", "cached_attention", "cache_codes"])
+def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
+    """A step over a cache of fixed capacity costs by what its masks leave visible.
+
+    The cache is written by index_copy, index_put or assignment; `lower` does that in place.
+    It may be dequantized as it is read. A sliding window skips old positions.
+    A buffer laid out [batch, positions, heads, width] is stored with its heads first.
+    """
+    if fx.op(node) in update.WRITES:
+        return update.rewritten(graph, node) if update.state_behind(graph, node) else None
+    try:
+        call = sdpa.parsed(graph, node)
+    except Refusal:
+        return None  # `attention` says why.
+    if call is None:
+        return None
+    reached = [place for x in (call.k, call.v) for place in slice_pushdown.reached(graph, x, -2)]
+    stored = [write for place, _ in reached if (write := update.written_by(place))]
+    overlays = [found for place in reached if (found := slice_pushdown.overlay(graph, *place))]
+    keys, values = _cache_behind(call.k), _cache_behind(call.v)
+    if not (stored or overlays or (keys and values)):
+        return None
+    try:
+        if keys and values and keys.length and keys.length is values.length:
+            result = _over_span(graph, call, slice_pushdown.Span(keys.length), keys, values)
+        else:
+            result = _over_visible(graph, call, [place.index for place in overlays], keys, values)
+    except Refusal as refusal:
+        for state in filter(None, (update.state_behind(graph, write) for write in stored)):
+            graph.explain_state(state, refusal.reason)
+        raise
+    return sdpa.as_result(graph, node, result)
+
+
+def _over_visible(
+    graph: GraphEditor,
+    call: Call,
+    kept: list[Node],
+    keys: _CacheRead | None,
+    values: _CacheRead | None,
+) -> Node:
+    capacity = fx.shape(call.k)[-2]
+    if fx.is_dynamic(capacity):
+        raise Refusal("its keys have no fixed capacity", Cause.DYNAMIC_SHAPE)
+    if call.is_causal or not call.masks:
+        raise Refusal("it has no mask that tells the filled positions from the others")
+    visible = live_range.shortened(graph, call, capacity, kept)
+    return _over_span(graph, replace(call, masks=visible.masks), visible.span, keys, values)
+
+
+def _over_span(
+    graph: GraphEditor,
+    call: Call,
+    span: slice_pushdown.Span,
+    keys: _CacheRead | None,
+    values: _CacheRead | None,
+) -> Node:
+    """The masks are already cut to the span, and so are the keys if the model cut them."""
+    by_head = _can_go_by_head(call)
+    if by_head and not span.start and keys and values and keys.is_plain and values.is_plain:
+        rows = [_filled_rows(graph, read.written, span.length) for read in (keys, values)]
+        return _by_head(graph, call, *rows)
+    if not (keys and keys.length):
+        k, v = (slice_pushdown.cut(graph, x, -2, span) for x in (call.k, call.v))
+        call = replace(call, k=k, v=v)
+    return _by_head(graph, call, [call.k], [call.v]) if by_head else sdpa.attend(graph, call)
+
+
+def _can_go_by_head(call: Call) -> bool:
+    q, k, v = (fx.shape(x) for x in (call.q, call.k, call.v))
+    if len(q) != 4 or call.is_causal or any(map(fx.is_dynamic, (*q[:2], *k[:2], k[3], v[3]))):
+        return False
+    return q[0] == k[0] == v[0] and k[0] * k[1] <= TUNING.most_heads
+
+
+def _cache_behind(node: Node) -> _CacheRead | None:
+    order, length = _PLAIN, None
+    while len(fx.shape(node := fx.skip_copies(node))) == 4:
+        source = node.all_input_nodes[0] if node.all_input_nodes else node
+        if update.written_by(node):
+            return _CacheRead(node, order, length)
+        if turn := permutation(node):
+            order = tuple(turn[dim] for dim in order)
+        elif fx.op(node) is aten.slice.Tensor and fx.shape(node) != fx.shape(source):
+            _, dim, start, end, step = fx.arguments(node).values()
+            exact = isinstance(end, Node) and fx.shape(node)[dim] == end.meta["val"].node.expr
+            if length or start or step != 1 or dim % 4 != order[2] or not exact:
+                return None
+            length = end
+        elif fx.op(node) is not aten.slice.Tensor and not dtypes.widens(node):
+            return None
+        node = source
+    return None
+
+
+def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
+    """Each head's filled rows are contiguous, so `lower` need not copy them."""
+    batch, heads, capacity, width = fx.shape(cache)
+    flat = cache.all_input_nodes[0]
+    if fx.op(cache) is not aten.reshape.default or fx.shape(flat)[-1] != width:
+        flat = graph.call(aten.reshape.default, cache, [-1, width])
+    return [
+        graph.call(aten.slice.Tensor, flat, 0, start, graph.call(operator.add, length, start))
+        for start in range(0, batch * heads * capacity, capacity)
+    ]
+
+
+def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node]) -> Node:
+    """Tokens go outside heads, as the linears before and after attention have them."""
+
+    def turned(x: Node) -> Node:
+        return graph.call(aten.transpose.int, editing.with_rank(graph, x, 4), 1, 2)
+
+    terms = bias.terms_of(graph, call)
+    settings = [turned(term) for term in terms.nodes], terms.steps, float(call.scale), call.cap
+    result = graph.fuse(lowerings.cached_attention, turned(call.q), keys, values, *settings)
+    return bias.zero_blind_rows(graph, turned(result), terms)
+
+
+# Cases.
+
+
+class _Cached(nn.Module):
+    def __init__(self, window: int = 12) -> None:
+        super().__init__()
+        self.window = window
+        self.keys, self.values = (nn.Buffer(randn(1, 2, 12, 4)) for _ in "kv")
+
+    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        self.keys.index_copy_(2, at, x[:, :2].sin())
+        self.values[:, :, at] = x[:, 2:].cos()
+        columns, rows = torch.arange(12), at[:, None]
+        mask = (columns <= rows) & (columns > rows - self.window)
+        return F.scaled_dot_product_attention(x, self.keys, self.values, mask, enable_gqa=True)
+
+
+def _steps() -> dict[str, Any]:
+    spans = (2, 5), (5, 6), (6, 12), (0, 2), (2, 3)
+    first, *more = ((randn(1, 4, end - start, 4), torch.arange(start, end)) for start, end in spans)
+    count = Dim("count", min=1, max=8)
+    return {"inputs": first, "more": more, "dynamic": [{2: count}, {0: count}], "delegates": 2}
+
+
+@kv_cache.cases
+def _kv_cache() -> Iterator[Case]:
+    yield Case(_Cached(), **_steps())
+    yield Case(_Cached(window=3), **_steps())
+
+
+@lowerings.cached_attention.cases
+def _cached_attention() -> Iterator[Case]:
+    yield Case(_Cached(), nodes={"Softmax": 2}, **_steps())
+
+
+class _Quantized(_Cached):
+    def __init__(self) -> None:
+        super().__init__()
+        self.keys = nn.Buffer(torch.zeros(1, 2, 12, 4, dtype=torch.int8))
+        self.scales = nn.Buffer(torch.ones(1, 2, 12, 1))
+
+    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        self.keys[:, :, at] = (x[:, :2] * 16).floor().to(torch.int8)
+        self.scales[:, :, at] = x[:, 2:, :, :1] / 16
+        keys = self.keys.float() * self.scales
+        mask = torch.arange(12) <= at[:, None]
+        return F.scaled_dot_product_attention(x, keys, keys, mask, enable_gqa=True)
+
+
+@int8.cache_codes.cases
+def _cache_codes() -> Iterator[Case]:
+    yield Case(_Quantized(), traps=False, **_steps())

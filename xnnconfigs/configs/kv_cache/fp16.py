@@ -1,0 +1,83 @@
+"""A float32 cache is stored in float16."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.configs.attention import matmuls, sdpa
+from xnnconfigs.configs.kv_cache import update
+
+aten = torch.ops.aten
+_ON_THE_WAY = (
+    *(aten.transpose.int, aten.permute.default, aten.mT.default, aten.expand.default),
+    *(aten.narrow.default, aten.repeat_interleave.self_int, aten.repeat.default),
+)
+
+
+@rewrite(*update.WRITES, default=False, requires=["kv_cache"])
+def half_cache(graph: GraphEditor, node: Node) -> Node | None:
+    """Stores a float32 KV cache in float16, which halves its memory. Off by default.
+
+    The products still sum in float32. A key or value beyond 65,504 becomes infinite.
+    """
+    cache = fx.skip_copies(node.all_input_nodes[0])
+    if not graph.is_state(cache) or fx.dtype(cache) != torch.float32 or not _feeds_attention(node):
+        return None
+    if not update.is_only_use(graph, node, cache):
+        raise Refusal("the model also reads the old cache, or writes it twice")
+    if named := fx.op(node) is aten.index_put.default and fx.arguments(node):
+        indices, values = named["indices"], named["values"]
+    elif place := update.place_of(graph, node):
+        indices, values = [*[None] * place.dim, place.index], place.values
+    else:
+        raise Refusal("its write is not by position")
+    if fx.arguments(node).get("accumulate"):
+        raise Refusal("its write adds to what is there")
+    if not graph.reshape_state(cache, torch.Tensor.half):
+        raise Refusal("the caller or another method sees the cache")
+    rounded = graph.call(aten._to_copy.default, values, dtype=torch.float16)
+    if fx.op(node) is aten.index_copy.default:  # It needs no wrapping of negative positions.
+        write = graph.call(aten.index_copy.default, cache, len(indices) - 1, indices[-1], rounded)
+    else:
+        write = graph.call(aten.index_put.default, cache, indices, rounded)
+    graph.set_state(cache, write)
+    return graph.call(aten._to_copy.default, write, dtype=torch.float32)
+
+
+def _feeds_attention(write: Node) -> bool:
+    readers = [write]
+    for reader in readers:
+        for user in reader.users:
+            if fx.op(user) is sdpa.SDPA and reader in user.args[1:3]:
+                return True
+            if (product := matmuls.operands(user)) and reader is product.right:
+                return True
+            if fx.op(user) in _ON_THE_WAY or fx.moves_data(user):
+                readers.append(user)
+    return False
+
+
+# Cases.
+
+
+class _Cached(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.keys, self.values = (nn.Buffer(torch.zeros(1, 2, 12, 4)) for _ in "kv")
+
+    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        self.keys.index_copy_(2, at, x * 2)
+        self.values[:, :, at] = -x
+        mask = torch.arange(12) <= at[:, None]
+        return F.scaled_dot_product_attention(x, self.keys, self.values, mask)
+
+
+@half_cache.cases
+def _half_cache() -> Iterator[Case]:
+    """The keys and values fit in float16, so nothing is rounded."""
+    first, *more = ((randn(1, 2, 1, 4).half().float(), torch.tensor([at])) for at in range(3))
+    yield Case(_Cached(), first, more=more, delegates=2, traps=False)

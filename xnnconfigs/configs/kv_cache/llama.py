@@ -1,0 +1,142 @@
+"""ExecuTorch's llama:: attention ops become the ATen ops that they stand for."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn, randn
+from torch.fx import Node
+
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.configs.attention.sdpa import SDPA
+from xnnconfigs.configs.kv_cache import int8
+from xnnconfigs.core.dtypes import FLOATS
+
+aten = torch.ops.aten
+_FUNCTIONALIZED = (
+    torch.ops.higher_order.auto_functionalized,
+    torch.ops.higher_order.auto_functionalized_v2,
+)
+
+
+@rewrite(requires=["kv_cache"])
+def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
+    """llama::sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa.
+
+    No llama:: kernel is then needed for them. Switch it off, or `kv_cache`, to keep them.
+    """
+    if str(fx.op(node)) == "llama.custom_sdpa.default":
+        named = fx.arguments(node)
+        _check(named)
+        return _attend(graph, named, named["key"], named["value"])
+    if str(fx.op(node)) == "llama.custom_quantized_sdpa.default":
+        named = fx.arguments(node)
+        if named["is_seq_at_dim_2"]:
+            raise Refusal("its heads come before its positions")
+        named |= {name: _dequantized(graph, named, name) for name in ("query", "key", "value")}
+        _check(named)
+        return _attend(graph, named, named["key"], named["value"])
+    if fx.op(node) not in _FUNCTIONALIZED:
+        return None
+    op, named = str(node.args[0]), dict[str, Any](node.kwargs)
+    bases = named.get("_all_bases")
+
+    def cache(name: str) -> Node:
+        if bases and any(key.startswith(f"_{name}_") and "base_index" not in key for key in named):
+            raise Refusal(f"it writes to a view of its {name}")
+        return bases[named[f"_{name}_base_index"]] if bases else named[name]
+
+    if op == "llama.update_cache.default":
+        results = [None, _write(graph, cache("cache"), named["value"], named["start_pos"])]
+    elif op == "llama.sdpa_with_kv_cache.default":
+        _check(named)
+        caches = cache("key_cache"), cache("value_cache")
+        written = [
+            _write(graph, old, named[name], named["start_pos"])
+            for old, name in zip(caches, ("key", "value"), strict=True)
+        ]
+        ordered = written if not bases or bases[0] is caches[0] else written[::-1]
+        results = [_attend(graph, named, *written), *ordered]
+    else:
+        return None
+    users: dict[Node, Any] = {u: results[u.args[1]] for u in node.users if u.users}  # type: ignore
+    if None in users.values():
+        return None
+    for user, result in users.items():
+        graph.replace(user, result)
+    return node
+
+
+def _check(named: dict[str, Any]) -> None:
+    if fx.dtype(named["query"]) not in FLOATS:
+        raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
+    if named.get("drpout_p"):
+        raise Refusal("it has dropout")
+
+
+def _dequantized(graph: GraphEditor, named: dict[str, Any], name: str) -> Node:
+    parts = [named[name], named[f"{name[0]}_zero_point"], named[f"{name[0]}_scale"]]
+    if None in parts:
+        raise Refusal(f"its {name} has no scales")
+    if name == "query":  # The others are widened once they are cut to what is visible.
+        parts = [int8.widened(graph, part) for part in parts]
+    numbers, zero_points, scales = (
+        part
+        if fx.dtype(part) == torch.float32
+        else graph.call(aten._to_copy.default, part, dtype=torch.float32)
+        for part in parts
+    )
+    return graph.call(aten.mul.Tensor, graph.call(aten.sub.Tensor, numbers, zero_points), scales)
+
+
+def _positions(graph: GraphEditor, x: Node, start: int | Node) -> Node:
+    return graph.call(aten.add.Scalar, graph.call(aten.arange.default, graph.size(x, 1)), start)
+
+
+def _write(graph: GraphEditor, cache: Node, values: Node, start: int | Node) -> Node:
+    if fx.shape(cache)[0] != fx.shape(values)[0]:
+        raise Refusal("it writes to only some of its cache's samples")
+    return graph.call(aten.index_copy.default, cache, 1, _positions(graph, values, start), values)
+
+
+def _attend(graph: GraphEditor, named: dict[str, Any], keys: Node, values: Node) -> Node:
+    call, q, mask, start = graph.call, named["query"], named.get("attn_mask"), named["start_pos"]
+    if mask is None:
+        columns = call(aten.arange.default, graph.size(keys, 1))
+        last = call(aten.unsqueeze.default, _positions(graph, q, start), 1)
+        if not named.get("is_causal"):
+            last = call(aten.reshape.default, call(aten.max.default, last), [1, 1])
+        mask = call(aten.le.Tensor, columns, last)
+    turned = [call(aten.transpose.int, x, 1, 2) for x in (q, keys, values)]
+    result = call(SDPA, *turned, mask, scale=named.get("scale"), enable_gqa=True)
+    return call(aten.transpose.int, result, 1, 2)
+
+
+# Cases.
+
+
+class _Custom(nn.Module):
+    def __init__(self, fused: bool) -> None:
+        super().__init__()
+        self.fused = fused
+        self.keys, self.values = (nn.Buffer(torch.zeros(1, 12, 2, 8)) for _ in "kv")
+
+    def forward(self, q: torch.Tensor, k: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        start, llama = at.item(), torch.ops.llama
+        torch._check(start >= 0)
+        if self.fused:
+            return llama.sdpa_with_kv_cache(
+                q, k, -k, self.keys, self.values, start, 2, None, 0, True
+            )
+        llama.update_cache(k, self.keys, start)
+        llama.update_cache(-k, self.values, start)
+        return llama.custom_sdpa(q, self.keys, self.values, start, None, 0, True)
+
+
+@llama_ops.cases
+def _llama_ops() -> Iterator[Case]:
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+    first, *more = ((randn(1, 2, 4, 8), randn(1, 2, 2, 8), torch.tensor(n)) for n in (0, 2, 4, 0))
+    for fused in (True, False):
+        yield Case(_Custom(fused), first, more=more, delegates=2, traps=False)

@@ -1,0 +1,156 @@
+"""One buffer that holds the caches of several layers becomes one buffer for each."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.configs.kv_cache import update
+
+aten = torch.ops.aten
+_SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
+_LEAST_RANK = 4
+
+
+@dataclass(frozen=True, order=True)
+class _Piece:
+    """A fixed range of one axis."""
+
+    dim: int
+    start: int
+    end: int
+    drops_axis: bool
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        part = whole.narrow(self.dim, self.start, self.end - self.start)
+        return (part.squeeze(self.dim) if self.drops_axis else part).clone()
+
+
+@rewrite(aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"])
+def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
+    """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
+
+    Each is then written in place.
+    """
+    buffer = node.all_input_nodes[0]
+    if not graph.is_state(buffer) or len(fx.shape(buffer)) < _LEAST_RANK:
+        return None
+    if node in graph.once("split", set[Node]):
+        return None
+    uses = _uses(graph, buffer)
+    pieces = sorted({piece for piece in (uses or {}).values() if piece})
+    if not uses or len(pieces) < 2 or not _are_apart(pieces):
+        return None
+    if not any(map(_writes_positions, uses)):
+        return None
+    parts = graph.split_state(buffer, [piece.of for piece in pieces])
+    if not parts:
+        raise Refusal("the caller or another method sees the whole buffer")
+    final = graph.final_state(buffer)
+    graph.once("split", set[Node]).update(uses, *(use.all_input_nodes[:1] for use in uses))
+    versions = {buffer: dict(zip(pieces, parts, strict=True))}
+    for use, piece in uses.items():
+        held = versions[_whole_of(use)]
+        if piece is None:
+            versions[use] = held
+        elif fx.op(use) in _SCATTERS:
+            versions[use] = held | {piece: fx.arguments(use)["src"]}
+        else:
+            graph.replace(use, held[piece])
+    for piece, part in zip(pieces, parts, strict=True):
+        graph.set_state(part, versions[final][piece])
+    return node
+
+
+def _whole_of(use: Node) -> Node:
+    source = use.all_input_nodes[0]
+    is_unbound = fx.op(use) is operator.getitem and fx.op(source) is aten.unbind.int
+    return source.all_input_nodes[0] if is_unbound else source
+
+
+def _writes_positions(use: Node) -> bool:
+    source = fx.skip_copies(fx.arguments(use)["src"]) if fx.op(use) in _SCATTERS else None
+    return fx.op(source) in update.WRITES
+
+
+def _times_read(user: Node, node: Node) -> int:
+    read: list[Node] = []
+    torch.fx.map_arg(user.args, read.append)
+    return read.count(node)
+
+
+def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
+    """Each read, write and alias of the buffer, in order. None if one takes more than a piece."""
+    found: dict[Node, _Piece | None] = {}
+    dead = graph.once("split", set[Node])  # They read the buffer that this one was split from.
+    versions, final = [buffer], graph.final_state(buffer)
+    for version in versions:
+        for user in [user for user in version.users if user not in dead]:
+            if user.op == "output":
+                if version is not final or _times_read(user, final) > 1:
+                    return None
+            elif fx.op(user) is aten.alias.default:
+                found[user] = None
+                versions.append(user)
+            else:
+                for use in user.users if fx.op(user) is aten.unbind.int else [user]:
+                    found[use] = _piece(use)
+                    if not found[use] or _whole_of(use) is not version:
+                        return None
+                if fx.op(user) in _SCATTERS:
+                    versions.append(user)
+    if final not in versions:
+        return None
+    return {node: found[node] for node in buffer.graph.nodes if node in found}
+
+
+def _piece(use: Node) -> _Piece | None:
+    if fx.op(use) is operator.getitem:
+        named = match.call(use.args[0], aten.unbind.int)
+        named = named and {**named, "index": use.args[1]}
+    else:
+        named = match.call(use, aten.select.int, aten.slice.Tensor, *_SCATTERS)
+    if not named or any(isinstance(named.get(name), Node) for name in ("index", "start", "end")):
+        return None
+    if "src" in named and fx.dtype(named["src"]) != fx.dtype(use):
+        return None
+    shape = fx.shape(named["self"])
+    dim = named["dim"] % len(shape)
+    if "index" in named:
+        index = named["index"] % shape[dim]
+        return _Piece(dim, index, index + 1, True)
+    start, end, step = slice(named["start"], named["end"], named["step"]).indices(shape[dim])
+    return _Piece(dim, start, end, False) if step == 1 and start < end else None
+
+
+def _are_apart(pieces: list[_Piece]) -> bool:
+    return all(a.dim == b.dim and a.end <= b.start for a, b in pairwise(pieces))
+
+
+# Cases.
+
+
+class _Layers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cache = nn.Buffer(randn(2, 2, 1, 2, 12, 4))
+
+    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        for layer in range(2):
+            self.cache[layer, 0].index_copy_(2, at, x.sin())
+            self.cache[layer, 1, :, :, at] = x.cos()
+            mask = torch.arange(12) <= at[:, None]
+            x = F.scaled_dot_product_attention(x, self.cache[layer, 0], self.cache[layer, 1], mask)
+        return x
+
+
+@cache_layers.cases
+def _cache_layers() -> Iterator[Case]:
+    first, *more = ((randn(1, 2, 1, 4), torch.tensor([at])) for at in (3, 4, 11, 0))
+    yield Case(_Layers(), first, more=more, delegates=3, traps=False)

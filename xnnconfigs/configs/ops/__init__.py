@@ -1,0 +1,1 @@
+"""The lowerings, one file for each family of ops."""

@@ -1,0 +1,36 @@
+"""Tensors that are filled with one number."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import randn
+from torch.export import Dim
+
+from xnnconfigs import Builder, Case, Value, fx, lowering
+
+aten = torch.ops.aten
+
+
+@lowering(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, keeps_half=True)
+def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: object) -> Value:
+    """scalar_tensor, full and full_like. A number that wraps a dynamic size stays outside."""
+    like = () if b.op is aten.scalar_tensor.default else args[0]
+    number = args[-1]
+    b.fixed(number, "value")
+    if isinstance(like, Value) and any(map(fx.is_dynamic, like.shape)):
+        return b.full_like(like, number)
+    return b.expand(b.constant(number), like.shape if isinstance(like, Value) else like)
+
+
+# Cases.
+
+
+@fill.cases
+def _fill() -> Iterator[Case]:
+    rows: dict[str, Any] = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
+    yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
+    yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
+    yield Case(
+        lambda x: x * torch.scalar_tensor(x.shape[0]), randn(3, 4), refused="run time", **rows
+    )

@@ -1,0 +1,1 @@
+"""Rewrites that simplify a graph, whatever model it is from."""

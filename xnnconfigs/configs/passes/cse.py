@@ -1,0 +1,63 @@
+"""Common subexpression elimination."""
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import randn
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+
+aten = torch.ops.aten
+_READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
+
+
+def _wanted_as_output(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+@rewrite()
+def shared_work(graph: GraphEditor, node: Node) -> Node | None:
+    """Calls that repeat an earlier one, as masks and positions do in each layer, use its result."""
+    on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
+    if not (fx.is_pure(node) or (on_sizes and fx.op(node) is not operator.getitem)):
+        return None
+    if fx.is_quantization(node) or _wanted_as_output(node):
+        return None
+    args = node.args
+    if fx.op(node) is aten.copy.default and _are_alike(node, args[1]):
+        return node.all_input_nodes[-1]  # Each layer may keep a copy of one position.
+    if fx.op(node) in _READ_TABLES and graph.value(args[0]) is not None:
+        args = (_first_equal(graph, node.all_input_nodes[0]), *args[1:])
+    first = graph.once((node.target, repr(args), repr(node.kwargs)), lambda: node)
+    return None if first is node else first
+
+
+def _are_alike(node: Node, other: object) -> bool:
+    """For single whole numbers."""
+    if not isinstance(other, Node) or fx.dtype(node) not in (torch.int64, torch.int32):
+        return False
+    return fx.dtype(other) == fx.dtype(node) and fx.shape(other) == fx.shape(node) == ()
+
+
+def _first_equal(graph: GraphEditor, table: Node) -> Node:
+    """Layers often hold copies of one mask or position table."""
+    alike = graph.once((fx.shape(table), fx.dtype(table)), list[Node])
+    alike.append(table)
+    return next(n for n in alike if n is table or _bits(graph, n).equal(_bits(graph, table)))
+
+
+def _bits(graph: GraphEditor, table: Node) -> torch.Tensor:
+    """0.0 equals -0.0, but their reciprocals differ."""
+    data = graph.value(table)
+    assert data is not None
+    return data.contiguous().flatten().view(torch.uint8)
+
+
+# Cases.
+
+
+@shared_work.cases
+def _shared_work() -> Iterator[Case]:
+    yield Case(lambda x: x.cumsum(1).sin() + x.cumsum(1), randn(3, 4), may_stay=["cumsum"])

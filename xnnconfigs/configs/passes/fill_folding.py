@@ -1,0 +1,74 @@
+"""Work on tensors that hold one number throughout."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import randn
+from torch.export import Dim
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs.analysis.constants import fill_value
+
+aten = torch.ops.aten
+_KEEP_A_FILL = (
+    *(aten.reshape.default, aten.permute.default, aten.transpose.int, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
+    *(aten.select.int, aten.slice.Tensor, aten.unfold.default, aten.clone.default),
+    aten.index.Tensor,
+)
+
+
+@rewrite()
+def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
+    """What is computed from a tensor full of one number is such a tensor too, at any size."""
+    if not fx.dtype(node) or not fx.is_pure(node) or "unbacked_bindings" in node.meta:
+        return None
+    number = _fill_of_result(graph, node)
+    if number is None or number.is_complex():
+        return None
+    sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
+    if None in sizes:
+        return None
+    return graph.call(aten.full.default, sizes, number.item(), dtype=fx.dtype(node))
+
+
+def _fill_of_result(graph: GraphEditor, node: Node) -> torch.Tensor | None:
+    tensors = [n for n in node.all_input_nodes if fx.dtype(n)]
+    number = fill_value(graph, tensors[0]) if tensors else None
+    if number is None or fx.op(node) in _KEEP_A_FILL:
+        return number
+    if number.is_floating_point():  # XNNPACK takes such work, and a sum of them would round.
+        return None
+    if named := match.call(node, aten.sum.dim_IntList):
+        shape = fx.shape(named["self"])
+        sizes = [shape[dim] for dim in named["dim"] or ()] if shape else []
+        if not sizes or any(map(fx.is_dynamic, sizes)) or named["dtype"]:
+            return None
+        return number.long() * math.prod(sizes)
+    if torch.Tag.pointwise not in fx.op(node).tags:
+        return None
+    known = {}
+    for operand in node.all_input_nodes:
+        value = fill_value(graph, operand)
+        if value is None:
+            return None
+        # A tensor with axes decides the result's dtype over one without.
+        known[operand] = value.reshape([1] * len(fx.shape(operand)))
+    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+    return fx.op(node)(*args, **kwargs)
+
+
+# Cases.
+
+
+@fill_folding.cases
+def _fill_folding() -> Iterator[Case]:
+    def patch_mask(x: torch.Tensor) -> torch.Tensor:
+        seen = torch.ones(x.shape[0], 8, dtype=torch.bool).unfold(1, 2, 2).sum(-1)
+        return x * (seen > 1) + seen
+
+    rows = {0: Dim("rows", max=9)}
+    yield Case(patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows)

@@ -1,0 +1,49 @@
+"""Reshapes around a linear that only flatten its rows."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import randn
+from torch.export import Dim
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.quantization.linears import linear_of
+
+aten = torch.ops.aten
+
+
+@rewrite(aten.reshape.default)
+def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
+    """A linear between a flattening and its undoing runs on the axes as they were."""
+    product = node.all_input_nodes[0]
+    is_linear = fx.op(product) in (aten.linear.default, aten.addmm.default)
+    linear = linear_of(product) if is_linear else None
+    if not linear:
+        return None
+    flat, bias, weight = linear.x, linear.bias, linear.weight
+    if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
+        return None
+    x, rows, outputs = flat.all_input_nodes[0], fx.shape(node)[:-1], fx.shape(product)[-1:]
+    if fx.shape(x) != (*rows, fx.shape(flat)[-1]) or fx.shape(node)[-1:] != outputs:
+        return None
+    if bias and fx.shape(bias) != outputs:
+        return None
+    if not linear.has_outputs_first:
+        weight = graph.call(aten.t.default, weight)
+    return graph.call(aten.linear.default, x, weight, bias)
+
+
+# Cases.
+
+
+@flattened_linear.cases
+def _flattened_linear() -> Iterator[Case]:
+    weight, bias = randn(5, 7), randn(7)
+    yield Case(
+        lambda x: torch.addmm(bias, x.view(-1, 5), weight).view(*x.shape[:2], 7).sin(),
+        randn(2, 3, 5),
+        more=[randn(4, 9, 5)],
+        dynamic={0: Dim("batch", max=4), 1: Dim("length", max=9)},
+        nodes={"StaticReshape": 0},
+    )

@@ -1,0 +1,123 @@
+"""Quantized embedding tables, and quantized constants that no kernel reads."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, randn
+from torch.fx import Node
+
+from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, composite, fx, rewrite
+from xnnconfigs.analysis import quantized
+from xnnconfigs.configs.quantization import linears
+
+aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+_SMALL_BYTES = 16384
+# Stock's configs may take these into a statically quantized op, and the runtime has their kernels.
+_RUNNABLE = (decomposed.dequantize_per_tensor.default, decomposed.dequantize_per_channel.default)
+
+
+@rewrite(aten.embedding.default)
+def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
+    """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
+    table, indices, *_ = fx.arguments(node).values()
+    weight = quantized.stored(graph, table)
+    if weight is None:
+        return None
+    return lookup(graph, weight.by_rows(), indices, node.meta["val"].dtype)
+
+
+def lookup(graph: GraphEditor, table: quantized.Stored, indices: Node, dtype: torch.dtype) -> Node:
+    """The codes lie as a linear stores them, so a tied output layer can share their bytes."""
+    codes, scales, width = table.codes, table.scales, table.codes.shape[1]
+    if table.bits == 4 and table.group_size % 2 == 0:
+        halves = (codes + 8).to(torch.uint8)
+        codes = halves[:, ::2] | halves[:, 1::2] << 4
+    if torch.equal(scales.bfloat16().float(), scales):
+        scales = scales.bfloat16()
+    parts = [codes, scales, table.zero_points] if table.zero_points.any() else [codes, scales]
+    listed = graph.call(aten.reshape.default, indices, [-1])
+    picked = [
+        graph.call(aten.embedding.default, part, listed)
+        for part in linears.constants(graph, table, *parts)
+    ]
+    rows = graph.call(table_rows.op, *picked)
+    sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
+    rows = graph.call(aten.reshape.default, rows, [*sizes, width])
+    return rows if dtype == torch.float32 else graph.call(aten._to_copy.default, rows, dtype=dtype)
+
+
+def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
+    if codes.dtype == torch.uint8:
+        codes = torch.stack([codes % 16, codes // 16], -1).flatten(1).float() - 8
+    groups = codes.float().unflatten(1, (scales.shape[1], -1))
+    if zero_points is not None:
+        groups = groups - zero_points[..., None]
+    return (groups * scales.float()[..., None]).flatten(1)
+
+
+@composite(_table_rows)
+def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | None) -> Value:
+    """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the low half first."""
+    numbers, (count, groups) = b.from_bytes(codes), scales.shape
+    if codes.dtype == torch.uint8:
+        high = b.floor(numbers * (1 / 16))
+        numbers = b.concat([(numbers - high * 16)[..., None], high[..., None]], -1) - 8
+    width = math.prod(numbers.shape[1:])
+    numbers = b.reshape(numbers, (count, groups, width // groups))
+    if zero_points:
+        numbers -= zero_points[..., None]
+    return b.reshape(numbers * scales[..., None], (count, width))
+
+
+@rewrite(*quantized.DEQUANTIZE)
+def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
+    """A small quantized constant that no quantized kernel reads is stored as floats.
+
+    A large one would swell the file, so it gets an error that names a form that works.
+    """
+    weight = quantized.stored(graph, node)
+    if not weight or fx.op(node) in _RUNNABLE:
+        return None
+    dtype = node.meta["val"].dtype
+    if weight.codes.numel() * dtype.itemsize <= _SMALL_BYTES and not any(
+        map(_is_product, node.users)
+    ):
+        return graph.constant(weight.dequantized().to(dtype), like=node)
+    if any(map(_is_product, node.users)):
+        return None  # `quantized_linear` has said why, or is off.
+    readers = ", ".join(sorted({fx.base_name(user) for user in node.users}))
+    raise Refusal(
+        f"its weight is read by {readers}, and only linears and embeddings take this form",
+        Cause.QUANTIZATION,
+        "Leave this layer in float, or quantize it statically with XNNPACKQuantizer.",
+    )
+
+
+def _is_product(node: Node) -> bool:
+    return fx.op(node) in linears.PRODUCTS
+
+
+# Cases.
+
+
+@quantized_embedding.cases
+@table_rows.cases
+def _quantized_embedding() -> Iterator[Case]:
+    for most, groups, dtype in ((128, 1, torch.int64), (8, 2, torch.int32)):
+        codes = torch.randint(-most, most, (50, 16), dtype=torch.int8)
+        scales, zero_points = randn(50, groups), torch.randint(2, (50, groups), dtype=torch.int8)
+        parameters = codes, [1, 16 // groups], scales, zero_points, torch.int8, -most, most - 1
+        yield Case(
+            lambda ids, p=parameters: (
+                F.embedding(ids, torch.ops.torchao.dequantize_affine(*p), 2) * 2
+            ),
+            torch.tensor([[2, 49, 0]], dtype=dtype),
+        )
+
+
+@stray_dequantization.cases
+def _stray_dequantization() -> Iterator[Case]:
+    parameters = torch.randint(9, (3, 4), dtype=torch.int8), [1, 4], torch.rand(3), None, torch.int8
+    yield Case(lambda x: x + torch.ops.torchao.dequantize_affine(*parameters), randn(3, 4))
