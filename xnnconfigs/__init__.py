@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from xnnconfigs.core.version import VERSION
 
 if TYPE_CHECKING:
+    from xnnconfigs.api import lower as lower
+    from xnnconfigs.api import recipe as recipe
     from xnnconfigs.builder import Builder as Builder
     from xnnconfigs.builder import Value as Value
     from xnnconfigs.core.case import Case as Case
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
     from xnnconfigs.core.refusal import Cause as Cause
     from xnnconfigs.core.refusal import Refusal as Refusal
     from xnnconfigs.partitioner import ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner
-    from xnnconfigs.pipeline import lower as lower
-    from xnnconfigs.pipeline import recipe as recipe
     from xnnconfigs.prepare.editor import GraphEditor as GraphEditor
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
@@ -50,10 +50,10 @@ _HOMES = {
     "Value": "builder",
     "composite": "core.composite",
     "hookimpl": "core.hooks",
-    "lower": "pipeline",
+    "lower": "api",
     "lowering": "core.config",
     "policy": "core.config",
-    "recipe": "pipeline",
+    "recipe": "api",
     "rewrite": "core.config",
     "upstream_pair": "core.config",
     "verify": "tools.verify",

@@ -1,6 +1,7 @@
 """What users and plugin authors may catch."""
 
 from xnnconfigs.core.errors import (
+    CheckError,
     InputError,
     LoweringError,
     LoweringWarning,
@@ -11,6 +12,7 @@ from xnnconfigs.core.errors import (
 )
 
 __all__ = [
+    "CheckError",
     "InputError",
     "LoweringError",
     "LoweringWarning",

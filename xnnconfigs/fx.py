@@ -44,6 +44,12 @@ RESHAPES = frozenset(
     }
 )
 CASTS = frozenset({aten._to_copy.default, torch.ops.dim_order_ops._to_dim_order_copy.default})
+WRITES = (
+    aten.index_copy.default,
+    aten.index_put.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+)
 _MOVES = RESHAPES | {
     *(aten.permute.default, aten.permute_copy.default, aten.cat.default),
     *(aten.slice.Tensor, aten.slice_copy.Tensor, aten.slice_scatter.default),
@@ -217,3 +223,11 @@ def module_names(node: Node) -> set[str]:
         names |= {".".join(parts[:end]) for end in range(1, len(parts) + 1)}
         names.add(getattr(kind, "__name__", str(kind)).rpartition(".")[2])
     return names - {""}
+
+
+def module_of(node: Node) -> str:
+    """The path of the innermost module around a node."""
+    stack = node.meta.get("nn_module_stack") or {}
+    # torchao's weights are parametrizations, which run as a module inside their layer.
+    paths = (str(path).partition(".parametrizations.")[0] for path, _ in reversed(stack.values()))
+    return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")

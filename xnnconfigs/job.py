@@ -1,9 +1,9 @@
 """The state of one lowering, from its first rewrite until its delegates are serialized."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from enum import IntEnum
+from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
@@ -11,19 +11,21 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.compat.kernels import register_quantized_kernels
+from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.options import Options
 from xnnconfigs.partition.run import Partition, partitioned
 from xnnconfigs.plan.prefixes import shared_slices
 from xnnconfigs.plan.writes import writes_in_place
 from xnnconfigs.prepare.dynamism import DynamicInputs
 from xnnconfigs.prepare.functional import functional_copy
-from xnnconfigs.prepare.request import Request
+from xnnconfigs.prepare.quantizing import Quantizer
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
-from xnnconfigs.registry.selection import Selection
-from xnnconfigs.report import caches, collect, origins, text
+from xnnconfigs.report import caches, collect, origins, text, weights
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization
 from xnnconfigs.report.strict import Strictness
@@ -31,21 +33,8 @@ from xnnconfigs.serialize.backend import delegation_spec
 from xnnconfigs.support.constants import Constants
 
 
-@dataclass(frozen=True)
-class Settings:
-    """A partitioner's arguments."""
-
-    selection: Selection
-    versions: dict[str, str | None]
-    request: Request
-    strict: list[str] | bool
-    per_op: bool
-    split_weights: bool
-    verbose: bool
-
-
-class Phase(IntEnum):
-    """ExecuTorch takes every method through one phase before it starts the next."""
+class Stage(IntEnum):
+    """ExecuTorch takes every method through one stage before it starts the next."""
 
     PREPARING = 0
     PARTITIONING = 1
@@ -53,27 +42,40 @@ class Phase(IntEnum):
 
 
 class Job:
-    def __init__(self, settings: Settings, is_lower: bool = False) -> None:
+    def __init__(
+        self,
+        options: Options,
+        is_lower: bool = False,
+        holds_out: bool = False,
+        progress: Callable[[str], object] = lambda step: None,
+    ) -> None:
         self._is_lower = is_lower  # Then our passes finish the program.
-        self.report = Report(plugins=dict(settings.versions))
-        self.settings = settings
-        self._strictness = Strictness(settings.strict)
+        self.report = Report(plugins=dict(options.versions))
+        self.options = options
+        self.originals: dict[str, Snapshot] = {}
+        """In `lower`, each method before any rewrite."""
+        self.thresholds: set[int] = set()
+        self._quantizer = Quantizer(
+            options.request, options.selection, is_lower, holds_out, progress
+        )
+        self.plan = self._quantizer.plan
+        self._strictness = Strictness(options.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()
         self._size_names: set[str] = set()
-        self._layer_names: set[str] | None = None  # None until a method is prepared.
+        self._module_names: set[str] = set()
         self._prepared: list[ExportedProgram] = []
         self._specs: list[DelegationSpec] = []
 
     @property
-    def phase(self) -> Phase:
+    def stage(self) -> Stage:
         if any(spec.backend_id.serialized for spec in self._specs):
-            return Phase.SERIALIZED
-        return Phase.PARTITIONING if self.report.methods else Phase.PREPARING
+            return Stage.SERIALIZED
+        return Stage.PARTITIONING if self.report.methods else Stage.PREPARING
 
     def needs_ops_kept_whole(self, program: ExportedProgram) -> bool:
         """Whether it holds work for an upstream config, which plain `to_edge` would decompose."""
-        ops = {op for config in self.settings.selection.active(Upstream) for op in config.ops}
+        ops = {op for config in self.options.selection.active(Upstream) for op in config.ops}
         ops.add(torch.ops.quantized_decomposed.dequantize_per_tensor.default)
         return any(fx.op(node) in ops for node in program.graph.nodes)
 
@@ -81,36 +83,38 @@ class Job:
         """With `keep_whole`, the ops that stock keeps whole stay visible to other partitioners."""
         if any(program is done for done in self._prepared):
             return program
-        return self._rewritten(self._copied(program), keep_whole)
+        return self._rewritten({None: self._copied(program)}, keep_whole)[0]
 
     def prepare_together(
         self, programs: Mapping[str, ExportedProgram], keep_whole: bool
     ) -> dict[str, ExportedProgram]:
         """Prepares methods that are to share their buffers."""
+        self.options.request.samples.check_methods(programs)
         copies = {name: self._copied(program) for name, program in programs.items()}
+        self.originals = {name: Snapshot.of(copy) for name, copy in copies.items()}
         share_state(copies)
-        self._prepared = [self._rewritten(copy, keep_whole) for copy in copies.values()]
+        self._prepared = self._rewritten(copies, keep_whole)
         return dict(zip(copies, self._prepared, strict=True))
 
     def partition(self, program: ExportedProgram) -> PartitionResult:
-        settings = self.settings
+        options = self.options
         self._prepared = []
         self._dynamic_inputs.check(program)
-        result = partitioned(program, settings.selection, settings.per_op, settings.split_weights)
+        self._check_request(program)
+        result = partitioned(program, options.selection, options.per_op, options.split_weights)
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
         self._specs += specs.values()
 
         spared = self._record_caches(program, result)
-        missing = origins.PLUGINS.keys() - settings.versions.keys()
+        missing = origins.PLUGINS.keys() - options.versions.keys()
         records = collect.records(result.stretches, result.denials.get, spared, missing)
         leftovers = [leftover for record in records for leftover in record.leftovers]
         self.report.methods.append(records)
         self.report.fired.update(result.fired)
         text.publish(self.report)
-        if settings.verbose:
+        if options.verbose:
             print(self.report, file=sys.stderr)
 
-        self._check_request()
         if any(map(fx.is_quantization, result.outside)):
             fail_on_stray_quantization(leftovers, self.report.near_misses)
             register_quantized_kernels()
@@ -133,27 +137,40 @@ class Job:
         self._strictness.learn_names(program.graph)
         for node in program.graph.nodes:
             self._size_names.update(map(str, node.meta.get("unbacked_bindings") or ()))
-        self._layer_names = set(self._layer_names or ())
-        if self.settings.request.keep_float:
-            self._layer_names.update(*map(fx.module_names, program.graph.nodes))
+        if self.options.request.recipe:
+            self._module_names.update(*map(fx.module_names, program.graph.nodes))
         self._dynamic_inputs.add(program)
         return functional_copy(program)
 
-    def _rewritten(self, functional: ExportedProgram, keep_whole: bool) -> ExportedProgram:
-        selection, tally = self.settings.selection, Tally()
+    def _rewritten(
+        self, functional: Mapping[Any, ExportedProgram], keep_whole: bool
+    ) -> list[ExportedProgram]:
+        selection, request, tally = self.options.selection, self.options.request, Tally()
         unshielded = selection.kept_whole() if keep_whole else []
-        self._ledger.before_rewrites(functional)
-        result = rewritten(functional, selection, self.settings.request, unshielded, tally)
-        self._ledger.after_rewrites(result)
+        for program in functional.values():
+            self._ledger.before_rewrites(program)
+        results = rewritten(functional, selection, request, self._quantizer, unshielded, tally)
+        for program in results:
+            self._ledger.after_rewrites(program)
         self.report.fired.update(tally.fired)
         self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
-        return result
+        self.report.weights = weights.records(self.plan)
+        self.thresholds |= tally.thresholds
+        if self._is_lower:  # No method is still to come, so a slip need not wait for the partition.
+            request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        return results
 
-    def _check_request(self) -> None:
-        request = self.settings.request
-        if request.quantize and self._layer_names is None:
-            raise InputError("quantize needs a flow that rewrites. Call prepare() before to_edge.")
-        request.check_layers(self._layer_names or set())
+    def _check_request(self, program: ExportedProgram) -> None:
+        request = self.options.request
+        calls = [node for node in program.graph.nodes if node.op == "call_function"]
+        is_prepared = self.plan.methods and (not calls or any(map(marks.QUANTIZED.of, calls)))
+        if request.recipe and not is_prepared and self._quantizer.is_in_charge:
+            raise InputError(
+                "quantize needs a flow that rewrites. Call prepare() on this program first."
+            )
+        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        if request.samples and not any(method.calls for method in self.plan.methods):
+            raise InputError("calibration holds no samples that fit the inputs of any method.")
         bounds = request.size_bounds
         if isinstance(bounds, Mapping) and (missing := set(bounds) - self._size_names):
             known = ", ".join(sorted(self._size_names)) or "none"

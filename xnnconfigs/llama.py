@@ -9,11 +9,11 @@ from executorch.examples.models.llama import export_llama_lib
 from executorch.exir import ExecutorchProgramManager
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 
+from xnnconfigs.api import lower
 from xnnconfigs.compat import llama as exporter
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.files import write_atomically
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import delegated, planned
 
 __all__ = ["lower_llama"]
 
@@ -39,8 +39,7 @@ def lower_llama(
     if quantizers:
         manager.export().pt2e_quantize(quantizers)
     partitioner = partitioner or ExtendedXnnpackPartitioner()
-    edge = delegated(exporter.export_module(manager), partitioner, manager.metadata)
-    return planned(edge, partitioner)
+    return lower(exporter.export_module(manager), partitioner, constant_methods=manager.metadata)
 
 
 def main() -> None:

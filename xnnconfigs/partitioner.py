@@ -1,7 +1,7 @@
 """ExtendedXnnpackPartitioner: stock's interface over the registry's configs."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
@@ -16,8 +16,11 @@ from xnnconfigs.compat.options import option_names
 from xnnconfigs.core.config import Upstream, names
 from xnnconfigs.core.errors import unknown, warn
 from xnnconfigs.core.sizes import SizeBounds
-from xnnconfigs.job import Job, Phase, Settings, require_program
+from xnnconfigs.job import Job, Stage, require_program
+from xnnconfigs.options import Options
 from xnnconfigs.prepare.request import Request
+from xnnconfigs.quantization.recipe import Recipe
+from xnnconfigs.quantization.samples import Calibration, Samples
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.report.model import Report
@@ -41,14 +44,18 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         size_bounds: SizeBounds = None,
         strict: Iterable[str] | bool = False,
         split_weights: bool = True,
-        quantize: str | None = None,
+        quantize: str | Mapping[str, str] | None = None,
         keep_float: Iterable[str] | None = None,
+        calibration: Calibration = None,
+        max_size: int | str | None = None,
+        max_loss: float | None = None,
         **kwargs: object,
     ) -> None:
         self.registry = registry or Registry()
         pairs = [config.body for config in self.registry.configs if isinstance(config, Upstream)]
         _check_option_names(kwargs, [*(configs or ()), *pairs])
-        request = Request(size_bounds, quantize, tuple(names(keep_float)))
+        recipe = Recipe.of(quantize, names(keep_float), max_size, max_loss)
+        request = Request(size_bounds, recipe, Samples.of(calibration))
         if configs and not any(issubclass(c, tuple(ALL_PARTITIONER_CONFIGS)) for c in configs):
             warn("configs= replaces all of stock's configs. To add to them, register a plugin.")
         if isinstance(config_precisions, ConfigPrecisionType):
@@ -58,7 +65,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         selection = Selection(
             self.registry, names(enable), names(disable), listed, config_precisions, kwargs
         )
-        self._settings = Settings(
+        self._options = Options(
             selection=selection,
             versions={plugin.name: plugin.version for plugin in self.registry.plugins},
             request=request,
@@ -67,7 +74,7 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
             split_weights=split_weights,
             verbose=verbose,
         )
-        self._job = Job(self._settings)
+        self._job = Job(self._options)
 
     @property
     def report(self) -> Report:
@@ -77,18 +84,18 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
     def prepare(self, program: ExportedProgram) -> ExportedProgram:
         """Returns a rewritten copy for `to_edge`, which only this partitioner can lower."""
         require_program(program)
-        return self._job_in(Phase.PREPARING).prepare(program, keep_whole=False)
+        return self._job_in(Stage.PREPARING).prepare(program, keep_whole=False)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """ExecuTorch's hook for rewriting, which `to_edge_transform_and_lower` calls."""
         require_program(exported_program)
-        return self._job_in(Phase.PREPARING).prepare(exported_program, keep_whole=True)
+        return self._job_in(Stage.PREPARING).prepare(exported_program, keep_whole=True)
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[Node], bool] | None]:
         """ExecuTorch's hook for the ops to keep whole, and a filter for their nodes."""
-        selection = self._settings.selection
+        selection = self._job.options.selection
         judge, kept = Judge(selection, ep, Constants(ep)), selection.kept_whole()
 
         def is_taken(node: Node) -> bool:
@@ -102,16 +109,33 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """ExecuTorch's hook for tagging the nodes of each delegate."""
-        return self._job_in(Phase.PARTITIONING).partition(exported_program)
+        return self._job_in(Stage.PARTITIONING).partition(exported_program)
 
-    def new_job(self, is_lower: bool = False) -> Job:
-        """Begins a lowering. It is for `lower`, and no part of the public API."""
-        self._job = Job(self._settings, is_lower)
+    def _job_in(self, stage: Stage) -> Job:
+        """ExecuTorch does not say when a lowering begins, but its stages only go forward."""
+        if self._job.stage > stage:
+            self._job = Job(self._options)
         return self._job
 
-    def _job_in(self, phase: Phase) -> Job:
-        """ExecuTorch does not say when a lowering begins, but phases only go forward."""
-        return self.new_job() if self._job.phase > phase else self._job
+
+def options_of(partitioner: ExtendedXnnpackPartitioner) -> Options:
+    return partitioner._options  # noqa: SLF001
+
+
+def job_of(partitioner: ExtendedXnnpackPartitioner) -> Job:
+    return partitioner._job  # noqa: SLF001
+
+
+def start_job(
+    partitioner: ExtendedXnnpackPartitioner,
+    options: Options | None,
+    holds_out: bool,
+    progress: Callable[[str], object],
+) -> Job:
+    """Begins a lowering that our own pipeline will finish."""
+    job = Job(options or options_of(partitioner), True, holds_out, progress)
+    partitioner._job = job  # noqa: SLF001
+    return job
 
 
 def _check_option_names(given: Iterable[str], configs: list[type]) -> None:

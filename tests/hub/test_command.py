@@ -48,12 +48,17 @@ def without_weights(folder):
     return [folder]
 
 
+def empty(folder):
+    (folder / "empty").mkdir()
+    return folder / "empty"
+
+
 SLIPS = {
     "is no folder": lambda folder: [folder / "missing"],
-    "holds no config.json": lambda folder: [folder.parent],
+    "holds no config.json": lambda folder: [empty(folder)],
     "is a file": lambda folder: [folder / "config.json"],
     "cannot load": without_weights,
-    "none of the tasks": lambda folder: with_config(folder, architectures=["DetrForSegmentation"]),
+    "none of the tasks": lambda folder: with_config(folder, architectures=["BertForNextSentencePrediction"]),
     "Did you mean 'fill-mask'": lambda folder: [folder, "--task", "fillmask"],
     "--trust-remote-code": with_own_code,
     "knows 512 positions": lambda folder: [folder, "--capacity", "513"],

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import xnnconfigs
 from tests.helpers import Net, export, registry
-from xnnconfigs.tools.inputs import flat
+from xnnconfigs.analysis.inputs import flat
 
 aten = torch.ops.aten
 

@@ -22,6 +22,7 @@ class Quantization:
     is_dynamic: bool = False  # XNNPACK chooses a scale and a zero point for each row as it runs.
     scales: torch.Tensor | None = None  # By row, or by group within a row. A dry run has none.
     group_size: int | None = None
+    axes: int = 1  # A dynamic scale spans this many of the last axes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class Tensor:
     normalized: bool = False  # A norm made it, so its elements are of the order of 1.
     widened_from: torch.dtype | None = None  # The file may hold this constant in 16 bits.
     external_file: str | None = None
+    steps: torch.Tensor | None = None  # For a constant on an 8-bit grid, each element's scale.
     quantization: Quantization | None = None
     declaration: Declaration | None = None
 

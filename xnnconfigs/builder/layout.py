@@ -88,6 +88,15 @@ class Layout:
             return None
         return self.derived(compute, inputs, shape, dtype)
 
+    def moved(
+        self, move: Compute, inputs: Sequence[Tensor], shape: Sequence[Size]
+    ) -> Tensor | None:
+        """As `folded`, for an op that only rearranges elements. They stay on their 8-bit grid."""
+        result = self.folded(move, inputs, shape)
+        if result and all(tensor.steps is not None for tensor in inputs):
+            result.steps = move(*(tensor.steps for tensor in inputs))
+        return result
+
     def derived(
         self, compute: Compute, inputs: Sequence[Tensor], shape: Sequence[Size], dtype: torch.dtype
     ) -> Tensor:
@@ -111,7 +120,7 @@ class Layout:
         shape = tuple(x.tensor.shape[axis] for axis in moves)
         if moves == sorted(moves):
             return x.tensor
-        if folded := self.folded(lambda data: data.permute(moves), [x.tensor], shape):
+        if folded := self.moved(lambda data: data.permute(moves), [x.tensor], shape):
             return folded
         if x.is_laid_out(order) and dynamic_count(shape) <= 1:
             return self.reshaped(x.tensor, shape)
@@ -126,7 +135,7 @@ class Layout:
 
     def reshaped(self, tensor: Tensor, shape: Shape, force: bool = False) -> Tensor:
         """XNNPACK's own reshape, which can infer one size. A chain of them becomes one."""
-        if folded := self.folded(lambda data: data.reshape(shape), [tensor], shape):
+        if folded := self.moved(lambda data: data.reshape(shape), [tensor], shape):
             return folded
         while not force and tensor.shape != shape:
             source = tensor.producer

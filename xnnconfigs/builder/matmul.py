@@ -49,10 +49,10 @@ class Products(Elementwise):
         """As linear, with each row of x quantized to 8 bits, and a symmetric int8 weight.
 
         Its values fit in `bits`, 8 or 4. `scales` is [outputs, groups]; groups need 4 bits.
+        A uint8 weight holds two 4-bit values in each byte, each plus 8, the first in the low half.
         Without `quantize_input`, x stays as it is, and there can be no groups.
         """
         self._floats(x)
-        _check_depth(x, weight, -1)
         fixed = all(v.is_constant for v in (weight, scales, bias) if v)
         self.require(fixed, "its weight or bias is not a constant")
         offsets = None
@@ -61,6 +61,7 @@ class Products(Elementwise):
             offsets = self._dense(bias)
             offsets = self._layout.derived(torch.Tensor.float, [offsets], bias.shape, torch.float32)
         stored = self._quantized_weight(weight, scales, bits)
+        _check_depth(x, self._value(stored), -1)
         rule = "XNNPACK takes groups only if the input is quantized too"
         self.require(quantize_input or scales.shape[1] == 1, rule, Cause.QUANTIZATION)
         wide = self.cast(x, torch.float32)
@@ -112,9 +113,12 @@ class Products(Elementwise):
         )
 
     def _quantized_weight(self, weight: Value, scales: Value, bits: int) -> Tensor:
-        check(weight.dtype == torch.int8 and bits in (4, 8), "a weight is int8, of 4 or 8 bits")
+        is_packed = weight.dtype == torch.uint8 and bits == 4
+        is_plain = weight.dtype == torch.int8 and bits in (4, 8)
+        check(is_packed or is_plain, "a weight is int8, of 4 or 8 bits")
         check(weight.ndim == scales.ndim == 2, "a weight and its scales are matrices")
         (rows, columns), groups = weight.shape, scales.shape[1]
+        columns *= 2 if is_packed else 1
         fits = scales.shape[0] == rows and columns % groups == 0
         check(fits, f"scales {list(scales.shape)} do not fit a weight {list(weight.shape)}")
         group_size = columns // groups if groups > 1 else None
@@ -129,7 +133,7 @@ class Products(Elementwise):
         elif columns % 2:  # Two 4-bit values share a byte.
             bits = 8
         form = Quantization(bits, scales=self._dense(scales).data, group_size=group_size)
-        return replace(self._dense(weight), quantization=form)
+        return replace(self._dense(weight), shape=(rows, columns), quantization=form)
 
     def _fully_connected(
         self, x: Value, weight: Tensor, bias: Tensor | None, quantize_input: bool = False

@@ -154,7 +154,7 @@ class Shapes(Core):
         axis = order.index(dim % len(order))
         shape = list(tensors[0].shape)
         shape[axis] = size_of(sum(t.shape[axis] for t in tensors) if total is None else total)
-        tensor = self._layout.folded(lambda *data: torch.cat(data, axis), tensors, shape)
+        tensor = self._layout.moved(lambda *data: torch.cat(data, axis), tensors, shape)
         tensor = tensor or self._layout.node(f"Concatenate{len(parts)}", tensors, shape, axis=axis)
         return self._value(tensor, order)
 
@@ -207,7 +207,8 @@ class Shapes(Core):
             axis = x.axes[dim]
             key = (*[slice(None)] * axis, slice(None, None, step))
             shape = [-(-n // step) if a == axis else n for a, n in enumerate(x.tensor.shape)]
-            picked = self._layout.derived(lambda data: data[key], [x.tensor], shape, x.dtype)
+            picked = self._layout.moved(lambda data: data[key], [x.tensor], shape)
+            assert picked
             return self._value(picked, x.order)
         x = self.pad(x, dim, 0, -x.shape[dim] % step)
         runs = self.reshape(x, (*x.shape[:dim], x.shape[dim] // step, step, *x.shape[dim + 1 :]))
@@ -227,7 +228,7 @@ class Shapes(Core):
     def _cut(self, x: Value, dim: int, start: int, most: int, length: Size) -> Value:
         tensor, axis = x.tensor, x.axes[dim]
         shape = [length if a == axis else size for a, size in enumerate(tensor.shape)]
-        cut = self._layout.folded(lambda data: data.narrow(axis, start, length), [tensor], shape)
+        cut = self._layout.moved(lambda data: data.narrow(axis, start, length), [tensor], shape)
         cut = cut or self._layout.node(
             "StaticSlice",
             [tensor],

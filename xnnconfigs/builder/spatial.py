@@ -118,10 +118,7 @@ class Spatial(Norms):
             "ConvTranspose2d",
             self.cast(x, torch.float32),
             (groups * outputs, *sizes),
-            *(
-                t and self._layout.derived(torch.Tensor.float, [t], t.shape, torch.float32)
-                for t in wide
-            ),
+            *(t and self._dense(self.cast(self._value(t), torch.float32)) for t in wide),
             group_input_channels=inputs // groups,
             group_output_channels=outputs,
             groups=groups,

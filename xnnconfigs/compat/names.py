@@ -59,7 +59,14 @@ __all__ = [
 
 assert_scalar = torch.ops.aten._assert_scalar.default
 assert_tensor_metadata = torch.ops.aten._assert_tensor_metadata.default
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def wrapper_tensor(kind: type, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass with no data of its own."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype)
 
 
 def is_edge_op(target: object) -> bool:

@@ -5,10 +5,14 @@ delegate's segment is cut out of the finished file, and pointed into the constan
 """
 
 import struct
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import IO, Any
 
 from executorch.exir import ExecutorchProgramManager
-from executorch.exir._serialize._cord import Cord
+from executorch.exir._serialize._cord import Cord, FileBackedData
 from executorch.exir._serialize._program import _ExtendedHeader
 from flatbuffers.number_types import Uint32Flags, Uint64Flags
 from flatbuffers.table import Table
@@ -19,6 +23,7 @@ _SEGMENTS, _CONSTANT_SEGMENT, _NAMED_DATA = 12, 14, 18
 _FIRST_FIELD, _SECOND_FIELD = 4, 6
 _ALIGNMENT = 128
 _LEAST_BYTES = 2**16
+_SPILLED_BYTES = 2**21
 
 
 @dataclass
@@ -45,11 +50,12 @@ def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
     named = manager._named_data.buffers if manager._named_data else ()
     if not any(len(data) - trailer in sizes and len(data) > _LEAST_BYTES for data in named):
         return
-    whole = memoryview(bytes(manager._pte_data))
-    header = _ExtendedHeader.from_bytes(
-        whole[_HEADER_AT:][: _ExtendedHeader.NUM_HEAD_BYTES].tobytes()
-    )
-    head, body = bytearray(whole[: header.segment_base_offset]), whole[header.segment_base_offset :]
+    pieces = _pieces(manager._pte_data)
+    front = pieces[0][_HEADER_AT:][: _ExtendedHeader.NUM_HEAD_BYTES]
+    header = _ExtendedHeader.from_bytes(front)
+    first = header.segment_base_offset
+    head = bytearray().join(piece for start, piece in pieces.items() if start < first)
+    body = {start - first: piece for start, piece in pieces.items() if start >= first}
     program = Table(head, struct.unpack_from("<I", head)[0])
     segments = [
         _Segment(table, *(table.GetSlot(f, 0, Uint64Flags) for f in (_FIRST_FIELD, _SECOND_FIELD)))
@@ -61,23 +67,48 @@ def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
     starts = [base + offset for offset in offsets.tolist()]
     candidates = {t.GetSlot(_SECOND_FIELD, 0, Uint32Flags) for t in _tables(program, _NAMED_DATA)}
 
-    pieces, kept_from, removed = [], 0, 0
+    removed = 0
     for index, segment in enumerate(segments):
         start, size = segment.offset, segment.size - trailer
         segment.offset -= removed
         if index in candidates and size in sizes and size > _LEAST_BYTES:
-            data = body[start : start + size].tobytes()
-            twin = next((s for s in starts if body[s : s + size].tobytes() == data), None)
+            twins = (s for s in starts if len(body.get(s, b"")) == size)
+            twin = next((s for s in twins if _bytes(body[start]).startswith(body[s])), None)
             if twin is not None:
                 starts.remove(twin)  # The weight cache tells its weights apart by their address.
                 cut = size // _ALIGNMENT * _ALIGNMENT
-                pieces.append(body[kept_from:start])
-                kept_from, removed = start + cut, removed + cut
+                body[start], removed = _bytes(body[start])[cut:], removed + cut
                 segment.offset, segment.size = twin, size
         segment.write(head)
     header.segment_data_size -= removed
     head[_HEADER_AT : _HEADER_AT + header.length] = header.to_bytes()
-    manager._pte_data = Cord(b"".join([head, *pieces, body[kept_from:]]))
+    manager._pte_data = Cord(bytes(head))
+    for piece in body.values():
+        manager._pte_data.append(piece)
+
+
+def _pieces(file: Cord) -> dict[int, Any]:
+    """By where they start. Each constant is a piece of its own."""
+    pieces = [piece for piece in file._buffers if len(piece)]
+    return dict(zip(accumulate(map(len, pieces), initial=0), pieces, strict=False))
+
+
+def _bytes(piece: bytes | FileBackedData) -> bytes:
+    return piece if isinstance(piece, bytes) else piece.to_bytes()
+
+
+def spilled(data: bytes) -> bytes | FileBackedData:
+    """A large weight waits in a temporary file until the .pte is written."""
+    if len(data) < _SPILLED_BYTES:
+        return data
+    with tempfile.NamedTemporaryFile(prefix="xnnconfigs-", delete=False) as file:
+        file.write(data)
+    return FileBackedData(file.name, cleanup=True)
+
+
+def weight_files(manager: ExecutorchProgramManager) -> dict[str, Callable[[IO[bytes]], object]]:
+    """What writes each .ptd, by its name."""
+    return {name: data.write_to_file for name, data in (manager._tensor_data or {}).items()}
 
 
 def file_size(manager: ExecutorchProgramManager) -> int:

@@ -6,6 +6,7 @@ from xnnconfigs.configs.attention import lowerings, sdpa
 from xnnconfigs.configs.decompositions import (
     fft,
     pad_roll,
+    rnn,
     searchsorted,
     sliding_windows,
     sort,
@@ -42,7 +43,7 @@ from xnnconfigs.configs.passes import (
     scalars,
     unmerge_axes,
 )
-from xnnconfigs.configs.quantization import embeddings, linears, quantizer
+from xnnconfigs.configs.quantization import convolutions, embeddings, linears, quantize
 
 
 @xnnconfigs.hookimpl
@@ -56,12 +57,14 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         searchsorted.bucketize,
         moe.experts,
         sort.sorting,
+        rnn.recurrent_layers,
         flattening.flattened_linear,
         constant_folding.constant_folding,
         linears.quantized_linear,
         embeddings.quantized_embedding,
         embeddings.stray_dequantization,
-        quantizer.quantize,
+        convolutions.batch_norm_folding,
+        quantize.quantize,
         unmerge_axes.unmerged_axes,
         fill_folding.fill_folding,
         where.settled_choices,
@@ -95,6 +98,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         linears.quantized_product,
         linears.weight_only_product,
         embeddings.table_rows,
+        convolutions.quantized_convolution,
         matmul.linear,
         matmul.matmul,
         conv.convolution,
@@ -130,6 +134,9 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         flip_repeat.repeat,
         strided.unfold,
         strided.restrided,
+        # Techniques of quantization.
+        quantize.outlier_channels,
+        quantize.gptq,
         # Policies.
         data_dependent.bounded_sizes,
         cost_rule.cost_rule,

@@ -1,5 +1,7 @@
 """Small edits that many rewrites make."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import Node
 
@@ -13,3 +15,19 @@ def with_rank(graph: GraphEditor, values: Node, rank: int) -> Node:
     while len(fx.shape(values)) < rank:
         values = graph.call(aten.unsqueeze.default, values, 0)
     return values
+
+
+def cast(graph: GraphEditor, x: Node, dtype: torch.dtype | None) -> Node:
+    """x itself if it has that dtype."""
+    return x if fx.dtype(x) == dtype else graph.call(aten._to_copy.default, x, dtype=dtype)
+
+
+def replace_results(graph: GraphEditor, node: Node, results: Sequence[Node]) -> Node:
+    """For an op with one result or several. It returns what the rewrite is to return."""
+    if fx.dtype(node):
+        return results[0]
+    for user in list(node.users):
+        index = user.args[1]
+        assert isinstance(index, int)
+        graph.replace(user, results[index])
+    return node

@@ -1,14 +1,17 @@
-"""The four kinds of config, and the decorators that make them."""
+"""The kinds of config, and the decorators that make them."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from xnnconfigs.core.errors import unknown
+from xnnconfigs.core.phases import Phase
+
 if TYPE_CHECKING:
     from xnnconfigs.core.case import Case
 
-Kind = Literal["rewrite", "lowering", "policy", "upstream"]
+Kind = Literal["rewrite", "lowering", "policy", "upstream", "technique"]
 Scope = Literal["node", "delegate"]
 Body: TypeAlias = Callable[..., Any]
 CaseMaker: TypeAlias = Callable[[], Iterable["Case"]]
@@ -34,6 +37,7 @@ class Config:
     case_makers: list[CaseMaker] = field(default_factory=list, repr=False)
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    phase: Phase | None = None
 
     def cases(self, make: CaseMaker) -> CaseMaker:
         """Decorates a function that yields this config's test cases."""
@@ -60,7 +64,17 @@ class Upstream(Config):
     """An XNNPartitionerConfig and its NodeVisitor, as ExecuTorch writes them."""
 
 
-_TYPES = {"rewrite": Rewrite, "lowering": Lowering, "policy": Policy, "upstream": Upstream}
+class Technique(Config):
+    """A part of the quantization plan that users can switch. Only built-ins are of this kind."""
+
+
+_TYPES = {
+    "rewrite": Rewrite,
+    "lowering": Lowering,
+    "policy": Policy,
+    "upstream": Upstream,
+    "technique": Technique,
+}
 
 
 def typed_copy(config: Config) -> Config:
@@ -108,15 +122,23 @@ def rewrite(
     requires: Iterable[str] = (),
     before: Iterable[str] = (),
     after: Iterable[str] = (),
+    phase: str | None = None,
 ) -> Callable[[Body], Config]:
     """Makes a config of `body(graph, node)`, which returns a node to use instead, or None.
 
-    With no ops named, the body sees every call. `before` and `after` name other rewrites.
+    With no ops named, the body sees every call. It runs at the end of its `phase`, or by default
+    after all phases. `before` and `after` name other rewrites.
     A Refusal undoes the body's edits, and shows in the report as a near miss.
     """
     order = {"before": tuple(names(before)), "after": tuple(names(after))}
+    if phase not in (None, *Phase):
+        raise ValueError(f"{unknown('phase', str(phase), Phase)} There are {', '.join(Phase)}.")
     settings = {"default": default, "overrides": overrides, **order}
-    return _decorator("rewrite", name, requires, ops=ops, **settings)
+    return _decorator("rewrite", name, requires, ops=ops, phase=phase and Phase(phase), **settings)
+
+
+def technique(function: Body, name: str, doc: str, default: bool = True) -> Config:
+    return Technique("technique", name, function, inspect.cleandoc(doc), default=default)
 
 
 def policy(

@@ -20,12 +20,24 @@ class StrictError(LoweringError):
     """An op or module named in `strict=` fell outside the delegate."""
 
 
+class CheckError(LoweringError):
+    """The file is wrong, does not run, or is ruined by quantization. It is not written."""
+
+    def __init__(self, message: str, crashed: bool = False) -> None:
+        super().__init__(message)
+        self.crashed = crashed
+
+
 class PluginError(LoweringError):
     """A plugin is broken, or clashes with another."""
 
 
 class LoweringWarning(UserWarning):
     """The file was written, but may not run, or not as the program does."""
+
+
+class ConfigFailure(RuntimeWarning):
+    """A built-in config raised. Its edits are undone, so the file is right, and may be slower."""
 
 
 def warn(message: str) -> None:

@@ -30,8 +30,12 @@ DENIED = Mark[dict[str, str]]("xnnconfigs.denied")
 """Why a node was refused before it was decomposed."""
 EXTERNAL_FILE = Mark[str]("delegate_constant_tag")
 """The .ptd file that ExecuTorch's tagging passes chose for a constant."""
+OUR_FILE = "xnnconfigs-weights"
+"""The .ptd file of `--weights`. Each constant in it is named by its contents."""
 IN_PLACE = Mark[bool]("xnnconfigs.in_place")
 """The in-place kernel takes this index_put."""
+QUANTIZED = Mark[bool]("xnnconfigs.quantized")
+"""A partitioner with `quantize=` has prepared the program that this node is in."""
 READ_WHOLE = Mark[str]("xnnconfigs.read_whole")
 """Why attention reads all of this cache."""
 SHARED_STATE = Mark[bool]("xnnconfigs.shared_state")

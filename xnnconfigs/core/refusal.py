@@ -1,6 +1,10 @@
 """Why a node stays outside the delegate."""
 
+import warnings
 from enum import StrEnum
+
+from xnnconfigs.core.errors import ConfigFailure, PluginError
+from xnnconfigs.core.text import printable
 
 
 class Cause(StrEnum):
@@ -48,3 +52,15 @@ class Refusal(Exception):
         self.reason = reason
         self.cause = cause
         self.advice = advice or _ADVICE[cause]
+
+
+class Failure(Refusal):
+    """What an exception in a built-in config becomes. It costs speed, and not the lowering."""
+
+    def __init__(self, config: str, error: Exception) -> None:
+        while isinstance(error, PluginError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        said = " ".join(str(error).split())[:200]
+        advice = "The file is right without it. Please report the model."
+        super().__init__(f"it raised {type(error).__name__}: {said}", Cause.UNKNOWN, advice)
+        warnings.warn(printable(f"The config {config} failed: {self.reason}"), ConfigFailure, 2)

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
-
-from xnnconfigs.hub.plan import Sizes
 
 __all__ = ["export"]
 
@@ -20,6 +19,11 @@ def export(
     capacity: int | None = None,
     chunk: int | None = None,
     batch: int | None = None,
+    seconds: int | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    cpu: str | None = None,
     trust_remote_code: bool = False,
     progress: Callable[[str], object] = lambda step: None,
     **options: Any,
@@ -28,9 +32,19 @@ def export(
 
     It returns what `lower` returns. With `output`, it writes the file, and the tokenizer beside
     it. `capacity` is the most positions, `chunk` the most tokens in one call of a decoder, and
-    `batch` the most samples or images. `options`, such as `quantize`, go to the partitioner.
+    `batch` the most samples or images. `seconds` is the longest sound, and `image_size` an image's
+    height and width. `weights` names a .ptd, and `cpu` an emulated Arm to check on. `calibration`
+    also takes a file or folder, or a list of texts, PIL images or arrays of sound. Other
+    `options`, such as `quantize`, go to the partitioner.
     """
-    from xnnconfigs.hub.run import Order, exported
+    from xnnconfigs.hub.run import Order, Sizes, exported
+    from xnnconfigs.writing import Destination
 
-    order = Order(model, output, task, Sizes(capacity, chunk, batch), trust_remote_code, options)
+    if weights is not None and output is None:
+        raise TypeError("weights names a file beside the output, so it needs output.")
+    paths = [Path(path) for path in (output, weights) if path is not None]
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    sizes = Sizes(capacity, chunk, batch, seconds, size)
+    destination = Destination(*paths) if paths else None
+    order = Order(model, destination, task, sizes, options, trust_remote_code, revision, cpu)
     return exported(order, progress).manager

@@ -1,28 +1,140 @@
 """Causal language models, in the form that ExecuTorch's LLM runner takes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from xnnconfigs.hub import decoding
-from xnnconfigs.hub.plan import Plan, Subject, tokens, traced
+from xnnconfigs.checking import comparison
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub import cache as caches
+from xnnconfigs.hub import decoding, sampling, usage
+from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.plan import Evidence, Plan, Progress, Run, Subject, tokens, traced
+from xnnconfigs.runtime.calls import Call
 
-_USAGE = """\
-from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-runner = TextLLMRunner(path, f"{folder}/tokenizer.json")
-runner.generate("Once upon a time", GenerationConfig(max_new_tokens=64, temperature=0.0))"""
+_QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
+_AGAIN = 6
 
 
-def _run(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
-    return decoding.logits_of(model, cache, input_ids=ids)
+def _by_cache(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
+    return caches.logits_of(model, cache, input_ids=ids)
+
+
+def _with_mask(capacity: int, model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
+    """For a model that would make a mask as long as the text so far, which no trace can."""
+    positions = torch.arange(ids.shape[1])[None] + cache.get_seq_length()
+    mask = torch.ones(1, capacity, dtype=torch.long)
+    return caches.logits_of(
+        model, cache, input_ids=ids, attention_mask=mask, position_ids=positions
+    )
 
 
 def planned(subject: Subject) -> Plan:
-    model, window = subject.model, decoding.Window.of(subject)
-    ids, filled = tokens(model, 1, min(window.capacity, 12)), decoding.growing_cache()
-    _run(model, filled, ids)
-    step = decoding.Step(model, _run, filled, window.capacity)
+    model, head, window = subject.model, Head.of(subject), Window.of(subject)
+    filled = _filled_cache(model)
+    window = _within_masked_windows(subject, window.for_cache(filled), filled)
+    ids = tokens(model, 1, window.capacity)
     example = ids[:, : window.example], torch.arange(window.example)
-    program = traced(step, example, [{1: window.chunk}, {0: window.chunk}])
-    expectations = window.expectations("forward", ids, model(ids, use_cache=False).logits)
-    return Plan({"forward": program}, list(expectations), _USAGE, window.constants(model))
+
+    def program_for(run: Callable[..., torch.Tensor]) -> Any:
+        return traced(Step(model, run, filled, window.capacity, head), example, window.bounds)
+
+    try:
+        program = program_for(_by_cache)
+    except (RuntimeError, TypeError):
+        program = program_for(partial(_with_mask, window.capacity))
+
+    cache, other = caches.growing_cache(model), tokens(model, 1, _AGAIN, seed=1)
+    trials = [
+        *Reference("forward", head, ids).walked(
+            window.spans(model, filled),
+            cache,
+            lambda span: _by_cache(model, cache, ids[:, span.start : span.stop]),
+        ),
+        *Reference("forward", head, other).from_logits(
+            window.chunks(_AGAIN), model(other, use_cache=False).logits
+        ),
+    ]
+    return Plan(
+        {"forward": program},
+        trials,
+        partial(_evidence, subject, window, head),
+        usage.chat(subject.tokenizer),
+        window.constants(model),
+        most_tokens=window.capacity,
+        answer=partial(_answer, subject, window) if subject.tokenizer else None,
+    )
+
+
+def _filled_cache(model: Any) -> Any:
+    """It refuses a model that keeps some of its state in its modules."""
+    filled, ids = caches.growing_cache(model), tokens(model, 1, 4)
+    _by_cache(model, filled, ids[:, :3])
+    caches.State(filled, 1)
+    held = [x for m in model.modules() for x in vars(m).values() if isinstance(x, torch.Tensor)]
+    if held:
+        wanted = model(ids, use_cache=False).logits[:, -1:].float()
+        _by_cache(model, caches.growing_cache(model), tokens(model, 1, 3, seed=1))
+        if _differs(model, _by_cache(model, filled, ids[:, 3:]), wanted):
+            raise InputError("the model keeps some of its state outside transformers' cache")
+    return filled
+
+
+def _differs(model: Any, got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[model.dtype])
+    return bool(comparison.difference([got], [wanted], tolerance).problem)
+
+
+def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Window:
+    """Some models leave their sliding window to a cache that drops old keys. Ours keeps them."""
+    model, ids = subject.model, tokens(subject.model, 1, 3)
+    for size in sorted(size for size in caches.windows(filled) if size < window.capacity):
+        results = []
+        for cache in (caches.growing_cache(model), caches.without_windows(model)):
+            _by_cache(model, cache, ids[:, :2])
+            caches.skip(cache, size - 1)
+            results.append(_by_cache(model, cache, ids[:, 2:]))
+        if _differs(model, *results):
+            reason = "the model leaves its sliding window to its cache, and does not mask it"
+            return window.up_to(size, reason, subject)
+    return window
+
+
+def _evidence(
+    subject: Subject,
+    window: Window,
+    head: Head,
+    material: Material,
+    is_thorough: bool,
+    progress: Progress,
+) -> Evidence:
+    material.require("texts")
+    texts = sampling.texts_for(subject, material, window.capacity, is_thorough, progress)
+    logits = subject.model(torch.stack(texts.held_out), use_cache=False).logits
+    held_out = [
+        trial
+        for ids, each in zip(texts.held_out, logits, strict=True)
+        for trial in Reference("forward", head, ids[None]).held_out(each[None])
+    ]
+    return Evidence(texts.source, {"forward": window.calibration(texts.seen)}, held_out)
+
+
+def _answer(subject: Subject, window: Window, run: Run) -> str:
+    tokenizer, ends = subject.tokenizer, decoding.end_tokens(subject.model)
+    question = _QUESTION if tokenizer.chat_template else _OPENING
+    prompt = sampling.chat_prompt(tokenizer, question)[-window.capacity // 2 :]
+    if not prompt or max(prompt) >= subject.model.get_input_embeddings().num_embeddings:
+        return ""
+    ids, done = list(prompt), 0
+    while len(ids) < min(len(prompt) + _ANSWER_TOKENS, window.capacity):
+        for span in window.chunks(len(ids), done):
+            (logits,) = run(Call(decoding.step_inputs(torch.tensor([ids]), span)))
+        if (token := int(logits.argmax())) in ends:
+            break
+        done = len(ids)
+        ids.append(token)
+    answer = tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True)
+    return f"asked {question!r}, the file says {answer!r}"

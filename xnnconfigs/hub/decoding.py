@@ -1,24 +1,37 @@
-"""One step of a decoder over transformers' static cache, for all tasks that generate text.
+"""One step of a decoder, and the walk that checks it, for all tasks that generate text."""
 
-transformers' export wrappers return every token's logits, need a changed generation config, and
-compute cross-attention's keys and values at each step. So this one takes only their cache layers.
-"""
-
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import cache_utils
+import torch.nn.functional as F
 
-from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.plan import Expectation, Subject, Tensors
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking.checker import Trial
+from xnnconfigs.checking.spans import Route
+from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.hub import cache as caches
+from xnnconfigs.hub.plan import Subject, Tensors, known_positions
 from xnnconfigs.runtime.calls import Call
 
 _CAPACITY, _CHUNK = 2048, 512
-_POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "n_positions")
-Run = Callable[..., torch.Tensor]
+# The walk's calls and positions, times the model's weights.
+_WALK_CALLS, _WALK_POSITIONS = 4e9, 2e10
+_MOST_CALLS, _LEAST_CALLS = 300, 7
+_CALIBRATED_POSITIONS, _CALIBRATED_CHUNK = 512, 256
+_CERTAIN = 1e9
+
+
+def setting(model: Any, name: str) -> Any:
+    value = getattr(model.generation_config, name, None)
+    return getattr(model.config.get_text_config(), name, None) if value is None else value
+
+
+def end_tokens(model: Any) -> list[int]:
+    ends = setting(model, "eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 @dataclass(frozen=True)
@@ -28,45 +41,67 @@ class Window:
 
     @classmethod
     def of(cls, subject: Subject, capacity: int = _CAPACITY, chunk: int = _CHUNK) -> "Window":
-        config = subject.model.config.get_text_config()
-        known = (getattr(config, name, None) for name in _POSITION_LIMITS)
-        capacity = subject.sizes.positions(next(filter(None, known), None), capacity)
+        capacity = subject.sizes.positions(known_positions(subject.model), capacity)
         if (subject.sizes.chunk or 0) > capacity:
             raise InputError(f"a chunk cannot be longer than the capacity of {capacity}")
-        return cls(capacity, subject.sizes.chunk or min(chunk, capacity))
+        window = cls(capacity, subject.sizes.chunk or min(chunk, capacity))
+        for limit in _longrope_limits(subject.model):
+            reason = "its rotary embedding (longrope) changes for all positions at once"
+            window = window.up_to(limit, reason, subject)
+        return window
+
+    def up_to(self, limit: int, reason: str, subject: Subject) -> "Window":
+        """For a model that cannot be exported rightly past some position."""
+        if self.capacity <= limit:
+            return self
+        if subject.sizes.capacity:
+            raise InputError(f"past {limit} positions, {reason}. Pass --capacity {limit} or less.")
+        warn(f"The capacity is {limit}, since past that, {reason}.")
+        return Window(limit, min(self.chunk, limit))
+
+    def for_cache(self, filled: Any) -> "Window":
+        """transformers loops over a recurrent layer's tokens in Python, so a trace fixes them."""
+        return replace(self, chunk=1) if caches.is_recurrent(filled) else self
 
     @property
     def example(self) -> int:
         """A number of tokens to trace with."""
         return min(self.chunk, 5)
 
-    def expectations(
-        self, method: str, x: torch.Tensor, logits: torch.Tensor, *rest: torch.Tensor
-    ) -> Iterator[Expectation]:
-        """Prefill, then three single steps. `logits` are eager's for all of x, with no cache."""
-        length, start = x.shape[1], 0
-        while start < length:
-            end = max(start + 1, min(start + self.chunk, length - 3))
-            inputs = [x[:, start:end].clone(), torch.arange(start, end), *rest]
-            yield Expectation(Call(inputs, method), (logits[:, end - 1 : end].float(),))
-            start = end
+    @property
+    def bounds(self) -> list[dict[int, int]]:
+        return [{1: self.chunk}, {0: self.chunk}]
+
+    def spans(self, model: Any, filled: Any) -> list[range]:
+        """Over each sliding window's end and up to the capacity. A large model skips the rest."""
+        weights = model.num_parameters()
+        calls = int(min(max(_WALK_CALLS / weights, _LEAST_CALLS), _MOST_CALLS))
+        route = Route(self.capacity, caches.windows(filled), 1, self.chunk)
+        least = len(route.first_pass(_MOST_CALLS, 1))  # No window is left out.
+        return route.first_pass(max(calls, least), max(int(_WALK_POSITIONS / weights), 1))
+
+    def chunks(self, length: int, start: int = 0, most: int | None = None) -> list[range]:
+        edges = [*range(start, length, min(self.chunk, most or self.chunk)), length]
+        return [range(*pair) for pair in pairwise(edges)]
+
+    def calibration(self, sequences: Iterable[torch.Tensor], *rest: torch.Tensor) -> list[Tensors]:
+        """The calls for texts of tokens or embeddings. Short ones are joined into longer ones."""
+        joined = torch.cat(list(sequences)).split(min(self.capacity, _CALIBRATED_POSITIONS))
+        return [
+            tuple(step_inputs(x[None], span, *rest))
+            for x in joined
+            for span in self.chunks(len(x), most=_CALIBRATED_CHUNK)
+        ]
 
     def constants(self, model: Any) -> dict[str, Any]:
         """What ExecuTorch's runners read."""
-        settings, text = model.generation_config, model.config.get_text_config()
-
-        def setting(name: str) -> Any:
-            value = getattr(settings, name, None)
-            return getattr(text, name, None) if value is None else value
-
-        ends = setting("eos_token_id")
         found = {
             "get_max_seq_len": self.chunk,
             "get_max_context_len": self.capacity,
-            "get_vocab_size": text.vocab_size,
-            "get_bos_id": setting("bos_token_id"),
-            "get_eos_ids": [ends] if isinstance(ends, int) else ends,
-            "decoder_start_token_id": setting("decoder_start_token_id"),
+            "get_vocab_size": model.config.get_text_config().vocab_size,
+            "get_bos_id": setting(model, "bos_token_id"),
+            "get_eos_ids": end_tokens(model) or None,
+            "decoder_start_token_id": setting(model, "decoder_start_token_id"),
             "use_kv_cache": True,
             "use_sdpa_with_kv_cache": False,
             "enable_dynamic_shape": self.chunk > 1,
@@ -74,61 +109,100 @@ class Window:
         return {name: value for name, value in found.items() if value is not None}
 
 
-def logits_of(model: Any, cache: Any, **inputs: Any) -> torch.Tensor:
-    """The last token's, as float32[1, 1, vocabulary]."""
-    known = inspect.signature(model.forward).parameters
-    inputs["cache" if "cache" in known else "past_key_values"] = cache
-    return model(**inputs, use_cache=True).logits[:, -1].unsqueeze(1).float()
+def _longrope_limits(model: Any) -> Iterator[int]:
+    given = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    for rope in (given, *(by_layer for by_layer in given.values() if isinstance(by_layer, dict))):
+        if rope.get("rope_type") == "longrope":
+            yield rope["original_max_position_embeddings"]
 
 
-def growing_cache() -> Any:
-    """One eager call with this shows how many layers a model caches, and in which shapes."""
-    return cache_utils.DynamicCache()
+def step_inputs(x: torch.Tensor, span: range, *rest: torch.Tensor) -> list[torch.Tensor]:
+    return [x[:, span.start : span.stop].clone(), torch.arange(span.start, span.stop), *rest]
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a step makes of the model's logits, for ExecuTorch's runners."""
+
+    least_width: int = 0
+    """Their sampler reads one logit for each of the tokenizer's tokens."""
+    end_token: int | None = None
+    """It is certain past the capacity, since they do not stop there by themselves."""
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Head":
+        ends, tokenizers_end = (
+            end_tokens(subject.model),
+            getattr(subject.tokenizer, "eos_token_id", None),
+        )
+        return cls(len(subject.tokenizer or ()), ends[0] if ends else tokenizers_end)
+
+    def last(self, logits: torch.Tensor) -> torch.Tensor:
+        """float32[1, 1, vocabulary]."""
+        last, missing = logits[:, -1].unsqueeze(1), self.least_width - logits.shape[-1]
+        return F.pad(last, (0, missing), value=torch.finfo(last.dtype).min) if missing > 0 else last
 
 
 class Step(torch.nn.Module):
     """`run(model, cache, x, *rest)` on the positions from `positions[0]` on."""
 
-    def __init__(self, model: torch.nn.Module, run: Run, filled: Any, capacity: int) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        run: Callable[..., torch.Tensor],
+        filled: Any,
+        capacity: int,
+        head: Head,
+    ) -> None:
         super().__init__()
-        self.model, self.run, self.capacity = model, run, capacity
-        self.caches = torch.nn.ModuleList(_Layer(layer, capacity) for layer in filled.layers)
-        if not self.caches:
-            raise InputError(
-                "the model keeps no keys and values, and only such caches are exported"
-            )
+        self.model, self.run, self.capacity, self.head = model, run, capacity, head
+        self.caches = caches.State(filled, capacity)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         x, positions, *rest = inputs
-        layers = [cache(positions[0]) for cache in self.caches]
-        return self.run(self.model, cache_utils.Cache(layers=layers), x, *rest)
+        start, end = positions[0], self.head.end_token
+        if end is None:
+            return self.head.last(self.run(self.model, self.caches(start), x, *rest))
+        excess = (start + (x.shape[1] - self.capacity)).clamp(min=0)
+        logits = self.head.last(self.run(self.model, self.caches(start - excess), x, *rest))
+        if not 0 <= end < logits.shape[-1]:
+            return logits
+        bonus = excess.view(1).to(logits.dtype) * _CERTAIN
+        return logits + F.pad(bonus, (end, logits.shape[-1] - end - 1))
 
 
-class _Layer(torch.nn.Module):
-    def __init__(self, filled: Any, capacity: int) -> None:
-        super().__init__()
-        for name in ("keys", "values"):
-            like = getattr(filled, name)
-            empty = like.new_zeros(1, like.shape[1], capacity, like.shape[3])
-            self.register_buffer(name, empty, persistent=False)
-        self.capacity = capacity
+@dataclass(frozen=True)
+class Reference:
+    """Turns eager's logits into trials of one method."""
 
-    def forward(self, start: torch.Tensor) -> Any:
-        layer = cache_utils.StaticLayer(self.capacity)
-        layer.cumulative_length = start.clone()
-        return _holding(layer, self.get_buffer("keys"), self.get_buffer("values"))
+    method: str
+    head: Head
+    x: torch.Tensor  # The tokens or embeddings that the file gets, for all positions.
+    rest: Tensors = ()
 
+    def walked(
+        self,
+        spans: Iterable[range],
+        cache: Any,
+        run: Callable[[range], torch.Tensor],
+        done: int = 0,
+    ) -> Iterator[Trial]:
+        """`run` is eager on a growing cache, as `generate` calls it."""
+        for span in spans:
+            caches.skip(cache, span.start - done)
+            yield self._trial(span, run(span))
+            done = span.stop
 
-def _holding(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> Any:
-    layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
-    return layer
+    def from_logits(self, spans: Iterable[range], logits: torch.Tensor) -> Iterator[Trial]:
+        """`logits` are eager's for all tokens at once."""
+        return (self._trial(span, logits[:, : span.stop].float()) for span in spans)
 
+    def held_out(self, logits: torch.Tensor, first: int = 0) -> Iterator[Trial]:
+        """Token by token, since the file gives the last token's logits alone."""
+        spans = (range(at, at + 1) for at in range(first, self.x.shape[1]))
+        for trial in self.from_logits(spans, logits):
+            yield replace(trial, is_checked=False, is_measured=True, meanings=[Meaning.LOGITS])
 
-def cache_of(tensors: Sequence[torch.Tensor]) -> Any:
-    """A full cache of keys and values, layer by layer."""
-    pairs = zip(tensors[::2], tensors[1::2], strict=True)
-    return cache_utils.Cache(layers=[_holding(cache_utils.DynamicLayer(), *pair) for pair in pairs])
-
-
-def tensors_of(cache: Any) -> Tensors:
-    return tuple(x.contiguous() for layer in cache.layers for x in (layer.keys, layer.values))
+    def _trial(self, span: range, logits: torch.Tensor) -> Trial:
+        call = Call(step_inputs(self.x, span, *self.rest), self.method)
+        return Trial(f"positions {span.start}:{span.stop}", call, [self.head.last(logits).clone()])

@@ -1,82 +1,168 @@
-"""Text and image encoders and classifiers: one method, which returns the model's tensors."""
+"""Encoders and classifiers of text, images and sound. Each method returns the model's tensors."""
 
 import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.plan import Expectation, Method, Plan, Subject, Tensors, noise, tokens, traced
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking.checker import Trial
+from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.hub import encoder_inputs, usage
+from xnnconfigs.hub.encoder_inputs import Inputs, Modality
+from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, traced
 from xnnconfigs.runtime.calls import Call
 
-_LENGTH, _IMAGES, _SIDE = 512, 4, 224
-_PAIR_TASKS = ("text-classification", "question-answering")
-_USAGE = """\
-import transformers
-from executorch.runtime import Runtime
-method = Runtime.get().load_program(path).load_method("forward")
-inputs = transformers.AutoProcessor.from_pretrained(folder)({given}, return_tensors="pt")
-{outputs}, = method.execute([inputs[name] for name in {names}])"""
+Outputs = dict[str, torch.Tensor]
+_PAIR_TASKS = ("text-classification", "question-answering", "token-classification")
+_KINDS = {"input_ids": "texts", "pixel_values": "pictures"}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """One method of the file."""
+
+    name: str
+    modality: Modality
+    run: Callable[[Any, Inputs], Outputs]
+    head: torch.nn.Module | None = None
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.modality.examples[0])
+
+    def call(self, model: Any, *inputs: torch.Tensor) -> Tensors:
+        return tuple(self.run(model, dict(zip(self.inputs, inputs, strict=True))).values())
+
+    def trial(self, model: Any, inputs: Inputs, is_real: bool = False) -> Trial:
+        outputs, call = self.run(model, inputs), Call(list(inputs.values()), self.name)
+        label = f"{self.name} of shape {list(call.inputs[0].shape)}"
+        meanings = [_meaning(name, x) for name, x in outputs.items()]
+        return Trial(label, call, list(outputs.values()), not is_real, is_real, meanings)
+
+
+def _meaning(name: str, x: torch.Tensor) -> Meaning | None:
+    if not x.is_floating_point():
+        return None
+    if name.endswith("logits") and x.dim() in (2, 3) and x.shape[-1] > 1:
+        return Meaning.LOGITS
+    is_embedding = name.endswith(("hidden_state", "pooler_output", "embeds", "embedding"))
+    return Meaning.EMBEDDING if is_embedding and x.dim() in (2, 3) else Meaning.SIGNAL
+
+
+def _tensors(model: Any, inputs: Inputs) -> Outputs:
+    takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+    found = model(**inputs, **({"use_cache": False} if takes_cache else {}), return_dict=True)
+    return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
 
 
 def planned(subject: Subject) -> Plan:
     model = subject.model
     if model.config.is_encoder_decoder and subject.task == "feature-extraction":
         raise InputError("an encoder-decoder is exported with its language head only")
-    if model.main_input_name == "input_ids":
-        batch, length = subject.sizes.batch or 1, _longest(subject)
-        given, bounds = "text", {0: batch, 1: length}
-        examples = [_text(subject, min(batch, 2), 7), _text(subject, 1, min(length, 20))]
-    elif model.main_input_name == "pixel_values":
-        batch = subject.sizes.batch or _IMAGES
-        given, bounds = "image", {0: batch}
-        examples = [{"pixel_values": example_images(subject, n)} for n in (min(batch, 2), 1)]
-    else:
-        raise InputError(f"the model takes {model.main_input_name}, and not tokens or images")
-    names = list(examples[0])
-    takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+    reads_pairs = subject.task in _PAIR_TASKS and encoder_inputs.takes_token_types(subject)
+    is_for_pairs = reads_pairs and _is_for_pairs(subject)
+    pairs = encoder_inputs.text(subject, has_types=True) if reads_pairs else None
+    modality = pairs if pairs and is_for_pairs else encoder_inputs.of(subject)
+    names = _trained_outputs(subject, modality.examples[0])
 
-    def results(model: Any, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        settings = {"use_cache": False} if takes_cache else {}
-        found = model(**dict(zip(names, inputs, strict=True)), **settings, return_dict=True)
-        return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
+    def run(model: Any, inputs: Inputs) -> Outputs:
+        return {name: x for name, x in _tensors(model, inputs).items() if name in names}
 
-    def run(model: Any, *inputs: torch.Tensor) -> Tensors:
-        return tuple(results(model, *inputs).values())
-
-    calls = [list(example.values()) for example in examples]
-    wanted = [results(model, *call) for call in calls]
-    program = traced(Method(model, run), tuple(calls[0]), [bounds] * len(names))
-    pairs = zip(calls, wanted, strict=True)
-    expectations = [Expectation(Call(call), tuple(outputs.values())) for call, outputs in pairs]
-    usage = _USAGE.format(given=given, outputs=", ".join(wanted[0]), names=names)
-    return Plan({"forward": program}, expectations, usage)
+    encoders = [Encoder("forward", modality, run)]
+    if pairs and not is_for_pairs:
+        encoders.append(Encoder("forward_pair", pairs, run))
+    if head := subject.sentence_head:
+        encoders.append(Encoder("sentence_embedding", modality, partial(_pooled, head), head))
+        names = ["embeddings"]
+    shown = encoders[-1]
+    return _plan(subject, encoders, usage.encoder(subject, shown.name, shown.inputs, names))
 
 
-def _longest(subject: Subject) -> int:
-    most = getattr(subject.model.config, "max_position_embeddings", None)
-    return subject.sizes.positions(most, _LENGTH)
+def _is_for_pairs(subject: Subject) -> bool:
+    """Then `forward` takes the token types. Otherwise a second method does."""
+    if subject.tokenizer:
+        return subject.task != "token-classification"
+    return subject.task == "text-classification" and subject.model.config.num_labels == 1
 
 
-def _text(subject: Subject, batch: int, length: int) -> dict[str, torch.Tensor]:
-    ids = tokens(subject.model, batch, length)
-    mask = torch.ones_like(ids)
-    mask[-1, -2:] = 0
-    inputs = {"input_ids": ids, "attention_mask": mask}
-    tells_pairs_apart = "token_type_ids" in getattr(subject.processor, "model_input_names", ())
-    has_types = getattr(subject.model.config, "type_vocab_size", 0) > 1
-    if subject.task in _PAIR_TASKS and tells_pairs_apart and has_types:
-        inputs["token_type_ids"] = (torch.arange(length) > 2).long().repeat(batch, 1)
-    return inputs
+def _pooled(head: torch.nn.Module, model: Any, inputs: Inputs) -> Outputs:
+    states = _tensors(model, inputs)["last_hidden_state"]
+    features = head({"token_embeddings": states, **inputs})
+    return {"sentence_embedding": features["sentence_embedding"]}
 
 
-def example_images(subject: Subject, count: int) -> torch.Tensor:
-    """In the size that the model's processor makes, or else the one that its config names."""
-    config = getattr(subject.model.config, "vision_config", subject.model.config)
-    side = getattr(config, "image_size", _SIDE)
-    shape = [getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side)]
-    processor = getattr(subject.processor, "image_processor", subject.processor)
-    if "pixel_values" in getattr(processor, "model_input_names", ()):
-        blank = torch.zeros(shape, dtype=torch.uint8)
-        shape = processor(images=blank, return_tensors="pt")["pixel_values"].shape[-3:]
-    return noise(subject.model, count, *shape)
+def _trained_outputs(subject: Subject, example: Inputs) -> list[str]:
+    """Without those last ones that need weights which the checkpoint lacks, such as a pooler's."""
+    with _poisoned(subject):
+        outputs = _tensors(subject.model, example)
+    names = list(outputs)
+    while subject.missing_weights and len(names) > 1 and outputs[names[-1]].isnan().any():
+        warn(f"The file has no output {names.pop()}, since the checkpoint lacks its weights.")
+    return names
+
+
+@contextmanager
+def _poisoned(subject: Subject) -> Iterator[None]:
+    named = subject.model.named_parameters()
+    random = {x: x.data for name, x in named if name in subject.missing_weights}
+    for weight, data in random.items():
+        weight.data = data * torch.nan
+    try:
+        yield
+    finally:
+        for weight, data in random.items():
+            weight.data = data
+
+
+def two_towers(subject: Subject) -> Plan:
+    """A text and an image that belong together get unit vectors with a large dot product."""
+
+    def embedded(tower: str, model: Any, inputs: Inputs) -> Outputs:
+        features = getattr(model, f"get_{tower}_features")(**inputs).pooler_output
+        return {f"{tower}_embeds": F.normalize(features, dim=-1)}
+
+    model = subject.model
+    words = encoder_inputs.text(subject, model.text_model)
+    encoders = [
+        Encoder("text_encoder", words, partial(embedded, "text")),
+        Encoder("vision_encoder", encoder_inputs.pictures(subject), partial(embedded, "image")),
+    ]
+    plan = _plan(subject, encoders, usage.two_towers(subject))
+    if hasattr(model, "logit_scale"):
+        plan.constants["get_logit_scale"] = model.logit_scale.exp().item()
+    return plan
+
+
+def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Plan:
+    model, programs, trials = subject.model, {}, []
+    limits: dict[str, int] = {}
+    for each in encoders:
+        modality = each.modality
+        trials += [each.trial(model, example) for example in modality.examples]
+        inputs, method = tuple(modality.examples[0].values()), Method(model, each.call, each.head)
+        programs[each.name] = traced(
+            method, inputs, [modality.bounds] * len(inputs), modality.least
+        )
+        limits = modality.constants | limits
+
+    def evidence(material: Material, is_thorough: bool, progress: Progress) -> Evidence:
+        material.require(*(_KINDS.get(each.inputs[0], "sounds") for each in encoders))
+        real = {each.name: each.modality.real(material) for each in encoders}
+        return Evidence(
+            " and ".join(dict.fromkeys(found.source for found in real.values())),
+            {name: [tuple(x.values()) for x in found.seen] for name, found in real.items()},
+            [
+                each.trial(model, x, is_real=True)
+                for each in encoders
+                for x in real[each.name].unseen
+            ],
+        )
+
+    return Plan(programs, trials, evidence, code, limits, most_tokens=limits.get("get_max_seq_len"))

@@ -1,16 +1,20 @@
-"""What a task makes of a model: its methods, and the calls that check them."""
+"""What a task makes of a model: its methods, and the calls that check and calibrate them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
 
+from xnnconfigs.checking.checker import Trial
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.material import Material
 from xnnconfigs.runtime.calls import Call
 
 Tensors = tuple[torch.Tensor, ...]
+Progress = Callable[[str], object]
+_WRAPPED = "model"
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,15 @@ class Sizes:
     capacity: int | None = None
     chunk: int | None = None
     batch: int | None = None
+    seconds: int | None = None
+    image_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("capacity", 8), ("chunk", 1), ("batch", 1)):
-            given = getattr(self, name)
-            if given is not None and (not isinstance(given, int) or given < least):
-                raise InputError(f"{name} must be a whole number of at least {least}, not {given}")
+        for name in (each.name for each in fields(self)):
+            given, least = getattr(self, name), 8 if name == "capacity" else 1
+            numbers = given if name == "image_size" and isinstance(given, tuple) else [given]
+            if given is not None and not all(isinstance(n, int) and n >= least for n in numbers):
+                raise InputError(f"{name} must be an integer of at least {least}, not {given}")
 
     def positions(self, most: int | None, usual: int) -> int:
         """The capacity, for a model that knows `most` positions."""
@@ -42,50 +49,117 @@ class Subject:
     processor: Any
     sizes: Sizes
     task: str
+    missing_weights: Collection[str] = ()  # Those that the checkpoint lacks, so they are random.
+    sentence_head: Any = None  # What sentence-transformers runs after the model.
+    revision: str | None = None
+
+    @property
+    def tokenizer(self) -> Any:
+        found = getattr(self.processor, "tokenizer", self.processor)
+        return found if hasattr(found, "convert_ids_to_tokens") else None
 
 
 @dataclass(frozen=True)
-class Expectation:
-    call: Call
-    outputs: Tensors  # Eager's.
+class Evidence:
+    """Real inputs for a quantized file."""
+
+    source: str  # Such as "the model's own text".
+    calibration: dict[str, list[Tensors]]
+    held_out: list[Trial]
+
+
+Run = Callable[[Call], list[Any]]
+"""Makes a call on the loaded file."""
 
 
 @dataclass
 class Plan:
     programs: dict[str, ExportedProgram]
-    expectations: list[Expectation]
+    trials: list[Trial]
+    """They run first, on the file as it is when loaded."""
+    evidence: Callable[[Material, bool, Progress], Evidence]
+    """It gets the user's material, and whether the quantization needs many samples."""
     usage: str
     """Python that runs the file, given `path` and the tokenizer's `folder`."""
     constants: dict[str, Any] = field(default_factory=dict)
     copies_inputs: bool = True
+    most_tokens: int | None = None  # The tokenizer that is written truncates to this.
+    answer: Callable[[Run], str] | None = None
+    """One short answer of the file, to show."""
 
 
 class Method(torch.nn.Module):
     """One call of a model as `forward`."""
 
-    def __init__(self, model: torch.nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, call: Callable[..., Any], head: torch.nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.head = model, head
         self.call = call
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.call(self.model, *inputs)
 
 
-def traced(module: torch.nn.Module, inputs: Tensors, most: list[dict[int, int]]) -> ExportedProgram:
-    """`most` gives each input's dynamic axes their bounds. A bound of 1 fixes the axis."""
+def traced(
+    module: torch.nn.Module, inputs: Tensors, most: list[dict[int, int]], least: int = 1
+) -> ExportedProgram:
+    """`most` gives each input's dynamic axes their bounds. A bound of 1 fixes the axis.
+
+    Modules get the paths that they have in the model, since users name them by those.
+    """
     shapes = tuple(
-        {axis: Dim.DYNAMIC(min=1, max=bound) for axis, bound in axes.items() if bound > 1}
+        {
+            axis: Dim.DYNAMIC(min=least if axis else 1, max=bound)
+            for axis, bound in axes.items()
+            if bound > 1
+        }
         for axes in most
     )
-    return torch.export.export(module, tuple(x.clone() for x in inputs), dynamic_shapes=(shapes,))
+    program = torch.export.export(
+        module, tuple(x.clone() for x in inputs), dynamic_shapes=(shapes,)
+    )
+    for node in program.graph.nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = {
+                key: (_unwrapped(path), kind) for key, (path, kind) in stack.items()
+            }
+    return program
 
 
-def tokens(model: Any, batch: int, length: int) -> torch.Tensor:
+def _unwrapped(path: str) -> str:
+    return "" if path == _WRAPPED else path.removeprefix(f"{_WRAPPED}.")
+
+
+def weights_read(program: ExportedProgram) -> set[str]:
+    """The names that the model has for the weights and buffers on which something depends."""
+    needed = set()
+    for node in reversed(program.graph.nodes):
+        is_assertion = node.op == "call_function" and node.meta.get("val") is None
+        if node in needed or (node.op != "placeholder" and node.is_impure() and not is_assertion):
+            needed.update(node.all_input_nodes)
+    read = {node.name for node in needed}
+    specs = program.graph_signature.input_specs
+    return {_unwrapped(spec.target) for spec in specs if spec.target and spec.arg.name in read}
+
+
+def tokens(model: Any, batch: int, length: int, seed: int = 0) -> torch.Tensor:
     """Ordinary ids, the same each time."""
-    vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
-    return 3 + torch.arange(batch * length).view(batch, length) * 37 % (vocabulary // 2)
+    most = 3 + min(model.get_input_embeddings().num_embeddings, 1000) // 2
+    return torch.randint(3, most, (batch, length), generator=torch.Generator().manual_seed(seed))
 
 
 def noise(model: Any, *shape: int) -> torch.Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype) * 2 - 1
+
+
+def known_positions(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    names = ("max_target_positions", "max_position_embeddings", "n_positions")
+    most = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    for name, table in model.named_modules():
+        is_table = isinstance(table, torch.nn.Embedding) and table.num_embeddings == most
+        if most and is_table and "position" in name and table.padding_idx is not None:
+            return most - table.padding_idx - 1  # RoBERTa counts from after its padding.
+    return most

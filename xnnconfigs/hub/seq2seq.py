@@ -1,86 +1,180 @@
 """Encoder-decoders. The encoder returns cross-attention's keys and values."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers.cache_utils import EncoderDecoderCache
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import decoding
-from xnnconfigs.hub.plan import Expectation, Method, Plan, Subject, Tensors, noise, tokens, traced
+from xnnconfigs.checking.checker import Trial
+from xnnconfigs.hub import cache as caches
+from xnnconfigs.hub import decoding, usage
+from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.material import Material, passages, stand_in_sounds, stand_in_texts
+from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
+from xnnconfigs.hub.sounds import Listener
 from xnnconfigs.runtime.calls import Call
 
 _CAPACITY, _CHUNK = 512, 64
-_USAGE = """\
-import torch, transformers
-from executorch.runtime import Runtime
-program = Runtime.get().load_program(path)
-processor = transformers.AutoProcessor.from_pretrained(folder)
-cross = program.load_method("encoder").execute([{source}])
-ids, start = {prompt}, 0
-while len(ids) < {capacity} and (not start or ids[-1] not in {ends}):
-    step = [torch.tensor([ids[start:]]), torch.arange(start, len(ids)), *cross]
-    start = len(ids)
-    ids.append(int(program.load_method("text_decoder").execute(step)[0].argmax()))
-print(processor.decode(ids, skip_special_tokens=True))"""
-_SOURCES = {
-    "input_ids": 'processor(text, return_tensors="pt").input_ids',
-    "input_features": 'processor(audio, sampling_rate=16000, return_tensors="pt").input_features',
-}
+_SEEN, _UNSEEN, _WRITTEN_TOKENS = 24, 4, 24
+_SHORTEST_SECONDS = 0.1
 
 
-def planned(subject: Subject) -> Plan:
-    model, window = subject.model, decoding.Window.of(subject, _CAPACITY, _CHUNK)
-    is_text = model.main_input_name == "input_ids"
-    source = tokens(model, 1, 7) if is_text else _features(model)
-    ids = tokens(model, 1, min(window.capacity, 8))
-    hidden = model.get_encoder()(source)[0]
+def _filled(model: Any, source: torch.Tensor) -> Any:
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    states = BaseModelOutput(last_hidden_state=model.get_encoder()(source)[0])
+    first = torch.zeros(1, 1, dtype=torch.long)
+    caches.logits_of(model, cache, decoder_input_ids=first, encoder_outputs=states)
+    return cache
 
-    def filled(model: Any, source: torch.Tensor) -> Any:
-        cache = EncoderDecoderCache(decoding.growing_cache(), decoding.growing_cache())
-        states = BaseModelOutput(last_hidden_state=model.get_encoder()(source)[0])
-        first = torch.zeros(1, 1, dtype=torch.long)
-        decoding.logits_of(model, cache, decoder_input_ids=first, encoder_outputs=states)
-        return cache
 
-    def encode(model: Any, source: torch.Tensor) -> Tensors:
+@dataclass(frozen=True)
+class _Parts:
+    """The two methods, in eager."""
+
+    width: int  # Of the encoder's states.
+    is_stacked: bool  # The encoder gives one tensor, as ExecuTorch's ASR runner wants.
+
+    def encode(self, model: Any, source: torch.Tensor) -> Tensors:
         """Tracing drops the rest of the decoder, since nothing returned depends on it."""
-        return decoding.tensors_of(filled(model, source).cross_attention_cache)
+        cross = caches.tensors_of(_filled(model, source).cross_attention_cache)
+        return (torch.cat(cross),) if self.is_stacked else cross
 
-    def decode(model: Any, own: Any, ids: torch.Tensor, *cross: torch.Tensor) -> torch.Tensor:
-        unread = cross[0].new_zeros(1, cross[0].shape[2], hidden.shape[2])
-        cache = EncoderDecoderCache(own, decoding.cache_of(cross))
+    def decode(self, model: Any, own: Any, ids: torch.Tensor, *cross: torch.Tensor) -> torch.Tensor:
+        cross = cross[0].split(1) if self.is_stacked else cross
+        unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
+        cache = EncoderDecoderCache(own, caches.cache_of(cross))
         states = BaseModelOutput(last_hidden_state=unread)
-        return decoding.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
+        return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
 
-    cache = filled(model, source)
-    cross = decoding.tensors_of(cache.cross_attention_cache)
-    step = decoding.Step(model, decode, cache.self_attention_cache, window.capacity)
-    longest = window.capacity if is_text else 1
-    example = ids[:, : window.example], torch.arange(window.example), *cross
-    bounds = [{1: window.chunk}, {0: window.chunk}, *({2: longest} for _ in cross)]
-    programs = {
-        "encoder": traced(Method(model, encode), (source,), [{1: longest}]),
-        "text_decoder": traced(step, example, bounds),
-    }
-    logits = model(source, decoder_input_ids=ids, use_cache=False).logits
-    expectations = [
-        Expectation(Call([source], "encoder"), cross),
-        *window.expectations("text_decoder", ids, logits, *cross),
-    ]
-    constants = window.constants(model)
-    usage = _USAGE.format(
-        source=_SOURCES[model.main_input_name],
-        prompt=[constants.get("decoder_start_token_id", 0)],
-        capacity=window.capacity,
-        ends=constants.get("get_eos_ids", []),
+
+class _AsrStep(Step):
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        ids, cross, positions = inputs
+        return super().forward(ids, positions, cross)
+
+
+def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
+    model, window = subject.model, Window.of(subject, _CAPACITY, _CHUNK)
+    head = Head.of(subject) if for_asr_runner else Head()
+    if model.main_input_name == "input_ids":
+        sources, bounds, least = (
+            [tokens(model, 1, n) for n in (7, window.capacity)],
+            {1: window.capacity},
+            1,
+        )
+    else:
+        listener = Listener(subject)
+        sources, bounds = [listener.example(1)], listener.bounds
+        sources += [listener.example(listener.seconds)] if bounds else []
+        least = listener.example(_SHORTEST_SECONDS).shape[min(bounds)] if bounds else 1
+    hidden = [model.get_encoder()(source)[0] for source in sources]
+    parts = _Parts(hidden[0].shape[2], for_asr_runner)
+    filled, cross = _filled(model, sources[0]).self_attention_cache, parts.encode(model, sources[0])
+
+    def ordered(inputs: Any) -> Any:
+        return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
+
+    ids = tokens(model, 1, window.capacity)
+    step = (_AsrStep if for_asr_runner else Step)(
+        model, parts.decode, filled, window.capacity, head
     )
-    return Plan(programs, expectations, usage, constants, copies_inputs=False)
+    example = ids[:, : window.example], torch.arange(window.example), *cross
+    longest = [{2: hidden[-1].shape[1]} if bounds else {} for _ in cross]
+    programs = {
+        "encoder": traced(Method(model, parts.encode), (sources[0],), [bounds], least),
+        "text_decoder": traced(step, ordered(example), ordered([*window.bounds, *longest])),
+    }
+
+    def reordered(trials: Any) -> Iterator[Trial]:
+        return (replace(t, call=Call(ordered(t.call.inputs), t.call.method)) for t in trials)
+
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+    def run(span: range) -> torch.Tensor:
+        states, new = BaseModelOutput(last_hidden_state=hidden[0]), ids[:, span.start : span.stop]
+        return caches.logits_of(model, cache, decoder_input_ids=new, encoder_outputs=states)
+
+    walk = Reference("text_decoder", head, ids, cross)
+    spans = window.spans(model, filled)
+    trials = list(reordered(walk.walked(spans, cache.self_attention_cache, run)))
+    for source, states in zip(sources, hidden, strict=True):
+        cross, short = parts.encode(model, source), tokens(model, 1, 6, seed=1)
+        logits = _logits(model, states, short)
+        again = Reference("text_decoder", head, short, cross).from_logits(window.chunks(6), logits)
+        label = f"an input of shape {list(source.shape)}"
+        trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
+
+    def evidence(material: Material, is_thorough: bool, progress: Progress) -> Evidence:
+        found = _evidence(subject, parts, window, head, material, progress)
+        steps = [tuple(ordered(call)) for call in found.calibration["text_decoder"]]
+        held_out = [
+            next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
+        ]
+        return Evidence(found.source, found.calibration | {"text_decoder": steps}, held_out)
+
+    code = usage.seq2seq(subject, window.capacity)
+    constants = window.constants(model)
+    return Plan(programs, trials, evidence, code, constants, False, most_tokens=window.capacity)
 
 
-def _features(model: Any) -> torch.Tensor:
-    config = model.config
-    if model.main_input_name != "input_features" or not hasattr(config, "num_mel_bins"):
-        raise InputError("only encoder-decoders that take tokens or a mel spectrogram are exported")
-    return noise(model, 1, config.num_mel_bins, 2 * config.max_source_positions)
+def _logits(model: Any, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    encoded = BaseModelOutput(last_hidden_state=states)
+    return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False).logits
+
+
+def _sources(
+    subject: Subject, material: Material, capacity: int
+) -> tuple[str, list[Any], list[Any], Callable[[Any], torch.Tensor]]:
+    """What they are, those for calibration, those for the check, and what makes inputs of them."""
+    if subject.model.main_input_name != "input_ids":
+        material.require("sounds")
+        seen, unseen = material.split("sounds")
+        source = "your sound" if seen else "synthetic sound"
+        return source, seen, unseen or stand_in_sounds()[:1], Listener(subject).input_of
+    material.require("texts")
+    if not subject.tokenizer:
+        return "random tokens", [], [0, 1], lambda seed: tokens(subject.model, 1, 8, seed)
+    seen, unseen = Material(passages(material.texts) or stand_in_texts()).split("texts")
+    settings = {"truncation": True, "max_length": capacity, "return_tensors": "pt"}
+    source = "your text" if material.texts else "built-in sentences"
+    return source, seen, unseen, lambda text: subject.tokenizer(text, **settings).input_ids
+
+
+def _evidence(
+    subject: Subject,
+    parts: _Parts,
+    window: Window,
+    head: Head,
+    material: Material,
+    progress: Progress,
+) -> Evidence:
+    model = subject.model
+    name, seen, unseen, input_of = _sources(subject, material, window.capacity)
+    found = Evidence(name, {"encoder": [], "text_decoder": []}, [])
+    items = [*seen[:_SEEN], *unseen[:_UNSEEN]]
+    for number, item in enumerate(items):
+        progress(f"running the model: sample {number + 1} of {len(items)}")
+        source = input_of(item)
+        states, cross = model.get_encoder()(source)[0], parts.encode(model, source)
+        ids = _greedy(model, states, min(_WRITTEN_TOKENS, window.capacity))
+        if number < len(seen[:_SEEN]):
+            found.calibration["encoder"].append((source,))
+            found.calibration["text_decoder"] += window.calibration(ids, *cross)
+            continue
+        found.held_out.append(Trial(name, Call([source], "encoder"), cross, False, True))
+        reference = Reference("text_decoder", head, ids, cross)
+        found.held_out.extend(reference.held_out(_logits(model, states, ids)))
+    return found
+
+
+def _greedy(model: Any, states: torch.Tensor, length: int) -> torch.Tensor:
+    ids, ends = [usage.start_token(model)], decoding.end_tokens(model)
+    cache, encoded = EncoderDecoderCache(DynamicCache(), DynamicCache()), BaseModelOutput(states)
+    while len(ids) < length and (len(ids) == 1 or ids[-1] not in ends):
+        last = torch.tensor([ids[-1:]])
+        logits = caches.logits_of(model, cache, decoder_input_ids=last, encoder_outputs=encoded)
+        ids.append(int(logits.argmax()))
+    return torch.tensor([ids])

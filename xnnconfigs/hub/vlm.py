@@ -1,74 +1,167 @@
 """Image-text models, in the form that ExecuTorch's multimodal runner takes."""
 
 import contextlib
+import inspect
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking.checker import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import decoding
-from xnnconfigs.hub.encoders import example_images
-from xnnconfigs.hub.plan import Expectation, Method, Plan, Subject, tokens, traced
+from xnnconfigs.hub import cache as caches
+from xnnconfigs.hub import image_tokens, images, sampling, usage
+from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.material import Material, stand_in_pictures
+from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
 from xnnconfigs.runtime.calls import Call
 
 _IMAGES = 4
-_USAGE = """\
-from executorch.extension.llm import runner
-model = runner.MultimodalRunner(path, f"{{folder}}/tokenizer.json")
-# `before` and `after` are the prompt around the image's tokens. `pixels` is float32{shape}.
-text, image = runner.make_text_input, runner.make_image_input
-settings = runner.GenerationConfig(max_new_tokens=64, temperature=0.0)
-model.generate([text(before), image(pixels), text(after)], settings)"""
+_BEFORE, _AFTER = 2, 4
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_CALIBRATED_IMAGES = 8
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The three methods, in eager."""
+
+    by_sample: bool  # The model wants [samples, images, ...].
+    capacity: int
+    token_types: str | None = None  # The argument by which image tokens attend both ways.
+
+    def see(self, model: Any, pixels: torch.Tensor) -> torch.Tensor:
+        found = model.get_image_features(self.given(pixels)).pooler_output
+        features = found if isinstance(found, torch.Tensor) else torch.cat(list(found))
+        features = features.reshape(1, -1, features.shape[-1])
+        return image_tokens.marked(features) if self.token_types else features
+
+    def embed(self, model: Any, ids: torch.Tensor) -> torch.Tensor:
+        return model.get_input_embeddings()(ids)
+
+    def decode(self, model: Any, cache: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        types = {}
+        if self.token_types:
+            start = cache.get_seq_length()
+            types[self.token_types] = image_tokens.token_types(embeddings, start, self.capacity)
+        return caches.logits_of(model, cache, inputs_embeds=embeddings, **types)
+
+    def given(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels[None] if self.by_sample else pixels
 
 
 def planned(subject: Subject) -> Plan:
-    model, window = subject.model, decoding.Window.of(subject)
-    slots = subject.sizes.batch or _IMAGES
-    images = example_images(subject, min(slots, 2))
-    by_sample = _takes_samples(model, images[:1])
+    model, window, head = subject.model, Window.of(subject), Head.of(subject)
+    slots, marker = subject.sizes.batch or _IMAGES, model.config.image_token_id
+    examples = images.example(subject, min(slots, 2))
+    image = examples[:1].clone()
+    parts = _Parts(_takes_samples(model, image), window.capacity)
+    ids, filled = tokens(model, 1, window.capacity), caches.growing_cache(model)
+    ids += ids == marker
+    parts.decode(model, filled, parts.embed(model, ids[:, :3]))
+    window, count = window.for_cache(filled), parts.see(model, image).shape[1]
+    if count > min(window.chunk, window.capacity - _BEFORE - _AFTER):
+        raise InputError(f"an image has {count} tokens: raise the chunk or capacity")
+    place, length = range(_BEFORE, _BEFORE + count), _BEFORE + count + _AFTER
+    embeddings = parts.embed(model, ids)
+    ids[:, place.start : place.stop] = marker
+    parts = replace(parts, token_types=_token_types(model, ids[:, :length], parts.given(image)))
+    embeddings[:, place.start : place.stop] = features = parts.see(model, image)
 
-    def see(model: Any, images: torch.Tensor) -> torch.Tensor:
-        found = model.get_image_features(images[None] if by_sample else images).pooler_output
-        features = found if isinstance(found, torch.Tensor) else torch.cat(list(found))
-        return features.reshape(1, -1, features.shape[-1])
-
-    def embed(model: Any, ids: torch.Tensor) -> torch.Tensor:
-        return model.get_input_embeddings()(ids)
-
-    def decode(model: Any, cache: Any, embeddings: torch.Tensor) -> torch.Tensor:
-        return decoding.logits_of(model, cache, inputs_embeds=embeddings)
-
-    image, text = images[:1].clone(), tokens(model, 1, 6)
-    features, marker = see(model, image), model.config.image_token_id
-    if features.shape[1] > min(window.chunk, window.capacity - text.shape[1]):
-        raise InputError(f"an image has {features.shape[1]} tokens: raise the chunk or capacity")
-    text = text + (text == marker)
-    ids = torch.cat([text[:, :2], torch.full(features.shape[:2], marker), text[:, 2:]], 1)
-    logits = model(input_ids=ids, pixel_values=image[None] if by_sample else image).logits
-    merged = torch.cat([embed(model, text[:, :2]), features, embed(model, text[:, 2:])], 1)
-
-    filled, count = decoding.growing_cache(), window.example
-    decode(model, filled, merged[:, :count])
-    step = decoding.Step(model, decode, filled, window.capacity)
-    bounds = [{1: window.chunk}, {0: window.chunk}]
+    text, step = ids[:, -window.example :], Step(model, parts.decode, filled, window.capacity, head)
+    example = embeddings[:, : window.example], torch.arange(window.example)
     programs = {
-        "vision_encoder": traced(Method(model, see), (images,), [{0: slots}]),
-        "token_embedding": traced(Method(model, embed), (text[:, :count],), bounds[:1]),
-        "text_decoder": traced(step, (merged[:, :count], torch.arange(count)), bounds),
+        "vision_encoder": traced(Method(model, parts.see), (examples,), [{0: slots}]),
+        "token_embedding": traced(Method(model, parts.embed), (text,), window.bounds[:1]),
+        "text_decoder": traced(step, example, window.bounds),
     }
-    expectations = [
-        Expectation(Call([image], "vision_encoder"), (features,)),
-        Expectation(Call([text[:, :count]], "token_embedding"), (embed(model, text[:, :count]),)),
-        *window.expectations("text_decoder", merged, logits),
+    cache, reference = caches.growing_cache(model), Reference("text_decoder", head, embeddings)
+    types = {parts.token_types: (ids[:, :length] == marker).long()} if parts.token_types else {}
+    prompt = {"input_ids": ids[:, :length], "pixel_values": parts.given(image), **types}
+    later = [range(max(span.start, length), span.stop) for span in window.spans(model, filled)]
+    trials = [
+        Trial("an image", Call([image], "vision_encoder"), [features]),
+        Trial("some tokens", Call([text], "token_embedding"), [parts.embed(model, text)]),
+        *reference.from_logits(
+            [*window.chunks(place.start), place, *window.chunks(length, place.stop)],
+            caches.logits_of(model, cache, **prompt),
+        ),
+        *reference.walked(
+            filter(None, later),
+            cache,
+            lambda span: caches.logits_of(model, cache, input_ids=ids[:, span.start : span.stop]),
+            done=length,
+        ),
     ]
-    usage = _USAGE.format(shape=list(image.shape))
-    return Plan(programs, expectations, usage, window.constants(model))
+    evidence = partial(_evidence, subject, parts, window, head)
+    code = usage.picture_chat(subject.processor, list(image.shape))
+    return Plan(
+        programs, trials, evidence, code, window.constants(model), most_tokens=window.capacity
+    )
 
 
-def _takes_samples(model: Any, images: torch.Tensor) -> bool:
+def _takes_samples(model: Any, pixels: torch.Tensor) -> bool:
     """Whether the model wants [samples, images, ...]. Its signature does not say."""
     for by_sample in (False, True):
         with contextlib.suppress(ValueError, RuntimeError, TypeError, AttributeError):
-            model.get_image_features(images[None] if by_sample else images)
+            model.get_image_features(pixels[None] if by_sample else pixels)
             return by_sample
     raise InputError("only image-text models that take images of one fixed size are exported")
+
+
+def _token_types(model: Any, ids: torch.Tensor, pixels: torch.Tensor) -> str | None:
+    """The argument in which the processor says which tokens attend both ways, if that matters."""
+    known = inspect.signature(model.forward).parameters
+    name = next((name for name in _TOKEN_TYPES if name in known), None)
+    if name is None:
+        return None
+    is_image = (ids == model.config.image_token_id).long()
+    causal, all_text, with_image = (
+        model(input_ids=ids, pixel_values=pixels, use_cache=False, **types).logits
+        for types in ({}, {name: is_image * 0}, {name: is_image})
+    )
+    tolerance = 8 * torch.finfo(model.dtype).eps * causal.abs().max()
+    if (all_text - causal).abs().max() > tolerance:
+        raise InputError(
+            "its whole prompt attends both ways, and ExecuTorch's runner feeds a prompt in parts"
+        )
+    if (with_image - causal).abs().max() <= tolerance:
+        return None
+    if model.dtype != torch.float32:
+        raise InputError("its image tokens attend both ways, which needs the model in float32")
+    return name
+
+
+def _evidence(
+    subject: Subject,
+    parts: _Parts,
+    window: Window,
+    head: Head,
+    material: Material,
+    is_thorough: bool,
+    progress: Progress,
+) -> Evidence:
+    """Without the user's pictures, the vision encoder is checked, and is not calibrated."""
+    material.require("texts", "pictures")
+    model, banned = subject.model, (subject.model.config.image_token_id,)
+    texts = sampling.texts_for(subject, material, window.capacity, is_thorough, progress, banned)
+    seen, unseen = material.split("pictures")
+    pixels = [images.pixels_of(subject, picture) for picture in seen[:_CALIBRATED_IMAGES]]
+    embeddings = [parts.embed(model, ids) for ids in texts.seen]
+    for at, image in enumerate(pixels):
+        embeddings.insert(2 * at + 1, parts.see(model, image)[0])
+    held_out = []
+    for picture in unseen[:2] or stand_in_pictures()[:1]:
+        call = Call([images.pixels_of(subject, picture)], "vision_encoder")
+        wanted = [parts.see(model, *call.inputs)]
+        held_out.append(Trial("a picture", call, wanted, False, True, [Meaning.EMBEDDING]))
+    for ids in texts.held_out:
+        reference = Reference("text_decoder", head, parts.embed(model, ids[None]))
+        held_out += reference.held_out(model(input_ids=ids[None], use_cache=False).logits)
+    calibration: dict[str, list[Tensors]] = {
+        "vision_encoder": [(image,) for image in pixels],
+        "text_decoder": window.calibration(embeddings),
+    }
+    return Evidence(texts.source + " and your pictures" * bool(seen), calibration, held_out)

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Graph, Node
 
 from xnnconfigs import fx
+from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.partition.loading import cut_for_loading
 from xnnconfigs.support.claims import Judge
-from xnnconfigs.support.stages import Unit, merged, staged
+from xnnconfigs.support.stages import Unit, staged
 from xnnconfigs.support.verdicts import Claim, Denial
 
 _PERMUTE = torch.ops.aten.permute_copy.default

@@ -8,10 +8,10 @@ from xnnconfigs import fx
 from xnnconfigs.compat.assertions import raise_lower_limits
 from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
+from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.sizes import Size, data_symbols, dynamic_count, size_of
 from xnnconfigs.support.constants import Constants, is_fake
 from xnnconfigs.support.islands import fused_quantization
-from xnnconfigs.support.stages import merged
 from xnnconfigs.support.steps import SHARED, STEP, Step
 from xnnconfigs.support.verdicts import Claim
 

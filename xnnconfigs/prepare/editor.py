@@ -126,8 +126,8 @@ class GraphEditor:
         return None if proven else bounds
 
     def requested_quantization(self, node: Node) -> str | None:
-        """The user's `quantize`, unless `keep_float` names a module around this node."""
-        return self._request.quantization_of(node)
+        """The format that `quantize` and `keep_float` give the modules around this node."""
+        return self._request.recipe.format_of(node)
 
     def is_state(self, node: Node) -> bool:
         """Whether a node is a buffer or input that the program writes."""
@@ -176,6 +176,14 @@ class GraphEditor:
     def explain_state(self, state: Node, reason: str) -> None:
         """Gives the report the reason why all of a cache is read. A Refusal leaves it."""
         marks.READ_WHOLE.put(state, reason)
+
+    def declare_threshold(self, position: int) -> None:
+        """Says that this rewrite works differently from some position on, as past a window.
+
+        `verify` and the command `lower` then step over that position.
+        """
+        self._space.thresholds.append(position)
+        self._space.on_refusal(self._space.thresholds.pop)
 
     def allow_in_place(self, write: Node) -> Node:
         """Lets `lower` run an index_put in place: it has one 1-D index, never negative."""

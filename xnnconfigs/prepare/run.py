@@ -1,7 +1,7 @@
 """Applies each rewrite in turn, and shields what the lowerings will take."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -11,14 +11,16 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_view
 from xnnconfigs.core.config import Rewrite
-from xnnconfigs.core.errors import blamed_on
-from xnnconfigs.core.refusal import Refusal
+from xnnconfigs.core.errors import PluginError, blamed_on
+from xnnconfigs.core.refusal import Failure, Refusal
 from xnnconfigs.prepare import decomposing, state
 from xnnconfigs.prepare.dynamism import with_results_apart
 from xnnconfigs.prepare.editor import GraphEditor
+from xnnconfigs.prepare.quantizing import Quantizer, follows_plan
 from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.twins import needs_twin, twin_of
 from xnnconfigs.prepare.workspace import Workspace
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.support.constants import drop_gradients
 from xnnconfigs.support.verdicts import Claim, Denial, remember_denial
@@ -35,20 +37,37 @@ class Tally:
 
     fired: Counter[str] = field(default_factory=Counter)
     near_misses: list[tuple[Node, Denial]] = field(default_factory=list)
+    thresholds: set[int] = field(default_factory=set)
 
 
 def rewritten(
-    functional: ExportedProgram,
+    programs: Mapping[str | None, ExportedProgram],
     selection: Selection,
     request: Request,
+    quantizer: Quantizer,
     unshielded: Collection[OpOverload],
     tally: Tally,
-) -> ExportedProgram:
-    """Changes `functional`. The ops in `unshielded` keep their ATen names."""
-    space = Workspace(functional, selection)
-    normalize(space)
+) -> list[ExportedProgram]:
+    """Changes the functional programs. The ops in `unshielded` keep their ATen names.
+
+    All go through one rewrite before the next, since they are quantized by one plan.
+    """
+    spaces = {name: Workspace(program, selection) for name, program in programs.items()}
+    for space in spaces.values():
+        normalize(space)
     for config in selection.active(Rewrite):
-        apply(config, space, request, tally)
+        is_planned = request.recipe and follows_plan(config)
+        if is_planned:
+            tally.fired += quantizer.make_plan(spaces)
+        for space in spaces.values():
+            apply(config, space, request, tally)
+        if is_planned:
+            quantizer.confirm()
+    tally.thresholds.update(*(space.thresholds for space in spaces.values()))
+    return [_finished(space, unshielded) for space in spaces.values()]
+
+
+def _finished(space: Workspace, unshielded: Collection[OpOverload]) -> ExportedProgram:
     _unshare_dequantization(space)
     state.set_results_apart(space)
     state.note_zero_buffers(space)
@@ -77,15 +96,29 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
             continue
         if space.selection.gives_way(config, node):
             continue
-        with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
-            try:
-                with space.attempt(node):
-                    tally.fired[config.name] += _replace(config, graph, node)
-            except Refusal as refusal:
-                denial = Denial(config.name, refusal)
-                remember_denial(node, denial)
-                tally.near_misses.append((node, denial))
+        try:
+            with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
+                refusal = _attempt(config, space, graph, node, tally)
+        except PluginError as error:
+            if config.plugin != BUILTIN:
+                raise
+            refusal = Failure(config.name, error)
+        if refusal:
+            denial = Denial(config.name, refusal)
+            remember_denial(node, denial)
+            tally.near_misses.append((node, denial))
     space.tidy()
+
+
+def _attempt(
+    config: Rewrite, space: Workspace, graph: GraphEditor, node: Node, tally: Tally
+) -> Refusal | None:
+    try:
+        with space.attempt(node):
+            tally.fired[config.name] += _replace(config, graph, node)
+    except Refusal as refusal:
+        return refusal
+    return None
 
 
 def _replace(config: Rewrite, graph: GraphEditor, node: Node) -> bool:

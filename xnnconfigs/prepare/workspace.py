@@ -29,7 +29,7 @@ from xnnconfigs.compat.names import (
     forget_unbacked_sizes,
 )
 from xnnconfigs.core import marks
-from xnnconfigs.core.refusal import Refusal
+from xnnconfigs.core.widened import Widened, plain
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.support.claims import Judge
 from xnnconfigs.support.constants import Constants, note_contents
@@ -53,6 +53,7 @@ class Workspace:
         self.anchor: Node = self.graph.output_node()
         self.memo: dict[Hashable, Any] = {}  # What the current rewrite has made so far.
         self.made: set[Node] = set()
+        self.thresholds: list[int] = []
         self.sizes_are_stale = False
         fakes = [node.meta.get("val") for node in self.graph.nodes]
         self._mode = detect_fake_mode(fakes) or FakeTensorMode()
@@ -60,7 +61,7 @@ class Workspace:
 
     @contextmanager
     def attempt(self, node: Node) -> Iterator[None]:
-        """One call of a rewrite. If a Refusal ends it, the graph is as it was."""
+        """One call of a rewrite. If an exception ends it, the graph is as it was."""
         self.anchor = node
         self._undo = []
         known = len(self.memo)
@@ -68,7 +69,7 @@ class Workspace:
             self.save(near)
         try:
             yield
-        except Refusal:
+        except Exception:
             for undo in reversed(self._undo):
                 undo()
             while len(self.memo) > known:
@@ -111,8 +112,7 @@ class Workspace:
         """One that nothing comes to read is dropped at the end."""
         suffix = str(len(self.specs))
         if file:  # Other programs find it in that file by its name, so that follows its contents.
-            contents = data.flatten().view(torch.uint8).numpy()
-            suffix = hashlib.sha256(contents.data).hexdigest()[:16]
+            suffix = _digest(data)
         # The signature lists parameters, then buffers, then constants.
         earlier = [InputKind.PARAMETER, InputKind.BUFFER]
         if not file:
@@ -197,11 +197,17 @@ class Workspace:
         for node in self.graph.find_nodes(op="placeholder"):
             if not node.users and node in self.constants.data:
                 self.graph.erase_node(node)
+        self._name_by_contents()
         signature.input_specs = [self.specs[n] for n in self.graph.nodes if n.op == "placeholder"]
         needed = {spec.target for spec in signature.input_specs}
         for home in (self.program.state_dict, self.program.constants):
             for name in set(home) - needed:
                 del home[name]
+            for name, tensor in home.items():
+                if isinstance(tensor, Widened):  # It stays float, and ExecuTorch needs its bytes.
+                    is_parameter = isinstance(tensor, torch.nn.Parameter)
+                    wide = plain(tensor)
+                    home[name] = torch.nn.Parameter(wide, False) if is_parameter else wide
         results = fx.results(self.graph)
         for spec, result in zip(signature.output_specs, results, strict=True):
             if isinstance(result, Node):
@@ -209,6 +215,17 @@ class Workspace:
         self.graph.output_node().meta["val"] = map_arg(tuple(results), self._value)
         self.program.graph_module.recompile()
         return self.program
+
+    def _name_by_contents(self) -> None:
+        """The runtime finds a .ptd's tensors by name, and must not find another model's."""
+        for node in self.graph.find_nodes(op="placeholder"):
+            spec = self.specs[node]
+            if marks.EXTERNAL_FILE.of(node) != marks.OUR_FILE or node not in self.constants.data:
+                continue
+            is_listed = spec.target in self.program.state_dict
+            home: dict[str, Any] = self.program.state_dict if is_listed else self.program.constants
+            name = f"{spec.target}_{_digest(self.constants.data[node])}"
+            home[name], spec.target = home[str(spec.target)], name
 
     def _erase(self, node: Node) -> None:
         for user in list(node.users):  # The anchor or a neighbour, which is restored later.
@@ -251,3 +268,8 @@ class Workspace:
                 changed.add(node)
                 if node.op == "call_function":
                     self.infer(node)
+
+
+def _digest(data: torch.Tensor) -> str:
+    contents = plain(data).contiguous().flatten().view(torch.uint8).numpy()
+    return hashlib.sha256(contents.data).hexdigest()[:16]

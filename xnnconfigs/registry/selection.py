@@ -1,5 +1,6 @@
 """The configs that one partitioner has switched on."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -46,7 +47,7 @@ class Selection:
         self._weights_stay_outside = options.get("force_non_static_weights_for_f32_linear")
         self._by_name = {config.name: config for config in self.configs}
         self._check_names(enable, disable)
-        self._off = self._reasons_to_be_off(enable, disable, given)
+        self._off = self._with_dependents(self._reasons_to_be_off(enable, disable, given))
         self._ceded = ceded_ops(filter(self.is_on, self.configs))
 
         self.instances: dict[Config, XNNPartitionerConfig] = {}
@@ -62,6 +63,15 @@ class Selection:
 
     def is_on(self, config: Config) -> bool:
         return config.name not in self._off
+
+    def why_off(self, config: Config) -> str:
+        return f"config {config.name} is switched off: {self._off[config.name]}"
+
+    def without(self, names: Iterable[str]) -> "Selection":
+        """A copy in which these are off too."""
+        other = copy.copy(self)
+        other._off = self._with_dependents(dict.fromkeys(names, "it is in disable=") | self._off)  # noqa: SLF001
+        return other
 
     def active(self, kind: type[K]) -> list[K]:
         return [c for c in self.configs if isinstance(c, kind) and self.is_on(c)]
@@ -93,7 +103,7 @@ class Selection:
             culprit = next((c for c in self.candidates(node) if c.plugin == STOCK), config)
         if self.is_on(culprit):
             return None
-        reason = f"config {culprit.name} is switched off: {self._off[culprit.name]}"
+        reason = self.why_off(culprit)
         advice = ""
         if not culprit.default:
             summary = " ".join(culprit.doc.split("\n\n")[0].split())
@@ -127,9 +137,12 @@ class Selection:
                 off.setdefault(config.name, "it is off unless named in enable=")
             if config.plugin == STOCK and config.body not in listed:
                 off.setdefault(config.name, "configs= leaves it out")
+        return off
+
+    def _with_dependents(self, off: dict[str, str]) -> dict[str, str]:
         while True:
             needy = {
-                config.name: f"it needs {needed!r}, which is off"
+                config.name: f"it needs {needed!r}, which is off" + _because(off.get(needed))
                 for config in self.configs
                 for needed in config.requires
                 if config.name not in off and (needed in off or needed not in self._by_name)
@@ -137,6 +150,10 @@ class Selection:
             if not needy:
                 return off
             off |= needy
+
+
+def _because(reason: str | None) -> str:
+    return f" ({reason})" if reason else ""
 
 
 def _given(kind: type) -> Config:

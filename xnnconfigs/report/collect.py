@@ -17,7 +17,7 @@ from xnnconfigs.core.sizes import data_symbols, size_of
 from xnnconfigs.report import blame
 from xnnconfigs.report.cost import estimate
 from xnnconfigs.report.model import Leftover, NearMiss, Stretch
-from xnnconfigs.report.origins import module_of, origin_of, plugin_for
+from xnnconfigs.report.origins import origin_of, plugin_for
 from xnnconfigs.support.upstream import size_refusal, unclaimed_refusal
 from xnnconfigs.support.verdicts import Denial, inherited_denial
 
@@ -86,7 +86,7 @@ def near_miss(node: Node, denial: Denial) -> NearMiss:
     return NearMiss(
         config=denial.config or "",
         op=fx.op_name(node),
-        module=module_of(node),
+        module=fx.module_of(node),
         source=fx.source_line(node),
         cause=denial.refusal.cause,
         reason=denial.refusal.reason,
@@ -107,7 +107,7 @@ def _leftover(node: Node, denial: Denial, cost: float) -> Leftover:
         op=fx.op_name(node),
         inputs=[text for source in node.all_input_nodes for text in _types(source)],
         outputs=_types(node),
-        module=module_of(node),
+        module=fx.module_of(node),
         source=fx.source_line(node),
         config=denial.config,
         cause=denial.refusal.cause,

@@ -13,7 +13,7 @@ from xnnconfigs import fx
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.compat.segments import file_size
 from xnnconfigs.report.model import Footprint, Part
-from xnnconfigs.report.origins import module_of, origin_of
+from xnnconfigs.report.origins import origin_of
 from xnnconfigs.support.steps import STORED
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def _numberless(name: str) -> str:
 
 
 def _place(node: Node) -> str:
-    return _numberless(module_of(node)) or origin_of(node).function
+    return _numberless(fx.module_of(node)) or origin_of(node).function
 
 
 def _stored(program: ExportedProgram) -> dict[str, Part]:

@@ -62,6 +62,18 @@ class Cache:
 
 
 @dataclass
+class StoredWeight:
+    """What `quantize=` made of a weight."""
+
+    name: str
+    format: str
+    bytes: int
+    why_float: str = ""
+    smoothed: bool = False
+    float_channels: int = 0
+
+
+@dataclass
 class Part:
     """Something that takes room."""
 
@@ -102,6 +114,7 @@ class Report:
     near_misses: list[NearMiss] = field(default_factory=list)
     caches: list[Cache] = field(default_factory=list)
     footprint: Footprint | None = None
+    weights: list[StoredWeight] = field(default_factory=list)
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -129,6 +142,7 @@ class Report:
             "plugins": self.plugins,
             "near_misses": [asdict(miss) for miss in self.near_misses],
             "caches": [asdict(cache) for cache in self.caches],
+            "weights": [asdict(weight) for weight in self.weights],
             "footprint": asdict(self.footprint) if self.footprint else None,
         }
 

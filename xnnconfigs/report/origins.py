@@ -38,10 +38,3 @@ def origin_of(node: Node) -> Origin:
 
 def plugin_for(origin: Origin) -> str | None:
     return next((plugin for plugin, ops in PLUGINS.items() if origin.op in ops), None)
-
-
-def module_of(node: Node) -> str:
-    stack = node.meta.get("nn_module_stack") or {}
-    # torchao's weights are parametrizations, which run as a module inside their layer.
-    paths = (str(path).partition(".parametrizations.")[0] for path, _ in reversed(stack.values()))
-    return next((path for path in paths if not path.startswith("_empty_nn_module_stack")), "")

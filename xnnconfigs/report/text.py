@@ -17,7 +17,7 @@ from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.text import printable
 
 if TYPE_CHECKING:
-    from xnnconfigs.report.model import Cache, Footprint, Leftover, Report
+    from xnnconfigs.report.model import Cache, Footprint, Leftover, Report, StoredWeight
 
 _BLOCKS, _LINES = 4, 10
 _FEW_CACHES = 6
@@ -102,6 +102,7 @@ def render(report: Report, everything: bool = False) -> str:
         names = counted(Counter({group.culprits[0].called: 1 for group in rest}), 8)
         lines.append(f"{sum(group.cost_us for group in rest) / total:6.1%}  also {names}")
     lines += footprint_lines(report.footprint)
+    lines += weight_lines(report.weights)
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
     lines += cache_lines(report.caches, everything)
     lines += _near_misses(report)
@@ -134,6 +135,26 @@ def footprint_lines(footprint: Footprint | None) -> list[str]:
     for total, parts in totals.items():
         largest = ", ".join(f"{part.name} ({decimal(part.bytes)})" for part in parts[:3])
         lines.append(f"{total}; most for {largest}" if parts else total)
+    return lines
+
+
+def weight_lines(weights: list[StoredWeight]) -> list[str]:
+    sizes: Counter[str] = Counter()
+    floats: dict[str, Counter[str]] = defaultdict(Counter)
+    for weight in weights:
+        if weight.why_float:
+            floats[weight.why_float][weight.name] += weight.bytes
+        else:
+            sizes[weight.format] += weight.bytes
+    parts = [f"{decimal(size)} in {name}" for name, size in sizes.most_common()]
+    if smoothed := sum(weight.smoothed for weight in weights):
+        parts.append(f"{smoothed} smoothed")
+    if apart := sum(weight.float_channels > 0 for weight in weights):
+        parts.append(f"{apart} with float channels")
+    lines = [f"quantized: {', '.join(parts)}"] if parts else []
+    for reason, found in sorted(floats.items(), key=lambda entry: -entry[1].total()):
+        names = counted(Counter({name: 1 for name, _ in found.most_common()}), 3)
+        lines.append(f"stays float: {names} ({decimal(found.total())}): {reason}")
     return lines
 
 

@@ -13,7 +13,7 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import POISON, Call, Result, crash
+from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
 from xnnconfigs.runtime.cpus import cpu_named
 from xnnconfigs.serialize.schema import raw
 
@@ -22,7 +22,13 @@ _QEMU_FOR_SME = 10
 _CORES = "sys/devices/system/cpu"
 
 
-def run(buffer: bytes, calls: Sequence[Call], cpu: str, cores: int | None = None) -> list[Result]:
+def run(
+    pte: bytes | Path,
+    calls: Sequence[Call],
+    cpu: str,
+    cores: int | None = None,
+    weights: Path | None = None,
+) -> list[Result]:
     """Makes the calls in turn on one default `Module`. A crash is the last result."""
     processor, qemu = cpu_named(cpu), toolchain.qemu()
     runner, cores = toolchain.runner(), cores or os.cpu_count() or 1
@@ -39,13 +45,16 @@ def run(buffer: bytes, calls: Sequence[Call], cpu: str, cores: int | None = None
         (root / _CORES).mkdir(parents=True)
         for listing in ("possible", "present"):
             (root / _CORES / listing).write_text(f"0-{cores - 1}\n")
-        (root / "model.pte").write_bytes(buffer)
+        place_file(pte, root / "model.pte")
         (root / "calls").write_bytes(b"".join(map(_call, calls)))
         (root / "results").touch()
         command = [qemu, "-L", name, "-cpu", processor.model]
         for variable, value in POISON.items():
             command += ["-E", f"{variable}={value}"]
         command += [str(runner), "model.pte", "calls", "results"]
+        if weights:
+            place_file(weights, root / "weights.ptd")
+            command.append("weights.ptd")
         done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
         stream = io.BytesIO((root / "results").read_bytes())
     results = []

@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -12,12 +13,20 @@ class Result:
     outputs: list[Any] | None = None
     error: str = ""
     crashed: bool = False
+    is_unavailable: bool = False  # This runtime lacks a kernel or a backend that the file needs.
 
 
 @dataclass
 class Call:
     inputs: list[Any]
     method: str = "forward"
+
+
+def place_file(source: bytes | Path, path: Path) -> None:
+    if isinstance(source, Path):
+        path.symlink_to(source.resolve())
+    else:
+        path.write_bytes(source)
 
 
 def crash(exit_code: int, log: str) -> Result:

@@ -6,13 +6,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from xnnconfigs.runtime.calls import POISON, Call, Result, crash
+from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
 
 
 class Host:
@@ -27,16 +26,30 @@ class Host:
         return self
 
     def __exit__(self, *details: object) -> None:
+        if self._worker:
+            self._worker.kill()  # It may still be starting, and has nothing to save.
         self._stop()
         self._log.close()
 
-    def run(self, buffer: bytes, calls: Sequence[Call], etdump: Path | None = None) -> list[Result]:
-        """Makes the calls in turn on one loaded file. A crash is the last result."""
+    def run(
+        self,
+        pte: bytes | Path,
+        calls: Sequence[Call],
+        etdump: Path | None = None,
+        weights: Path | None = None,
+        resumes: bool = False,
+    ) -> list[Result]:
+        """Makes the calls in turn on one loaded file. A crash is the last result.
+
+        With `resumes`, the file of the last run stays loaded, with its state.
+        """
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "model.pte").write_bytes(buffer)
+            place_file(pte, folder / "model.pte")
             request = {
-                "calls": [asdict(call) for call in calls],
+                "calls": [vars(call) for call in calls],
+                "weights": weights and str(weights),
+                "resumes": resumes,
                 "etdump": str(etdump or ""),
                 "libraries": sorted(torch.ops.loaded_libraries),  # They may hold kernels.
             }
@@ -50,8 +63,9 @@ class Host:
             results[len(calls) - 1 :] = [crash(exit_code, self._log.read())]
         return results
 
-    def _serve(self, folder: str) -> bool:
-        worker = self._worker = self._worker or subprocess.Popen(
+    def start(self) -> "subprocess.Popen[str]":
+        """It takes seconds, which can pass while the caller lowers."""
+        self._worker = self._worker or subprocess.Popen(
             [sys.executable, "-m", "xnnconfigs.runtime.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -59,6 +73,10 @@ class Host:
             env=os.environ | self._environment,
             text=True,
         )
+        return self._worker
+
+    def _serve(self, folder: str) -> bool:
+        worker = self.start()
         assert worker.stdin and worker.stdout
         with contextlib.suppress(BrokenPipeError):
             print(folder, file=worker.stdin, flush=True)

@@ -34,6 +34,23 @@ def delegates(pte: bytes) -> list[Delegate]:
     ]
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What an app must link to load a file."""
+
+    backends: list[str]
+    kernels: list[str]  # Such as "aten::add.out".
+
+
+def needs(pte: bytes) -> Needs:
+    plans = deserialize_pte_binary(pte).program.execution_plan
+    operators = (operator for plan in plans for operator in plan.operators)
+    return Needs(
+        sorted({entry.id for plan in plans for entry in plan.delegates}),
+        sorted({f"{op.name}.{op.overload}".removesuffix(".") for op in operators}),
+    )
+
+
 def kind_of(node: dict[str, Any]) -> str:
     return str(node["xnode_union_type"]).removeprefix("XNN")
 

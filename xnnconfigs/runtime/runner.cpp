@@ -121,14 +121,14 @@ void write_value(std::ostream& out, const EValue& value) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 4) return 2;
+  if (argc != 4 && argc != 5) return 2;
   runtime_init();
   threadpool::get_threadpool()->_unsafe_reset_threadpool(1);
   BackendOptions<1> options;
   if (options.set_option("weight_cache_enabled", true) != Error::Ok) return 3;
   if (set_option("XnnpackBackend", options.view()) != Error::Ok) return 3;
 
-  Module module(argv[1], Module::LoadMode::File);
+  Module module(argv[1], std::vector<std::string>(argv + 4, argv + argc), Module::LoadMode::File);
   std::ifstream in(argv[2], std::ios::binary);
   std::ofstream out(argv[3], std::ios::binary);
   while (in.peek() != EOF) {

@@ -14,6 +14,7 @@ import platformdirs
 from filelock import FileLock
 
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.runtime.cpus import cpu_named
 
 _COMPILER = "aarch64-linux-gnu-g++"
 _SOURCE = Path(__file__).with_name("runner.cpp")
@@ -84,3 +85,10 @@ def _run(*command: str | Path) -> str:
         telling = next((line for line in lines if "error" in line.lower()), lines[-1])
         raise InputError(f"cannot build the Arm runner: {telling}")
     return done.stdout
+
+
+def ready(cpu: str) -> None:
+    """Says what is missing before the long work, and builds the runner if it is not there yet."""
+    cpu_named(cpu)
+    qemu()
+    runner()

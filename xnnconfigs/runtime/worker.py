@@ -5,9 +5,11 @@ Loading from bytes frees nothing, and so hides a read of freed weights.
 
 import contextlib
 import importlib
+import mmap
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from executorch.runtime import Runtime
@@ -18,28 +20,44 @@ _KERNELS = {
 }
 
 
-def _serve(runtime: Runtime, folder: Path) -> None:
+def _serve(runtime: Runtime, folder: Path, loaded: list[Any]) -> None:
+    """`loaded` holds the last run's program, if there is one."""
     path, request = folder / "model.pte", torch.load(folder / "request")
-    contents = path.read_bytes()
-    for namespace, module in _KERNELS.items():
-        if namespace in contents:
-            importlib.import_module(module)
-    del contents
+    program = loaded.pop() if loaded and request["resumes"] else None
+    loaded.clear()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        for namespace, module in _KERNELS.items():
+            if not program and contents.find(namespace) >= 0:
+                importlib.import_module(module)
     for library in request["libraries"]:
         with contextlib.suppress(OSError):  # A kernel that is then missing says so itself.
             torch.ops.load_library(library)
-    program, etdump = None, request["etdump"]
+    etdump = request["etdump"]
     for number, call in enumerate(request["calls"]):
         result: dict[str, object]
         try:
-            program = program or runtime.load_program(path, enable_etdump=bool(etdump))
+            settings = {"enable_etdump": bool(etdump), "data_path": request["weights"]}
+            program = program or runtime.load_program(path, **settings)
             result = {"outputs": list(program.load_method(call["method"]).execute(call["inputs"]))}
         except RuntimeError as error:
             result, program = {"error": " ".join(str(error).split())}, None
+            if lacking := _lacking(runtime, path):
+                result = {"error": f"this runtime lacks {lacking}", "is_unavailable": True}
         torch.save(result, folder / "partial")
         (folder / "partial").replace(folder / str(number))
+    loaded.append(program)
     if etdump and program:
         program.write_etdump_result_to_file(etdump, str(folder / "debug"))
+
+
+def _lacking(runtime: Runtime, path: Path) -> str:
+    """The backends and kernels that the file names, and that are not registered here."""
+    from xnnconfigs.runtime import pte
+
+    needs = pte.needs(path.read_bytes())
+    backends = [name for name in needs.backends if not runtime.backend_registry.is_available(name)]
+    known = runtime.operator_registry.operator_names
+    return ", ".join([*backends, *(name for name in needs.kernels if name not in known)])
 
 
 def main() -> None:
@@ -48,8 +66,9 @@ def main() -> None:
     # Before any library of kernels, or XNNPACK misjudges the processor.
     runtime = Runtime.get()
     runtime.backend_registry.set_option("XnnpackBackend", {"weight_cache_enabled": True})
+    loaded: list[Any] = []
     for line in sys.stdin:
-        _serve(runtime, Path(line.removesuffix("\n")))
+        _serve(runtime, Path(line.removesuffix("\n")), loaded)
         print("done", file=replies, flush=True)
     os._exit(0)  # Unloading torch takes a second, and there is nothing to save.
 

@@ -18,6 +18,7 @@ from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.serialize import flatbuffer
 from xnnconfigs.serialize.fold import fold_into_weights
+from xnnconfigs.serialize.int8_filters import quantize_filters
 from xnnconfigs.serialize.narrow import narrow_constants
 from xnnconfigs.serialize.splice import Splice
 from xnnconfigs.serialize.weight_cache import avoid_weight_cache
@@ -56,6 +57,7 @@ class _Emitter:
         outputs: dict[Tensor, int] = {}
         for place, node in enumerate(fx.results(self._graph), len(arguments)):
             outputs[self._output(node, outputs)] = place
+        quantize_filters(ops_behind(outputs))
         fold_into_weights(outputs)
         narrow_constants(ops_behind(outputs))
         inlines_weights = avoid_weight_cache(ops_behind(outputs), inputs, self._layout)

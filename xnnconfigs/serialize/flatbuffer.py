@@ -14,6 +14,7 @@ from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 
 from xnnconfigs.builder.graph import Op, Tensor, ops_behind
 from xnnconfigs.compat.names import NamedDataStore
+from xnnconfigs.compat.segments import spilled
 from xnnconfigs.core.sizes import Ranges, Size, is_dynamic
 from xnnconfigs.serialize import loading
 from xnnconfigs.serialize.schema import NO_ID, declaration_of, id_fields
@@ -132,7 +133,8 @@ class _Writer:
 
     def _stored(self, raw: bytes, owner: Tensor, packed: bool) -> int:
         """The index of these bytes among the graph's constants."""
-        key = hashlib.sha256(raw + (owner.external_file or "").encode())
+        key = hashlib.sha256(raw)
+        key.update((owner.external_file or "").encode())
         if not owner.external_file:
             self.stored.setdefault(key.hexdigest(), Stored(self._reader, len(raw)))
         if packed and self._inlines_weights:
@@ -142,7 +144,8 @@ class _Writer:
             entry = schema.ConstantDataOffset(self._inlined[key.digest()], len(raw), None)
         else:
             name = key.hexdigest()
-            self._store.add_named_data(name, raw, CONSTANT_TENSOR_ALIGNMENT, owner.external_file)
+            data = raw if owner.external_file else spilled(raw)
+            self._store.add_named_data(name, data, CONSTANT_TENSOR_ALIGNMENT, owner.external_file)
             entry = schema.ConstantDataOffset(xnn.UINT64_MAX, len(raw), name)
         self.graph.constant_data.append(entry)
         return len(self.graph.constant_data) - 1

@@ -38,7 +38,9 @@ def id_fields(kind: type) -> IdFields:
 
 
 def raw(data: torch.Tensor) -> bytes:
-    flat = torch.empty(data.numel(), dtype=data.dtype).copy_(data.reshape(-1))
+    flat = data.reshape(-1)
+    if flat.stride() != (1,):
+        flat = torch.empty(data.numel(), dtype=data.dtype).copy_(flat)
     return flat.view(torch.uint8).numpy().tobytes()
 
 
@@ -51,16 +53,17 @@ def declaration_of(tensor: Tensor) -> Declaration:
         parameters = None if tensor.dtype.is_floating_point else schema.PerTensorQuant(1.0, 0)
         return Declaration(DATATYPES[tensor.dtype], parameters, None if data is None else raw(data))
     if form.is_dynamic:
-        return Declaration(XNNDatatype.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(1))
+        return Declaration(XNNDatatype.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(form.axes))
     assert form.scales is not None and data is not None
-    codes = raw(NodeVisitor.convert_to_qc4w(data) if form.bits == 4 else data)
+    needs_packing = form.bits == 4 and data.dtype == torch.int8
+    values = raw(NodeVisitor.convert_to_qc4w(data) if needs_packing else data)
     count = form.scales.numel()
     if form.group_size:
         parameters = schema.PerChannelGroupQuant([], 0, form.group_size, num_scales=count)
         scales = raw(form.scales.bfloat16())
-        return Declaration(XNNDatatype.xnn_datatype_qbint4, parameters, codes, scales)
+        return Declaration(XNNDatatype.xnn_datatype_qbint4, parameters, values, scales)
     datatype = (
         XNNDatatype.xnn_datatype_qcint4 if form.bits == 4 else XNNDatatype.xnn_datatype_qcint8
     )
     parameters = schema.PerChannelQuant([], 0, num_scales=count)
-    return Declaration(datatype, parameters, codes, raw(form.scales.float()))
+    return Declaration(datatype, parameters, values, raw(form.scales.float()))

@@ -18,8 +18,9 @@ from xnnconfigs.builder import Builder
 from xnnconfigs.builder.graph import ops_behind
 from xnnconfigs.builder.layout import Layout
 from xnnconfigs.core.config import Config, Lowering, Policy, Scope, Upstream
-from xnnconfigs.core.errors import blamed_on
-from xnnconfigs.core.refusal import Refusal
+from xnnconfigs.core.errors import PluginError, blamed_on
+from xnnconfigs.core.refusal import Failure, Refusal
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.selection import Selection
 from xnnconfigs.support import lowerings, upstream
 from xnnconfigs.support.constants import Constants
@@ -164,7 +165,12 @@ class Judge:
     def _dry_run(self, config: Config, node: Node) -> Answer:
         operands = Operands(self._constants.data)
         builder = Builder(Layout(self._constants.ranges(node)))
-        values = lowerings.apply(config, builder, node, operands)
+        try:
+            values = lowerings.apply(config, builder, node, operands)
+        except PluginError as error:
+            if config.plugin != BUILTIN:
+                raise
+            return Failure(config.name, error)
         if isinstance(values, Refusal):
             return values
         needed = ConfigPrecisionType.FP32

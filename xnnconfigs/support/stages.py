@@ -20,19 +20,6 @@ class Unit:
     users: dict["Unit", None] = field(default_factory=dict, repr=False)
 
 
-def merged(groups: Iterable[Sequence[Node]]) -> list[list[Node]]:
-    """Joins the groups that share a node."""
-    home: dict[Node, list[Node]] = {}
-    for group in groups:
-        parts = list({id(home[n]): home[n] for n in group if n in home}.values())
-        joined = max(parts, key=len, default=[])
-        others = [n for part in parts if part is not joined for n in part]
-        for node in dict.fromkeys([*others, *(n for n in group if n not in home)]):
-            joined.append(node)
-            home[node] = joined
-    return list({id(group): group for group in home.values()}.values())
-
-
 def staged(
     nodes: Sequence[Node], inside: Iterable[Sequence[Node]], outside: Iterable[Sequence[Node]] = ()
 ) -> list[Unit]:

@@ -6,12 +6,12 @@ from functools import cache
 
 import torch
 
+from xnnconfigs.checking.comparison import assert_each_close, returned
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.runtime import arm
 from xnnconfigs.runtime.calls import Call, Result
 from xnnconfigs.runtime.host import Host
 
-TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
 HOST = "host"
 
 
@@ -41,18 +41,6 @@ def compare(
             run = f"Run {number} on {name}, with {runs[number][0].flatten()[:3].tolist()}...,"
             if result.outputs is None:
                 raise RuntimeError(f"{run} failed: {result.error}")
-            outputs = result.outputs[-len(wanted[number]) :]  # Mutated inputs come first.
+            outputs = returned(result.outputs, len(wanted[number]))
             for got, expected in zip(outputs, wanted[number], strict=True):
-                _assert_close(got, expected, run)
-
-
-def _assert_close(got: torch.Tensor, expected: torch.Tensor, run: str) -> None:
-    tolerance = TOLERANCES.get(expected.dtype, 1e-4) if expected.is_floating_point() else 0
-    torch.testing.assert_close(
-        got,
-        expected,
-        rtol=tolerance,
-        atol=tolerance,
-        equal_nan=True,
-        msg=lambda text: f"{run} differs from eager. {text}",
-    )
+                assert_each_close(got, expected, run)

@@ -19,8 +19,8 @@ from xnnconfigs.core.config import Config
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import delegated, planned
-from xnnconfigs.report.model import Report
+from xnnconfigs.pipeline import Pipeline, by_method
+from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare
 from xnnconfigs.testing.models import as_tuple, fresh
@@ -56,19 +56,20 @@ class Outcome:
 
 def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> Outcome:
     partitioner = ExtendedXnnpackPartitioner(**options)
+    pipeline = Pipeline(by_method(program), partitioner, holds_out_samples=False)
     if flow not in FLOWS:
         raise ValueError(unknown("flow", flow, FLOWS))
     if flow == "transform_and_lower":
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
     elif flow == "lower":
-        edge = delegated(program, partitioner)
+        edge = pipeline.delegated()
     else:
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
         edge = edge.to_backend(partitioner)
     outside = {
         fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
     }
-    manager = planned(edge, partitioner) if flow == "lower" else edge.to_executorch()
+    manager = pipeline.planned(edge) if flow == "lower" else edge.to_executorch()
     return Outcome(manager.buffer, partitioner.report, outside)
 
 
@@ -95,6 +96,9 @@ def check(
     compare(outcome.buffer, fresh(case.model), runs, cpu)
 
     report = outcome.report
+    refusals: list[Leftover | NearMiss] = [*report.leftovers, *report.near_misses]
+    failed = [each.config for each in refusals if each.reason.startswith("it raised")]
+    assert not failed, f"{failed[0]} raised:\n{report}"
     if case.refused:
         reasons = [
             (leftover.cause, leftover.reason)

@@ -19,7 +19,7 @@ from xnnconfigs.report.model import FORMAT_VERSION
 from xnnconfigs.report.page import page
 from xnnconfigs.runtime.cpus import CPUS
 from xnnconfigs.tools import files
-from xnnconfigs.tools.console import Exit, working
+from xnnconfigs.tools.console import Exit, fail, working
 
 app = typer.Typer(
     help="Lowers PyTorch programs to ExecuTorch's XNNPACK delegate, and explains the result. "
@@ -51,8 +51,21 @@ Imports = Annotated[
 ]
 Strict = Annotated[Names, _many(metavar="OP|MODULE", help="Fail if it stays outside the delegate.")]
 Quantize = Annotated[
-    str | None, Option(metavar="int8|int4|float16", help="Quantize linears and embedding tables.")
+    Names, _many(metavar="[MODULE=]int8|int4|float16", help="Quantize all layers, or the named.")
 ]
+Calibration = Annotated[
+    Path | None, Option(metavar="SAMPLES.pt", help="torch.save of a list of calls' inputs.")
+]
+MaxSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Such as 92MB. What 4 bits leave is spent on 8 bits.")
+]
+MaxLoss = Annotated[
+    float | None, Option(help="The loss of accuracy from which a file counts as ruined.")
+]
+Weights = Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")]
+Cpu = Annotated[str | None, Option(metavar="|".join(CPUS), help="Check on this emulated Arm.")]
+Page = Annotated[Path | None, Option("--html", help="Also write the report as a page.")]
+Profile = Annotated[bool, Option("--profile", help="Measure the report's costs with ETDump.")]
 KeepFloat = Annotated[Names, _many(metavar="MODULE", help="Leave a layer out of --quantize.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 
@@ -82,6 +95,25 @@ def _size_bounds(given: Names) -> int | dict[str, int] | None:
     return bounds.get("", bounds or None)
 
 
+def _formats(given: Names) -> dict[str, str] | None:
+    """One without a name is for all layers that no other names, wherever it stands."""
+    pairs = [entry.rpartition("=")[::2] for entry in given or ()]
+    return {name or "*": value for name, value in sorted(pairs, key=lambda p: bool(p[0]))} or None
+
+
+def _image_size(given: str | None) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    sizes = given.lower().split("x")
+    if len(sizes) > 2 or not all(size.isdecimal() for size in sizes):
+        raise InputError(f"--image-size takes HEIGHTxWIDTH, as in 480x640, not {given}")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def _print_json(**entries: object) -> None:
+    print(json.dumps({"format_version": FORMAT_VERSION, **entries}, indent=2))
+
+
 def _constant_method(given: str) -> tuple[str, object]:
     name, _, value = given.partition("=")
     try:
@@ -96,8 +128,8 @@ def _constant_method(given: str) -> tuple[str, object]:
     return name, parsed
 
 
-def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The program, and the partitioner's options, from the parameters that commands share."""
+def _load(given: dict[str, Any]) -> tuple[Any, "xnnconfigs.ExtendedXnnpackPartitioner"]:
+    """The program and the partitioner, from the parameters that commands share."""
     files.check_pt2(given["model"])
     sys.path.append(os.getcwd())
     for module in given["imports"] or ():
@@ -106,8 +138,10 @@ def _load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         except Exception as error:
             raise InputError(f"cannot import {module}: {error}") from error
     options = _options(given)
-    xnnconfigs.ExtendedXnnpackPartitioner(**options)
-    return files.load_program(given["model"]), options
+    if given["calibration"]:
+        options["calibration"] = files.load_samples(given["calibration"])
+    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
+    return files.load_program(given["model"]), partitioner
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +150,9 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
         "registry": _registry(given["skip"], given["no_autoload"]),
         "enable": given["enable"],
         "disable": given["disable"],
-        "quantize": given["quantize"],
+        "quantize": _formats(given["quantize"]),
+        "max_size": given["max_size"],
+        "max_loss": given["max_loss"],
         "keep_float": given["keep_float"],
         "strict": given.get("strict") or False,
     }
@@ -126,9 +162,11 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
 def lower(
     model: Model,
     output: Annotated[Path | None, Option("-o", "--output", help="Default: MODEL.pte.")] = None,
-    weights: Annotated[
-        Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")
+    weights: Weights = None,
+    etrecord: Annotated[
+        Path | None, Option(metavar="FILE", help="Write an ETRecord for ExecuTorch's Inspector.")
     ] = None,
+    no_verify: Annotated[bool, Option("--no-verify", help="Do not walk the file first.")] = False,
     constant: Annotated[
         Names, _many(metavar="NAME=JSON", help="Add a method that returns this.")
     ] = None,
@@ -138,37 +176,28 @@ def lower(
     size_bound: Bounds = None,
     quantize: Quantize = None,
     keep_float: KeepFloat = None,
+    calibration: Calibration = None,
+    max_size: MaxSize = None,
+    max_loss: MaxLoss = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
 ) -> None:
-    """Lower a program to a .pte."""
+    """Lower a program to a .pte, and check it before it is written."""
     given = dict(locals())
     with working() as say:
         output = output or Path(model.parent, f"{model.stem}.pte")
-        check_writable(output, model)
-        if weights:
-            check_writable(weights, model)
-            if weights.resolve() == output.resolve():
-                raise InputError(f"cannot write both the program and its weights to {output}")
+        sources = [model, calibration] if calibration else [model]
+        for path in filter(None, (output, weights, etrecord)):
+            check_writable(path, *sources)
         constants = dict(map(_constant_method, constant or ()))
-        program, options = _load(given)
-        from xnnconfigs.tools import ptd
+        program, partitioner = _load(given)
+        from xnnconfigs.tools.lowering import lower_to_files
 
-        partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
-        config = ptd.send_weights_out(program) if weights else None
-        manager = xnnconfigs.lower(
-            program,
-            partitioner,
-            constant_methods=constants or None,
-            progress=say,
-            backend_config=config,
+        lines = lower_to_files(
+            program, partitioner, output, weights, etrecord, constants, not no_verify, say
         )
-        if weights:
-            ptd.write(manager, weights)
-        write_atomically(output, manager.write_to_file)
-    print(text.summary(partitioner.report))
-    print(printable(f"wrote {output} and {weights}" if weights else f"wrote {output}"))
+    print("\n".join(map(printable, lines)))
 
 
 @app.command()
@@ -181,32 +210,61 @@ def export(
     capacity: Annotated[int | None, Option(help="The most positions, prompt included.")] = None,
     chunk: Annotated[int | None, Option(help="The most tokens in one call of a decoder.")] = None,
     batch: Annotated[int | None, Option(help="The most samples or images in one call.")] = None,
+    seconds: Annotated[int | None, Option(help="The longest sound.")] = None,
+    image_size: Annotated[
+        str | None, Option(metavar="HxW", help="Default: the processor's.")
+    ] = None,
+    revision: Annotated[str | None, Option(help="A commit, branch or tag on the hub.")] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
     ] = False,
+    weights: Weights = None,
+    cpu: Cpu = None,
+    explain: Annotated[bool, Option("--explain", help="Print the full report.")] = False,
+    html: Page = None,
+    profile: Profile = False,
+    as_json: Json = False,
     enable: Enable = None,
     disable: Disable = None,
     strict: Strict = None,
     quantize: Quantize = None,
     keep_float: KeepFloat = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE_OR_FOLDER", help="Your own text, pictures or sound.")
+    ] = None,
+    max_size: MaxSize = None,
+    max_loss: MaxLoss = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
 ) -> None:
     """Export a model from the hub or a folder to a .pte, and check it."""
     given = dict(locals())
     with working() as say:
-        check_writable(output)
+        for path in filter(None, (output, weights, html)):
+            check_writable(path, Path(model))
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
-        from xnnconfigs.hub.plan import Sizes
-        from xnnconfigs.hub.run import Order, exported
+        from xnnconfigs.hub.run import Destination, Order, Sizes, exported  # isort: skip
+        from xnnconfigs.hub import summary
 
-        sizes = Sizes(capacity, chunk, batch)
-        result = exported(
-            Order(model, output, task, sizes, trust_remote_code, _options(given)), say
+        sizes = Sizes(capacity, chunk, batch, seconds, _image_size(image_size))
+        is_saved = calibration and calibration.suffix in (".pt", ".pth")
+        samples = files.load_samples(calibration) if calibration and is_saved else calibration
+        options, destination = (
+            _options(given) | {"calibration": samples},
+            Destination(output, weights),
         )
-    print("\n".join(map(printable, result.lines)))
+        order = Order(
+            model, destination, task, sizes, options, trust_remote_code, revision, cpu, profile
+        )
+        result = exported(order, say)
+        if html:
+            write_atomically(html, lambda file: file.write(page(model, [result.report]).encode()))
+    if as_json:
+        _print_json(**summary.as_json(result))
+    else:
+        print("\n".join(map(printable, summary.lines(result, explain or profile))))
 
 
 @app.command()
@@ -217,8 +275,8 @@ def explain(
         bool, Option("--stock", help="Explain the stock partitioner instead.")
     ] = False,
     both: Annotated[bool, Option("--both", help="Explain ours and stock, side by side.")] = False,
-    profile: Annotated[bool, Option("--profile", help="Measure costs with ETDump.")] = False,
-    html: Annotated[Path | None, Option(help="Also write a self-contained page.")] = None,
+    profile: Profile = False,
+    html: Page = None,
     everything: Annotated[bool, Option("--all", help="List every node left outside.")] = False,
     enable: Enable = None,
     disable: Disable = None,
@@ -226,6 +284,9 @@ def explain(
     size_bound: Bounds = None,
     quantize: Quantize = None,
     keep_float: KeepFloat = None,
+    calibration: Calibration = None,
+    max_size: MaxSize = None,
+    max_loss: MaxLoss = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
@@ -235,18 +296,21 @@ def explain(
     with working() as say:
         if html:
             check_writable(html, model)
-        program, options = _load(given)
-        from xnnconfigs.tools.explain import reports_on
+        program, partitioner = _load(given)
+        from xnnconfigs.tools.explain import explained
 
-        reports = reports_on(program, options, both or not stock, both or stock, profile, say)
+        ours = partitioner if both or not stock else None
+        found = explained(program, ours, both or stock, profile, say)
+        reports = found.reports
         if html:
             write_atomically(html, lambda file: file.write(page(model.name, reports).encode()))
     if as_json:
-        entries = [report.to_dict() for report in reports]
-        print(json.dumps({"format_version": FORMAT_VERSION, "reports": entries}, indent=2))
+        _print_json(reports=[report.to_dict() for report in reports])
     else:
         parts = [text.side_by_side(reports)] if both else []
         print(*parts, *(text.render(report, everything) for report in reports), sep="\n\n")
+    if found.failed_gate:
+        fail(found.failed_gate, Exit.CHECK_FAILED)
 
 
 @app.command()
@@ -258,14 +322,16 @@ def verify(
     tolerance: Annotated[
         float | None, Option(min=0, help="As a share of the largest output.")
     ] = None,
-    cpu: Annotated[
-        str | None, Option(metavar="|".join(CPUS), help="Run on this emulated Arm.")
-    ] = None,
+    cpu: Cpu = None,
+    as_json: Json = False,
     enable: Enable = None,
     disable: Disable = None,
     size_bound: Bounds = None,
     quantize: Quantize = None,
     keep_float: KeepFloat = None,
+    calibration: Calibration = None,
+    max_size: MaxSize = None,
+    max_loss: MaxLoss = None,
     imports: Imports = None,
     skip: Skip = None,
     no_autoload: NoAutoload = False,
@@ -273,29 +339,38 @@ def verify(
     """Compare the lowered program with eager PyTorch."""
     given = dict(locals())
     with working() as say:
-        program, options = _load(given)
+        program, partitioner = _load(given)
         calls = [files.load_inputs(path) for path in inputs or ()]
-        result = xnnconfigs.verify(
-            program, calls, tolerance=tolerance, cpu=cpu, progress=say, **options
-        )
-    print(result)
+        from xnnconfigs.tools.verify import verified
+
+        result = verified(program, partitioner, calls, tolerance, cpu, say)
+    if as_json:
+        _print_json(**result.to_dict())
+    else:
+        print(result)
     if not result:
         crashed = any(check.status == "crash" for check in result.checks)
         raise typer.Exit(Exit.CRASHED if crashed else Exit.CHECK_FAILED)
 
 
 @app.command()
-def inspect(model: Annotated[Path, Argument(metavar="MODEL.pte", readable=False)]) -> None:
-    """Print each delegate's XNNPACK graph."""
+def inspect(
+    model: Annotated[Path, Argument(metavar="MODEL.pte", readable=False)], as_json: Json = False
+) -> None:
+    """Print each delegate's XNNPACK graph, and the kernels that an app must link."""
     with working():
         data = files.read_pte(model)
         from xnnconfigs.runtime import pte
 
         try:
-            delegates = pte.delegates(data)
+            delegates, needs = pte.delegates(data), pte.needs(data)
         except Exception as error:
             raise InputError(f"{model} is truncated or damaged") from error
-    print("\n\n".join("\n".join(pte.listing(d)) for d in delegates) or "no delegates")
+    if as_json:
+        _print_json(delegates=list(map(vars, delegates)), **vars(needs))
+        return
+    print("\n\n".join("\n".join(pte.listing(d)) for d in delegates) or "no delegates", end="\n\n")
+    print(printable(f"kernels to link: EXECUTORCH_SELECT_OPS_LIST={','.join(needs.kernels)}"))
 
 
 @app.command()
@@ -305,11 +380,7 @@ def plugins(as_json: Json = False, skip: Skip = None, no_autoload: NoAutoload = 
         registry = _registry(skip, no_autoload)
         from xnnconfigs.tools import catalog
     if as_json:
-        print(
-            json.dumps(
-                {"format_version": FORMAT_VERSION, "plugins": catalog.entries(registry)}, indent=2
-            )
-        )
+        _print_json(plugins=catalog.entries(registry))
     else:
         catalog.print_table(registry)
 

@@ -12,7 +12,14 @@ from enum import IntEnum
 from typing import NoReturn
 
 from xnnconfigs.compat.versions import require_supported
-from xnnconfigs.core.errors import InputError, LoweringError, LoweringWarning, StrictError
+from xnnconfigs.core.errors import (
+    CheckError,
+    ConfigFailure,
+    InputError,
+    LoweringError,
+    LoweringWarning,
+    StrictError,
+)
 from xnnconfigs.core.text import printable
 
 _HEARTBEAT_SECONDS = 15
@@ -27,7 +34,7 @@ class Exit(IntEnum):
 
 def fail(message: object, code: Exit) -> NoReturn:
     line = printable(" ".join(str(message).split("\n\n")[0].split()))
-    print(f"xnnconfigs: {line[:1000]}", file=sys.stderr)
+    print(f"xnnconfigs: {line[:2000]}", file=sys.stderr)
     raise SystemExit(code)
 
 
@@ -44,6 +51,7 @@ def working() -> Iterator[Callable[[str], None]]:
             if not debug:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("once", LoweringWarning)
+                warnings.simplefilter("once", ConfigFailure)
                 warnings.showwarning = _show_warning  # catch_warnings puts it back.
                 logging.getLogger("torch.utils._pytree").addFilter(lambda record: False)
             require_supported()
@@ -51,7 +59,9 @@ def working() -> Iterator[Callable[[str], None]]:
     except Exception as error:
         if debug:
             raise
-        if isinstance(error, StrictError):
+        if isinstance(error, CheckError) and error.crashed:
+            fail(error, Exit.CRASHED)
+        if isinstance(error, StrictError | CheckError):
             fail(error, Exit.CHECK_FAILED)
         if isinstance(error, InputError):
             fail(error, Exit.BAD_INPUT)
@@ -79,13 +89,18 @@ def _progress() -> Iterator[Callable[[str], None]]:
     start, done, latest = time.monotonic(), threading.Event(), [""]
 
     def say(step: str) -> None:
-        latest[0] = step.removeprefix("still ")
+        """A count within a step, as in "rounding: weight 3 of 90", waits for the next beat."""
+        is_new, latest[0] = step.partition(": ")[0] != latest[0].partition(": ")[0], step
+        if is_new:
+            show(step)
+
+    def show(step: str) -> None:
         print(f"[{time.monotonic() - start:4.0f} s] {step}", file=sys.stderr, flush=True)
 
     def beat() -> None:
         while not done.wait(_HEARTBEAT_SECONDS):
             if latest[0]:
-                say(f"still {latest[0]}")
+                show(f"still {latest[0]}")
 
     threading.Thread(target=beat, daemon=True).start()
     try:

@@ -116,3 +116,10 @@ def read_pte(path: Path) -> bytes:
         kind = "a .pt2 or another zip archive, " if head.startswith(b"PK") else ""
         raise InputError(f"{path} is {kind}not an ExecuTorch .pte")
     return path.read_bytes()
+
+
+def load_samples(path: Path) -> Any:
+    samples = load_inputs(path)
+    if not isinstance(samples, list | tuple | dict):
+        raise InputError(f"{path} holds one tensor, not a list with the inputs of each call")
+    return samples

@@ -1,42 +1,23 @@
 """Runs a lowered program against eager PyTorch, and finds the config behind a mismatch."""
 
-import copy
-import math
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-
-from xnnconfigs import fx
-from xnnconfigs.compat.names import tree_leaves
-from xnnconfigs.core.config import Lowering, Policy, Rewrite, Upstream, names
-from xnnconfigs.core.errors import InputError, LoweringWarning
+from xnnconfigs.analysis.inputs import flat
+from xnnconfigs.checking import proof
+from xnnconfigs.checking.accuracy import Accuracy
+from xnnconfigs.checking.checker import Check, Checker
+from xnnconfigs.checking.trials import Trials
+from xnnconfigs.checking.walk import FULL
+from xnnconfigs.core.errors import InputError, unknown
 from xnnconfigs.core.text import printable
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import lower
-from xnnconfigs.registry.order import BUILTIN, STOCK
-from xnnconfigs.runtime import arm, toolchain
-from xnnconfigs.runtime.calls import Call, Result
-from xnnconfigs.runtime.cpus import cpu_named
+from xnnconfigs.partitioner import ExtendedXnnpackPartitioner, options_of
+from xnnconfigs.pipeline import Pipeline, Programs, Progress, by_method
+from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
-from xnnconfigs.tools import inputs as samples
-from xnnconfigs.tools.quantization import Accuracy, QuantizedModel
 
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FLOAT32, _QUANTIZED = 2e-4, 5e-2
-_KINDS = (Lowering, Upstream, Rewrite, Policy)
-
-
-@dataclass(frozen=True)
-class Check:
-    """One call, and how it went."""
-
-    label: str
-    status: Literal["ok", "mismatch", "error", "crash", "skipped"]
-    detail: str
+_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -50,167 +31,104 @@ class Verification:
     """With `quantize`, this is against the float model, and the checks against the quantized."""
 
     def __bool__(self) -> bool:
-        return all(check.status in ("ok", "skipped") for check in self.checks)
+        return all(check.holds for check in self.checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, which docs/cli.md describes."""
+        return {
+            "holds": bool(self),
+            "checks": [asdict(check) for check in self.checks],
+            "culprit": self.culprit,
+            "accuracy": self.accuracy and self.accuracy.to_dict(),
+        }
 
     def __str__(self) -> str:
-        lines = [f"{check.status:9}{check.label}: {check.detail}" for check in self.checks]
+        shown = self.checks
+        if len(shown) > _LISTED:  # A long walk is summed up.
+            shown = [*shown[:2], *(check for check in shown[2:] if not check.holds)][:_LISTED]
+        lines = [f"{check.status:9}{check.label}: {check.detail}" for check in shown]
+        if len(shown) < len(self.checks):
+            right = sum(check.status == "ok" for check in self.checks)
+            lines.append(f"In all, {right} of {len(self.checks)} calls are right.")
         if self.culprit:
             lines.append(f"At fault: config {self.culprit}. With it disabled, all checks hold.")
-        elif not self:
+        elif not all(check.holds for check in self.checks if check.label != "accuracy"):
             lines.append("Switching configs off does not cure it, so look at the fallback kernels.")
         if self.accuracy:
             lines += str(self.accuracy).splitlines()
         return "\n".join(map(printable, lines))
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    verification: Verification
-    partitioner: ExtendedXnnpackPartitioner
-    result: Result  # Of the first call.
-
-
 def verify(
-    program: ExportedProgram,
-    inputs: Iterable[Any] = (),
+    program: Programs,
+    inputs: Iterable[Any] | Mapping[str, Iterable[Any]] = (),
     *,
     tolerance: float | None = None,
     cpu: str | None = None,
-    progress: Callable[[str], object] = lambda step: None,
+    progress: Progress = lambda step: None,
     **options: Any,
 ) -> Verification:
     """Compares `lower(program, **options)` with eager PyTorch, loaded as a phone loads it.
 
-    It tries the example, each call in `inputs`, and both ends of each dynamic range. `tolerance`
-    is a share of the largest output. `cpu` runs it on an emulated Arm: "neon", "dotprod", "i8mm"
-    or "sme".
+    It tries the example and each call in `inputs`, and walks to the program's boundaries: the ends
+    of each dynamic range, each data-dependent size, and each threshold among its positions. For
+    several methods, `program` and `inputs` are dicts by method. `tolerance` is a share of the
+    largest output. `cpu` runs it on an emulated Arm: "neon", "dotprod", "i8mm" or "sme".
     """
+    partitioner = ExtendedXnnpackPartitioner(**options)
+    return verified(program, partitioner, inputs, tolerance, cpu, progress)
+
+
+def verified(
+    program: Programs,
+    partitioner: ExtendedXnnpackPartitioner,
+    inputs: Iterable[Any] | Mapping[str, Iterable[Any]],
+    tolerance: float | None,
+    cpu: str | None,
+    progress: Progress,
+) -> Verification:
+    programs = by_method(program)
+    pipeline = Pipeline(programs, partitioner, progress=progress)
+    given = _by_method(pipeline, inputs)
+    for method, each in programs.items():
+        if not (
+            each.example_inputs or given.get(method) or options_of(partitioner).request.samples
+        ):
+            raise InputError("the program has no example inputs, so give some")
     if cpu:
-        cpu_named(cpu)
-        toolchain.qemu()
         progress("readying the Arm runtime")
-        toolchain.runner()
-    calls = {}
-    if (given := samples.example(program)) is not None:
-        calls["example inputs"] = given
-    calls |= {f"your inputs {n}": samples.flat(program, call) for n, call in enumerate(inputs, 1)}
-    if not calls:
-        raise InputError("the program has no example inputs, so give some")
-    ends = dict(samples.range_ends(program, next(iter(calls.values()))))
-    progress("running eager")
-    wanted, skipped = _eager(program, calls, ends)
-    calls = {label: call for label, call in (calls | ends).items() if label in wanted}
-    settings = ExtendedXnnpackPartitioner(**options).new_job().settings
-    form, exact = settings.request.quantize, next(iter(wanted.values()))
-    if form:
-        quantized = QuantizedModel(program, settings)
-        wanted = dict(zip(calls, quantized.run(list(calls.values())), strict=True))
-    rounds = form in ("int8", "int4") or any(map(fx.is_quantization, program.graph.nodes))
-    if tolerance is None and rounds:
-        tolerance = _QUANTIZED
-
-    def attempt(off: list[str]) -> _Attempt:
-        progress(f"lowering and running{f' with {len(off)} configs off' * bool(off)}")
-        enable = [name for name in names(options.get("enable")) if name not in off]
-        changed: dict[str, Any] = {
-            "disable": [*names(options.get("disable")), *off],
-            "enable": enable,
-        }
-        partitioner = ExtendedXnnpackPartitioner(**options | changed)
-        results = _run(lower(program, partitioner).buffer, list(map(Call, calls.values())), cpu)
-        pairs = zip(wanted.items(), results, strict=False)
-        checks = [_check(label, result, outputs, tolerance) for (label, outputs), result in pairs]
-        return _Attempt(Verification(checks + skipped), partitioner, results[0])
-
-    def cures(off: list[str]) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore", category=LoweringWarning):
-                return bool(attempt(off).verification)
-        except Exception:  # Some programs do not lower at all without a config.
-            return False
-
-    first = attempt([])
-    verification = first.verification
-    if not verification:
-        verification = replace(verification, culprit=_culprit(first.partitioner, cures))
-    if form and first.result.outputs:
-        progress("quantizing each layer alone")
-        layers = quantized.errors_by_layer(next(iter(calls.values())))
-        accuracy = Accuracy.between(first.result.outputs[-len(exact) :], exact, layers)
-        verification = replace(verification, accuracy=accuracy)
-    return verification
-
-
-def _run(buffer: bytes, calls: list[Call], cpu: str | None) -> list[Result]:
-    if cpu:
-        return arm.run(buffer, calls, cpu)
+        toolchain.ready(cpu)
     with Host() as host:
-        return host.run(buffer, calls)
+        if not cpu:
+            host.start()
+        lowered = pipeline.run()
+        progress("checking against eager")
+        trials, checker = Trials(lowered.job, programs, not cpu), Checker(host, tolerance, cpu=cpu)
+        trials.add_samples()
+        trials.add_walk(given, FULL)
+        verdict, culprit = proof.judged(checker, lowered, trials.accepted), None
+        if verdict.fault:
+            culprit = proof.config_at_fault(pipeline, lowered.job, checker, trials.accepted)
+    # A file that this runtime cannot load is not verified.
+    checks = [
+        Check(check.label, "error", check.detail) if check.status == "skipped" else check
+        for check in verdict.checks
+    ]
+    accuracy = verdict.accuracy and verdict.accuracy.with_blame(lowered.job.plan, progress)
+    if accuracy and accuracy.is_ruined and lowered.job.options.request.samples:
+        checks.append(Check("accuracy", "mismatch", accuracy.verdict))
+    return Verification(checks + trials.skipped, culprit, accuracy)
 
 
-def _eager(
-    program: ExportedProgram, calls: dict[str, list[Any]], ends: dict[str, list[Any]]
-) -> tuple[dict[str, list[Any]], list[Check]]:
-    module, wanted, skipped = copy.deepcopy(program.module()), {}, []
-    for label, leaves in (calls | ends).items():
-        args, kwargs = program.call_spec.in_spec.unflatten(copy.deepcopy(leaves))
-        try:
-            with torch.no_grad():
-                wanted[label] = copy.deepcopy(tree_leaves(module(*args, **kwargs)))
-        except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            if label in calls:
-                raise InputError(f"eager PyTorch rejects {label}: {reason}") from error
-            skipped.append(Check(label, "skipped", f"eager rejects the made-up inputs: {reason}"))
-    return wanted, skipped
-
-
-def _check(label: str, result: Result, wanted: list[Any], tolerance: float | None) -> Check:
-    if result.outputs is None:
-        return Check(label, "crash" if result.crashed else "error", result.error)
-    worst = 0.0
-    outputs = result.outputs[len(result.outputs) - len(wanted) :]  # Mutated inputs come first.
-    for index, (got, expected) in enumerate(zip(outputs, wanted, strict=True)):
-        if expected is None or isinstance(expected, str):
-            continue
-        got, expected = torch.as_tensor(got), torch.as_tensor(expected)
-        if got.shape != expected.shape:
-            shapes = f"shape {list(got.shape)}, not {list(expected.shape)}"
-            return Check(label, "mismatch", f"output {index} has {shapes}")
-        error = _error(got.double(), expected.double())
-        allowed = _TOLERANCES.get(expected.dtype, _FLOAT32) if tolerance is None else tolerance
-        if error > (allowed if expected.is_floating_point() else 0):
-            return Check(
-                label, "mismatch", f"output {index} is off by {error:.1e} of its largest value"
-            )
-        worst = max(worst, error)
-    return Check(label, "ok", f"error {worst:.1e}")
-
-
-def _error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative to the largest ordinary value. Fills such as finfo.min count on their own."""
-    differs = (got != expected) & ~(got.isnan() & expected.isnan())
-    if not differs.any():
-        return 0.0
-    sizes = expected.abs()
-    scale = sizes.where(sizes < 1e9, 0).max().clamp(min=1e-6)
-    errors = ((got - expected).abs() / sizes.maximum(scale))[differs]
-    return errors.nan_to_num(math.inf, math.inf).max().item()
-
-
-def _culprit(
-    partitioner: ExtendedXnnpackPartitioner, cures: Callable[[list[str]], bool]
-) -> str | None:
-    """Bisects the configs that fired. Plugins come first, and what others build on comes last."""
-    fired = [c for c in partitioner.registry.configs if partitioner.report.fired[c.name]]
-    fired.sort(key=lambda c: (c.plugin in (BUILTIN, STOCK), _KINDS.index(type(c))))
-    suspects = [config.name for config in fired]
-    low, high = 0, 1
-    while not cures(suspects[:high]):  # Few are off at first, as the fallback kernels are slow.
-        if high >= len(suspects):
-            return None
-        low, high = high, min(2 * high, len(suspects))
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if cures(suspects[:middle]) else (middle, high)
-    return suspects[high - 1] if suspects else None
+def _by_method(
+    pipeline: Pipeline, inputs: Iterable[Any] | Mapping[str, Iterable[Any]]
+) -> dict[str, list[list[Any]]]:
+    programs = pipeline.programs
+    if not isinstance(inputs, Mapping):
+        calls = list(inputs)
+        if calls and len(programs) > 1:
+            raise InputError("With several methods, inputs takes a dict of calls by method.")
+        inputs = {next(iter(programs)): calls}
+    for method in inputs.keys() - programs.keys():
+        raise InputError(unknown("method", method, programs))
+    return {name: [flat(programs[name], call) for call in calls] for name, calls in inputs.items()}

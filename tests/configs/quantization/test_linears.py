@@ -157,9 +157,9 @@ def test_one_word_quantizes_and_a_tied_table_is_stored_once(form, bytes_per_weig
 
 def test_layers_are_left_out_by_name():
     program = export(tied_model(), torch.tensor([[1, 2]]))
-    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(quantize="int8", keep_float=["b*", "head"])
+    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(quantize="int8", keep_float=["b*"])
     partitioner.prepare(program)
-    assert partitioner.report.fired["quantize"] == 1
+    assert partitioner.report.fired["quantize"] == 2
     with pytest.raises(ValueError, match="Did you mean 'body'"):
         xnnconfigs.lower(program, quantize="int8", keep_float="bdy")
     with pytest.raises(ValueError, match="Did you mean 'int8'"):

@@ -38,7 +38,7 @@ class _CacheRead:
         return self.axes == _PLAIN and not any(map(fx.is_dynamic, fx.shape(self.written)))
 
 
-@rewrite(*sdpa.ENDINGS, *update.WRITES, requires=["attention", "cached_attention", "cache_codes"])
+@rewrite(*sdpa.ENDINGS, *fx.WRITES, requires=["attention", "cached_attention", "cache_codes"])
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     """A step over a cache of fixed capacity costs by what its masks leave visible.
 
@@ -46,7 +46,7 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     It may be dequantized as it is read. A sliding window skips old positions.
     A buffer laid out [batch, positions, heads, width] is stored with its heads first.
     """
-    if fx.op(node) in update.WRITES:
+    if fx.op(node) in fx.WRITES:
         return update.rewritten(graph, node) if update.state_behind(graph, node) else None
     try:
         call = sdpa.parsed(graph, node)

@@ -18,7 +18,7 @@ _ON_THE_WAY = (
 )
 
 
-@rewrite(*update.WRITES, default=False, requires=["kv_cache"])
+@rewrite(*fx.WRITES, default=False, requires=["kv_cache"])
 def half_cache(graph: GraphEditor, node: Node) -> Node | None:
     """Stores a float32 KV cache in float16, which halves its memory. Off by default.
 

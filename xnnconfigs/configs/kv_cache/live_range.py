@@ -52,6 +52,8 @@ def _shortened(
     limits = Limits(are_exact=hiding == plain)
     for mask in hiding:
         limits &= limits_of(graph, mask.node, capacity)
+    for threshold in filter(None, (limits.window, TUNING.length_step)):
+        graph.declare_threshold(threshold)
     call = graph.call
     ends = [high.extreme(graph, aten.max.default) for high in limits.highs]
     end = _folded(graph, aten.minimum.default, ends or [_by_scan(graph, hiding[0], capacity)])

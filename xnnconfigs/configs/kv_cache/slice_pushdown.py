@@ -60,7 +60,7 @@ def reached(graph: GraphEditor, node: Node, axis: int) -> Iterator[tuple[Node, i
 
 def overlay(graph: GraphEditor, node: Node, axis: int) -> update.Place | None:
     """For a write of positions into a tensor that is no cache, such as a dequantized copy."""
-    if fx.op(node) not in update.WRITES or update.is_stored(node):
+    if fx.op(node) not in fx.WRITES or update.is_stored(node):
         return None
     place = update.place_of(graph, node)
     if not place or place.dim - len(fx.shape(node)) != axis:

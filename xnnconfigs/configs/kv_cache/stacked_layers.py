@@ -11,7 +11,6 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.configs.kv_cache import update
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -76,7 +75,7 @@ def _whole_of(use: Node) -> Node:
 
 def _writes_positions(use: Node) -> bool:
     source = fx.skip_copies(fx.arguments(use)["src"]) if fx.op(use) in _SCATTERS else None
-    return fx.op(source) in update.WRITES
+    return fx.op(source) in fx.WRITES
 
 
 def _times_read(user: Node, node: Node) -> int:

@@ -13,12 +13,6 @@ from xnnconfigs.configs.attention.mask import positions
 from xnnconfigs.configs.editing import with_rank
 
 aten = torch.ops.aten
-WRITES = (
-    aten.index_copy.default,
-    aten.index_put.default,
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-)
 _HEADS_FIRST = (0, 2, 1, 3)
 _ON_THE_WAY = (
     *(aten.transpose.int, aten.permute.default),
@@ -36,7 +30,7 @@ class Place:
 
 
 def state_behind(graph: GraphEditor, node: Node) -> Node | None:
-    while fx.op(node) in WRITES or fx.op(node) is aten.alias.default:
+    while fx.op(node) in fx.WRITES or fx.op(node) is aten.alias.default:
         node = node.all_input_nodes[0]
     return node if graph.is_state(node) else None
 
@@ -44,7 +38,7 @@ def state_behind(graph: GraphEditor, node: Node) -> Node | None:
 def is_stored(write: Node) -> bool:
     """Whether a write is to a buffer or an input, or its result is kept."""
     base = write
-    while fx.op(base) in (*WRITES, aten.alias.default, aten.scatter.src):
+    while fx.op(base) in (*fx.WRITES, aten.alias.default, aten.scatter.src):
         base = base.all_input_nodes[0]
     return base.op == "placeholder" or any(user.op == "output" for user in write.users)
 
@@ -53,7 +47,7 @@ def written_by(node: Node) -> Node | None:
     """The write that gives this cache, perhaps as a view of a flat buffer."""
     if fx.op(node) is aten.reshape.default and len(fx.shape(node.all_input_nodes[0])) == 2:
         node = node.all_input_nodes[0]
-    return node if fx.op(node) in (*WRITES, aten.scatter.src) and is_stored(node) else None
+    return node if fx.op(node) in (*fx.WRITES, aten.scatter.src) and is_stored(node) else None
 
 
 def rewritten(graph: GraphEditor, node: Node) -> Node | None:

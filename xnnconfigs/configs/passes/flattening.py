@@ -8,7 +8,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.quantization.linears import linear_of
+from xnnconfigs.analysis.layers import linear_of
 
 aten = torch.ops.aten
 

@@ -1,7 +1,7 @@
 """Quantized embedding tables, and quantized constants that no kernel reads."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,10 @@ from torch.fx import Node
 
 from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, composite, fx, rewrite
 from xnnconfigs.analysis import quantized
+from xnnconfigs.analysis.layers import LINEARS
+from xnnconfigs.configs.editing import cast
 from xnnconfigs.configs.quantization import linears
+from xnnconfigs.quantization import rounding
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 _SMALL_BYTES = 16384
@@ -25,27 +28,27 @@ def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
     weight = quantized.stored(graph, table)
     if weight is None:
         return None
-    return lookup(graph, weight.by_rows(), indices, node.meta["val"].dtype)
-
-
-def lookup(graph: GraphEditor, table: quantized.Stored, indices: Node, dtype: torch.dtype) -> Node:
-    """The codes lie as a linear stores them, so a tied output layer can share their bytes."""
-    codes, scales, width = table.codes, table.scales, table.codes.shape[1]
-    if table.bits == 4 and table.group_size % 2 == 0:
-        halves = (codes + 8).to(torch.uint8)
-        codes = halves[:, ::2] | halves[:, 1::2] << 4
+    weight = weight.by_rows()
+    values, scales = weight.codes, weight.scales
+    if weight.bits == 4 and weight.group_size % 2 == 0:
+        values = rounding.packed(values)
     if torch.equal(scales.bfloat16().float(), scales):
         scales = scales.bfloat16()
-    parts = [codes, scales, table.zero_points] if table.zero_points.any() else [codes, scales]
+    parts = [values, scales, weight.zero_points] if weight.zero_points.any() else [values, scales]
+    rows = lookup(graph, linears.constants(graph, weight, *parts), indices)
+    return cast(graph, rows, fx.dtype(node))
+
+
+def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
+    """Float32 rows of a table's values, scales and zero points, if it has any.
+
+    The values lie as a linear stores them, so a tied output layer can share their bytes.
+    """
     listed = graph.call(aten.reshape.default, indices, [-1])
-    picked = [
-        graph.call(aten.embedding.default, part, listed)
-        for part in linears.constants(graph, table, *parts)
-    ]
+    picked = [graph.call(aten.embedding.default, part, listed) for part in table]
     rows = graph.call(table_rows.op, *picked)
     sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
-    rows = graph.call(aten.reshape.default, rows, [*sizes, width])
-    return rows if dtype == torch.float32 else graph.call(aten._to_copy.default, rows, dtype=dtype)
+    return graph.call(aten.reshape.default, rows, [*sizes, fx.shape(rows)[1]])
 
 
 def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
@@ -96,7 +99,7 @@ def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
 
 
 def _is_product(node: Node) -> bool:
-    return fx.op(node) in linears.PRODUCTS
+    return fx.op(node) in LINEARS
 
 
 # Cases.

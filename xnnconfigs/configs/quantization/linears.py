@@ -1,7 +1,6 @@
 """Linear layers whose weights are quantized."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,27 +22,25 @@ from xnnconfigs import (
 )
 from xnnconfigs.analysis import quantized
 from xnnconfigs.analysis.constants import contents
+from xnnconfigs.analysis.layers import LINEARS, linear_of
+from xnnconfigs.quantization import rounding
+from xnnconfigs.quantization.rounding import GROUP_SIZE
 
 aten = torch.ops.aten
 _SHIFT = 128
-PRODUCTS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
-GROUP = 32
-"""XNNPACK's groups hold a multiple of this many weights."""
 
 
 def _weight_only_linear(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, bits: int
 ) -> Tensor:
-    scaled = (weight.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
-    return nn.functional.linear(x, scaled.to(x.dtype), bias)
+    result = rounding.quantized_matmul(x, weight, scales)
+    return (result if bias is None else result + bias).to(x.dtype)
 
 
 def _quantized_linear(
     x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, bits: int
 ) -> Tensor:
-    from torchao.quantization.utils import per_token_dynamic_quant
-
-    return _weight_only_linear(per_token_dynamic_quant(x), weight, scales, bias, bits)
+    return _weight_only_linear(rounding.rounded_rows(x), weight, scales, bias, bits).to(x.dtype)
 
 
 def _like_linear(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
@@ -69,30 +66,7 @@ def weight_only_product(
     return b.quantized_linear(x, weight, scales, bias, bits, quantize_input=False)
 
 
-@dataclass(frozen=True)
-class Linear:
-    """`x @ weight + bias` in any of its spellings."""
-
-    x: Node
-    weight: Node
-    bias: Node | None
-    has_outputs_first: bool  # As nn.Linear stores its weight.
-
-
-def linear_of(node: Node) -> Linear | None:
-    named = fx.arguments(node)
-    if fx.op(node) is aten.linear.default:
-        found = Linear(named["input"], named["weight"], named["bias"], True)
-    elif fx.op(node) is not aten.addmm.default:
-        found = Linear(node.all_input_nodes[0], node.all_input_nodes[-1], None, False)
-    elif named["alpha"] == named["beta"] == 1:
-        found = Linear(named["mat1"], named["mat2"], named["self"], False)
-    else:
-        return None
-    return found if len(fx.shape(found.weight)) == 2 else None
-
-
-@rewrite(*PRODUCTS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"])
+@rewrite(*LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"])
 def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear with a quantized weight becomes one node, from torchao's ops or spelled out.
 
@@ -174,15 +148,29 @@ def product(
     """`x @ weight.T + bias`, for a weight that `by_rows` gave."""
     if refusal := _broken_rule(weight, quantize_input):
         raise refusal
-    is_plain = not bias or (
-        graph.value(bias) is not None and fx.shape(bias) == (len(weight.codes),)
-    )
-    codes, scales = constants(graph, weight, weight.codes, weight.scales)
+    values = weight.codes
+    if weight.bits == 4 and values.shape[1] % 2 == 0:
+        values = rounding.packed(values)
+    stored = constants(graph, weight, values, weight.scales)
+    result = quantized_matmul(graph, x, stored, bias, weight.bits, quantize_input)
+    if not weight.zero_points.any():
+        return result
+    return graph.call(aten.sub.Tensor, result, _offsets(graph, x, weight))
+
+
+def quantized_matmul(
+    graph: GraphEditor,
+    x: Node,
+    weight: Sequence[Node],
+    bias: Node | None,
+    bits: int,
+    quantize_input: bool,
+) -> Node:
+    """`weight` is the constants that hold a symmetric weight's values and scales."""
     kernel = quantized_product if quantize_input else weight_only_product
-    result = graph.fuse(kernel, x, codes, scales, bias if is_plain else None, weight.bits)
-    if weight.zero_points.any():
-        result = graph.call(aten.sub.Tensor, result, _offsets(graph, x, weight))
-    return result if is_plain else graph.call(aten.add.Tensor, result, bias)
+    if not bias or (graph.value(bias) is not None and fx.shape(bias) == fx.shape(weight[0])[:1]):
+        return graph.fuse(kernel, x, *weight, bias, bits)
+    return graph.call(aten.add.Tensor, graph.fuse(kernel, x, *weight, None, bits), bias)
 
 
 def constants(graph: GraphEditor, weight: quantized.Stored, *tensors: Tensor) -> list[Node]:
@@ -195,16 +183,18 @@ def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | No
         return None
     has = f"its weight has {weight.bits} bits in groups of {group}"
     by_row = f"or int{weight.bits} by row (PerAxis(0))"
-    nearest = f"Use Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP})), {by_row}."
+    nearest = (
+        f"Use Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_SIZE})), {by_row}."
+    )
     if not quantize_input:
         rule = "XNNPACK takes groups only if the input is quantized too"
     elif weight.bits != 4:
         rule = "XNNPACK's groups have 4 bits"
-    elif group % GROUP:
-        rule = f"XNNPACK's groups hold a multiple of {GROUP} weights"
+    elif group % GROUP_SIZE:
+        rule = f"XNNPACK's groups hold a multiple of {GROUP_SIZE} weights"
     else:
         return None
-    if weight.codes.shape[1] % GROUP:
+    if weight.codes.shape[1] % GROUP_SIZE:
         nearest = f"Quantize it to int{weight.bits} by row (PerAxis(0))."
     return Refusal(f"{has}, and {rule}", Cause.QUANTIZATION, nearest)
 

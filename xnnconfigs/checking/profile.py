@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
+from xnnconfigs.checking.checker import Files
+from xnnconfigs.checking.proof import temporary_files
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.report.model import Leftover, Report, Stretch
 from xnnconfigs.runtime.calls import Call
@@ -26,12 +28,29 @@ def measure(
     report: Report,
     edge: EdgeProgramManager,
     finish: Callable[[], ExecutorchProgramManager],
-    inputs: list[Any],
+    calls: Sequence[Call],
 ) -> None:
-    """`finish` turns the lowered `edge` program into a program manager."""
-    records = _numbered(report, edge.exported_program())
+    """`finish` turns the lowered `edge` program into a program manager.
+
+    There is one call for each method, in the report's order.
+    """
+    pairs = zip(calls, report.methods, strict=True)
+    records = [_numbered(method, edge.exported_program(call.method)) for call, method in pairs]
     manager = finish()
-    runs, handles = _microseconds(manager.buffer, inputs)[1:], manager.debug_handle_map["forward"]
+    with temporary_files(manager) as files:
+        for call, numbered in zip(calls, records, strict=True):
+            _charge(numbered, _microseconds(files, call)[1:], manager.debug_handle_map[call.method])
+    for stretch in report.stretches:
+        if not stretch.delegated:
+            stretch.cost_us = sum(leftover.cost_us for leftover in stretch.leftovers)
+    report.measured = True
+
+
+def _charge(
+    records: dict[int, Leftover | Stretch],
+    runs: list[dict[tuple[str, int], float]],
+    handles: dict[int, Any],
+) -> None:
     for record in records.values():
         record.cost_us = 0.0
     for key in {key for run in runs for key in run}:
@@ -40,17 +59,13 @@ def measure(
         candidates = handle if isinstance(handle, list) else [handle]
         if owner := next((records[h] for h in candidates if h in records), None):
             owner.cost_us += statistics.median(run[key] for run in runs)
-    for stretch in report.stretches:
-        if not stretch.delegated:
-            stretch.cost_us = sum(leftover.cost_us for leftover in stretch.leftovers)
-    report.measured = True
 
 
-def _numbered(report: Report, program: ExportedProgram) -> dict[int, Leftover | Stretch]:
+def _numbered(method: list[Stretch], program: ExportedProgram) -> dict[int, Leftover | Stretch]:
     """Gives each leftover and delegate a debug handle of its own. Decomposed ops share theirs."""
     records: list[Leftover | Stretch] = [
-        *report.leftovers,
-        *(s for s in report.stretches if s.delegated),
+        *(leftover for stretch in method for leftover in stretch.leftovers),
+        *(stretch for stretch in method if stretch.delegated),
     ]
     numbered = dict(enumerate(records, _FIRST_HANDLE))
     waiting = defaultdict(list)  # Names repeat in branches.
@@ -69,12 +84,12 @@ def _numbered(report: Report, program: ExportedProgram) -> dict[int, Leftover | 
     return numbered
 
 
-def _microseconds(buffer: bytes, inputs: list[Any]) -> list[dict[tuple[str, int], float]]:
+def _microseconds(files: Files, call: Call) -> list[dict[tuple[str, int], float]]:
     """For each run, the time of each instruction."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "etdump")
         with Host(poisoned=False) as host:
-            results = host.run(buffer, [Call(inputs)] * _RUNS, path)
+            results = host.run(files.program, [call] * _RUNS, path, files.weights)
         for result in results:
             if result.error:
                 raise LoweringError(f"cannot profile: {result.error}")

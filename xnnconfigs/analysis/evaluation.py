@@ -1,0 +1,117 @@
+"""Runs a graph eagerly, call after call, and frees each value after its last reader."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+Observer = Callable[[Node, Mapping[Node, Any], Any], Any]
+"""Gets a node, the values of its operands and its result. Returns the result to go on with."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A functional program as it was at one point. Later rewrites do not change it."""
+
+    graph: Graph  # Its nodes have the names of the program's.
+    owner: GraphModule  # It holds the branches and loops.
+    stored: dict[Node, Any]  # The constants, and the first value of each buffer.
+    inputs: list[Node]
+    buffers: dict[Node, str]  # With their names, by which methods share them.
+    updated: dict[int, Node]  # The buffer that each of these results is written to.
+    returned: list[int]
+
+    @classmethod
+    def of(
+        cls, program: ExportedProgram, specs: Mapping[Node, InputSpec] | None = None
+    ) -> "Snapshot":
+        """`specs` stands in for the signature's while the program is being rewritten."""
+        signature, graph = program.graph_signature, Graph()
+        if specs is None:
+            placeholders = program.graph.find_nodes(op="placeholder")
+            specs = dict(zip(placeholders, signature.input_specs, strict=True))
+        copies: dict[Node, Node] = {}
+        for node in program.graph.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].name = node.name
+        tensors = {**program.constants, **program.state_dict}
+        lifted = {s.target: copies[n] for n, s in specs.items() if s.kind != InputKind.USER_INPUT}
+        outputs = list(enumerate(signature.output_specs))
+        return cls(
+            graph=graph,
+            owner=program.graph_module,
+            stored={node: tensors.get(str(name)) for name, node in lifted.items() if node.users},
+            buffers={
+                copies[n]: str(s.target) for n, s in specs.items() if s.kind == InputKind.BUFFER
+            },
+            inputs=[copies[n] for n, spec in specs.items() if spec.kind == InputKind.USER_INPUT],
+            updated={at: lifted[s.target] for at, s in outputs if s.target and s.target in lifted},
+            returned=[at for at, spec in outputs if spec.kind == OutputKind.USER_OUTPUT],
+        )
+
+    @property
+    def results(self) -> list[Any]:
+        """The nodes, or numbers, that the caller gets."""
+        results: Any = self.graph.output_node().args[0]
+        return [results[at] for at in self.returned]
+
+    def up_to(self, results: Sequence[Node]) -> "Snapshot":
+        """The part that gives these nodes' values, and writes no buffer."""
+        needed, graph = set(results), Graph()
+        for node in reversed(self.graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        copies: dict[Node, Node] = {}
+        for node in self.graph.nodes:
+            if node in needed or node in self.inputs:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in results])
+        stored = {copies[node]: data for node, data in self.stored.items() if node in needed}
+        inputs = [copies[node] for node in self.inputs]
+        return Snapshot(graph, self.owner, stored, inputs, {}, {}, list(range(len(results))))
+
+
+class Evaluator(Interpreter):
+    """One run of a snapshot. Its buffers carry over from call to call."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        observer: Observer | None = None,
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        """Evaluators with the same `state` share their buffers of one name."""
+        super().__init__(snapshot.owner, graph=snapshot.graph)
+        self.extra_traceback = False
+        self._snapshot = snapshot
+        self._observer = observer
+        self._state = {} if state is None else state
+
+    def call(self, inputs: Sequence[Any], may_fail: bool = False) -> list[Any]:
+        """With `may_fail`, an exception leaves the buffers as they were. That takes more memory."""
+        snapshot, state = self._snapshot, self._state
+        names = {node: snapshot.buffers.get(node, node.name) for node in snapshot.updated.values()}
+        values: dict[Node, Any] = dict.fromkeys(snapshot.graph.find_nodes(op="placeholder"))
+        values |= {node: _detached(data) for node, data in snapshot.stored.items()}
+        values |= {
+            n: state[name] for n, name in (snapshot.buffers | names).items() if name in state
+        }
+        values |= dict(zip(snapshot.inputs, map(_detached, inputs), strict=True))
+        for name in () if may_fail else names.values():
+            state.pop(name, None)
+        results = self.run(initial_env=values, enable_io_processing=False)
+        self.env = {}
+        state |= {names[node]: _detached(results[at]) for at, node in snapshot.updated.items()}
+        return [results[at] for at in snapshot.returned]
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        return self._observer(n, self.env, result) if self._observer else result
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,89 @@
+"""`lower` and `recipe`."""
+
+from typing import TYPE_CHECKING, Any
+
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+
+from xnnconfigs.checking import proof
+from xnnconfigs.checking.checker import Checker, Files, Verdict
+from xnnconfigs.checking.trials import Trials
+from xnnconfigs.checking.walk import Effort
+from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.pipeline import Lowered, Pipeline, Programs, Progress, by_method
+from xnnconfigs.plan.prefixes import PrefixSharingPlanner
+from xnnconfigs.plan.writes import write_state_in_place
+from xnnconfigs.runtime.host import Host
+
+if TYPE_CHECKING:
+    from executorch.export import ExportRecipe, QuantizationRecipe
+
+
+def lower(
+    program: Programs,
+    partitioner: ExtendedXnnpackPartitioner | None = None,
+    *,
+    constant_methods: dict[str, Any] | None = None,
+    progress: Progress = lambda step: None,
+    backend_config: ExecutorchBackendConfig | None = None,
+    **options: Any,
+) -> ExecutorchProgramManager:
+    """Lowers a program, or one for each method, with the fastest settings.
+
+    Returns ExecuTorch's ExecutorchProgramManager, whose `buffer` is the .pte. `options` go to a
+    new partitioner; pass one of your own to read its report. Methods share mutable buffers
+    of the same name. Our settings are merged into `backend_config`. With `calibration`, the file is
+    checked on the last quarter of the samples, and a ruined one is an error.
+    """
+    if partitioner and options:
+        raise TypeError("Pass a partitioner, or the options for one, but not both.")
+    partitioner = partitioner or ExtendedXnnpackPartitioner(**options)
+    pipeline = Pipeline(by_method(program), partitioner, constant_methods, backend_config, progress)
+    lowered = pipeline.run()
+    if lowered.job.options.request.samples:
+        with Host() as host, proof.temporary_files(lowered.manager) as files:
+            proven(pipeline, lowered, files, host, None)
+    return lowered.manager
+
+
+def proven(
+    pipeline: Pipeline, lowered: Lowered, files: Files, host: Host, effort: Effort | None
+) -> Verdict:
+    """Checks a file on its samples, and with an `effort`, on a walk. Raises if it is wrong."""
+    pipeline.progress("checking against eager")
+    trials, checker = Trials(lowered.job, pipeline.programs), Checker(host)
+    trials.add_samples()
+    if effort:
+        trials.add_walk({}, effort)
+    verdict = checker.verdict(lowered.job, files, trials.accepted)
+    if not lowered.job.options.request.samples:
+        verdict.accuracy = None  # An example is often noise, which says nothing about accuracy.
+    proof.require_right(
+        verdict,
+        lowered.job,
+        lambda: proof.config_at_fault(pipeline, lowered.job, checker, trials.accepted),
+        pipeline.progress,
+    )
+    return verdict
+
+
+def recipe(quantization: "QuantizationRecipe | None" = None, **options: Any) -> "ExportRecipe":
+    """An ExportRecipe for executorch.export.export, with an optional QuantizationRecipe."""
+    from executorch.export import ExportRecipe, LoweringRecipe
+
+    return ExportRecipe(
+        name="xnnconfigs",
+        quantization_recipe=quantization,
+        lowering_recipe=LoweringRecipe(
+            partitioners=[ExtendedXnnpackPartitioner(**options)],
+            edge_manager_transform_passes=[_write_in_place_later],
+        ),
+        executorch_backend_config=ExecutorchBackendConfig(
+            memory_planning_pass=PrefixSharingPlanner()
+        ),
+    )
+
+
+def _write_in_place_later(edge: EdgeProgramManager) -> list[object]:
+    for name in edge.methods:
+        write_state_in_place(edge.exported_program(name))
+    return []

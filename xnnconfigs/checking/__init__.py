@@ -1,0 +1,1 @@
+"""Runs a finished file, and compares it with eager PyTorch."""

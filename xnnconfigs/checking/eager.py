@@ -1,0 +1,67 @@
+"""Runs the methods of a program eagerly, as they are or with noise of the size of rounding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis.evaluation import Evaluator, Snapshot
+from xnnconfigs.runtime.calls import Call
+
+aten = torch.ops.aten
+_LAST_DIGITS = {torch.float32: 4, torch.float16: 1, torch.bfloat16: 1}
+_EXACT = (aten.where.self, aten.masked_fill.Scalar, aten.floor.default, aten.ceil.default)
+
+
+class Eager:
+    """With `shares_state`, buffers of one name are the same in all methods, as on the host."""
+
+    def __init__(
+        self, methods: Mapping[str, Snapshot], shares_state: bool = True, seed: int | None = None
+    ) -> None:
+        """With a `seed`, each result gets the noise that another order of arithmetic could give."""
+        self._generator = torch.Generator().manual_seed(seed or 0)
+        self._rounded = {
+            node.all_input_nodes[0]
+            for method in methods.values()
+            for node in method.graph.nodes
+            if rounds_its_input(node)
+        }
+        state: dict[str, Any] = {}
+        self._evaluators = {
+            name: Evaluator(
+                method, None if seed is None else self._with_noise, state if shares_state else None
+            )
+            for name, method in methods.items()
+        }
+
+    @torch.no_grad()
+    def call(self, call: Call, may_fail: bool = False) -> list[Any]:
+        return self._evaluators[call.method].call(call.inputs, may_fail)
+
+    def _with_noise(self, node: Node, values: object, result: Any) -> Any:
+        if not isinstance(result, torch.Tensor) or result.dtype not in _LAST_DIGITS:
+            return result
+        if node in self._rounded and result.numel():
+            step = (result.amax(-1, True).clamp(min=0) - result.amin(-1, True).clamp(max=0)) / 255
+            return result + self._uniform(result) * step / 2
+        if fx.moves_data(node) or fx.op(node) in (*_EXACT, *fx.CASTS) or not node.all_input_nodes:
+            return result
+        if getattr(fx.op(node), "is_view", False) or fx.op(node) in fx.WRITES:
+            return result
+        digits = _LAST_DIGITS[result.dtype] * torch.finfo(result.dtype).eps
+        noisy = result * (1 + self._uniform(result) * digits)
+        return noisy.where(noisy.isfinite(), result)
+
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        return (torch.rand(like.shape, generator=self._generator) * 2 - 1).to(like.dtype)
+
+
+def rounds_its_input(node: Node) -> bool:
+    """Whether it is one of our ops with a float input and a quantized weight."""
+    if getattr(fx.op(node), "namespace", None) != "xnnconfigs" or len(node.all_input_nodes) < 2:
+        return False
+    x, weight = node.all_input_nodes[:2]
+    return fx.dtype(x) in _LAST_DIGITS and fx.dtype(weight) in (torch.int8, torch.uint8)

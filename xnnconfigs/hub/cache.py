@@ -1,0 +1,146 @@
+"""A decoder's state as buffers, which transformers' own cache layers read and write.
+
+transformers' export wrappers return every token's logits, need a changed generation config, and
+compute cross-attention's keys and values at each step. So we take only their cache layers.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import cache_utils
+
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.plan import Tensors
+
+_RECURRENT = ("conv_states", "recurrent_states")
+_KNOWN = (
+    *(cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer),
+    *(cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer),
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+
+def growing_cache(model: Any) -> Any:
+    """The cache that `generate` uses. One call with it shows what each layer keeps."""
+    return cache_utils.DynamicCache(config=model.config)
+
+
+def logits_of(model: Any, cache: Any, **inputs: Any) -> torch.Tensor:
+    """Those of all tokens, in float32."""
+    known = inspect.signature(model.forward).parameters
+    inputs["cache" if "cache" in known else "past_key_values"] = cache
+    return model(**inputs, use_cache=True).logits.float()
+
+
+def _has_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None
+
+
+def _states(layer: Any, kind: str) -> dict[int, torch.Tensor]:
+    return {at: x for at, x in getattr(layer, kind, {}).items() if x is not None}
+
+
+def is_recurrent(filled: Any) -> bool:
+    """Whether a layer carries a state from token to token, beyond a convolution's last inputs."""
+    return any(_states(layer, "recurrent_states") for layer in filled.layers)
+
+
+def windows(filled: Any) -> set[int]:
+    return {layer.sliding_window for layer in filled.layers if hasattr(layer, "sliding_window")}
+
+
+def skip(cache: Any, count: int) -> None:
+    """Moves a growing cache on, as if it held what the file's holds where nothing was written."""
+    for layer in cache.layers if count else ():
+        if _has_keys(layer):
+            like = layer.keys, layer.values
+            layer.update(*(x.new_zeros(*x.shape[:2], count, x.shape[3]) for x in like))
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear += count
+
+
+class State(torch.nn.ModuleList):
+    def __init__(self, filled: Any, capacity: int) -> None:
+        for layer in filled.layers:
+            if type(layer) not in _KNOWN:
+                raise InputError(f"its cache has a {type(layer).__name__}, which is not exported")
+        super().__init__(_Layer(layer, capacity) for layer in filled.layers)
+        if not list(self.buffers()):
+            raise InputError("the model keeps its state in none of transformers' cache layers")
+
+    def forward(self, start: torch.Tensor) -> Any:
+        """The cache, for a call whose first token is at this position."""
+        return cache_utils.Cache(layers=[layer(start) for layer in self])
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, filled: Any, capacity: int) -> None:
+        super().__init__()
+        self.capacity, self.has_keys = capacity, _has_keys(filled)
+        self.states = {kind: list(_states(filled, kind)) for kind in _RECURRENT}
+        self.count = getattr(filled, "number_of_states", 1)
+        for name in ("keys", "values") if self.has_keys else ():
+            like = getattr(filled, name)
+            self._add(name, like, (1, like.shape[1], capacity, like.shape[3]))
+        for kind in _RECURRENT:
+            for at, like in _states(filled, kind).items():
+                self._add(f"{kind}_{at}", like, like.shape)
+
+    def _add(self, name: str, like: torch.Tensor, shape: Sequence[int]) -> None:
+        self.register_buffer(name, untouched_zeros(shape, like.dtype), persistent=False)
+
+    def forward(self, start: torch.Tensor) -> Any:
+        if not any(self.states.values()):
+            layer = cache_utils.StaticLayer(self.capacity)
+        elif self.has_keys:
+            layer = cache_utils.LinearAttentionAndStaticFullAttentionLayer(
+                self.capacity, number_of_states=self.count
+            )
+        else:
+            layer = cache_utils.LinearAttentionLayer(self.count)
+        layer.cumulative_length, layer.cumulative_length_linear = start.clone(), start.clone()
+        layer.is_initialized = True
+        if self.has_keys:
+            _holding(layer, self.get_buffer("keys"), self.get_buffer("values"))
+        for kind, places in self.states.items():
+            for at in places:
+                state = self.get_buffer(f"{kind}_{at}")
+                getattr(layer, kind)[at] = state.mul_((start > 0).to(state.dtype))  # A new text.
+                getattr(layer, f"is_{kind}_initialized")[at] = layer.has_previous_state[at] = True
+                layer.device, layer.dtype = state.device, state.dtype
+                if kind == "conv_states":
+                    layer.conv_kernel_size[at] = state.shape[-1]
+        return layer
+
+
+def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """They take no memory until they are written, and a large model's cache takes a gigabyte."""
+    count = torch.Size(shape).numel() * dtype.itemsize
+    return torch.from_numpy(np.zeros(count, np.uint8)).view(dtype).view(*shape)
+
+
+def _holding(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> Any:
+    layer.keys, layer.values, layer.device, layer.is_initialized = keys, values, keys.device, True
+    return layer
+
+
+def cache_of(tensors: Sequence[torch.Tensor]) -> Any:
+    """A full cache of keys and values, layer by layer."""
+    pairs = zip(tensors[::2], tensors[1::2], strict=True)
+    return cache_utils.Cache(layers=[_holding(cache_utils.DynamicLayer(), *pair) for pair in pairs])
+
+
+def tensors_of(cache: Any) -> Tensors:
+    return tuple(x.contiguous() for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def without_windows(model: Any) -> Any:
+    """A growing cache that keeps all keys, as the file's does."""
+    cache = growing_cache(model)
+    for at, layer in enumerate(cache.layers):
+        if type(layer) is cache_utils.DynamicSlidingWindowLayer:
+            cache.layers[at] = cache_utils.DynamicLayer()
+    return cache

@@ -1,0 +1,173 @@
+"""The inputs of an encoder: made-up ones up to its limits, and real ones."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.hub import images, material
+from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.plan import Subject, known_positions, tokens
+from xnnconfigs.hub.sounds import Listener
+
+Inputs = dict[str, torch.Tensor]
+_LENGTH, _IMAGES = 512, 4
+_LARGE_IMAGE = 512 * 512
+_SHORTEST_SECONDS, _CHECKED_SECONDS = 0.1, 8
+_SEEN, _UNSEEN = 64, 16
+
+
+@dataclass(frozen=True)
+class Real:
+    source: str
+    seen: list[Inputs]
+    unseen: list[Inputs]
+
+
+@dataclass(frozen=True)
+class Modality:
+    examples: list[Inputs]  # The first is traced.
+    bounds: dict[int, int]
+    real: Callable[[Material], Real]
+    constants: dict[str, int] = field(default_factory=dict)
+    least: int = 1
+
+
+def of(subject: Subject) -> Modality:
+    by_input = {"input_ids": text, "pixel_values": pictures}
+    return by_input.get(subject.model.main_input_name, sound)(subject)
+
+
+def text(subject: Subject, model: Any = None, has_types: bool = False) -> Modality:
+    """`model` is the part that reads text, if that is not the whole."""
+    model, batch = model or subject.model, subject.sizes.batch or 1
+    capacity = subject.sizes.positions(known_positions(model), _LENGTH)
+    capacity = _within_one_mode(subject, model, capacity)
+
+    def made_up(rows: int, length: int) -> Inputs:
+        ids, mask = tokens(model, rows, length), torch.ones(rows, length, dtype=torch.long)
+        mask[-1, max(length - 2, 1) :] = 0
+        end = getattr(model.config, "eos_token_id", None)
+        if model.config.is_encoder_decoder and isinstance(end, int):  # Its head reads that token.
+            ids = ids.masked_fill(ids == end, end + 1).scatter(1, mask.sum(1, True) - 1, end)
+        types = (torch.arange(length) > length // 2).long().repeat(rows, 1)
+        return {"input_ids": ids, "attention_mask": mask} | (
+            {"token_type_ids": types} if has_types else {}
+        )
+
+    def tokenized(passage: str) -> Inputs:
+        found = subject.tokenizer(
+            passage, truncation=True, max_length=capacity, return_tensors="pt"
+        )
+        ids = found.input_ids
+        types = {"token_type_ids": torch.zeros_like(ids)} if has_types else {}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
+
+    def real(given: Material) -> Real:
+        if not subject.tokenizer:
+            if given.texts:
+                raise InputError("the model comes with no tokenizer, so it cannot read your text")
+            return Real("random tokens", [], [made_up(1, min(capacity, n)) for n in range(12, 20)])
+        lines = material.passages(given.texts) or material.stand_in_texts()
+        parts = (
+            map(tokenized, _spread(part, most))
+            for part, most in zip(Material(lines).split("texts"), (_SEEN, _UNSEEN), strict=True)
+        )
+        rows = model.get_input_embeddings().num_embeddings
+        seen, unseen = (
+            [x for x in part if x["input_ids"].numel() and x["input_ids"].max() < rows]
+            for part in parts
+        )
+        return Real("your text" if given.texts else "built-in sentences", seen, unseen)
+
+    examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
+    limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
+    return Modality(examples, {0: batch, 1: capacity}, real, limits)
+
+
+def takes_token_types(subject: Subject) -> bool:
+    """Whether the model tells the two texts of a pair apart, and its tokenizer does not say no."""
+    model, tokenizer = subject.model, subject.tokenizer
+    is_taken = "token_type_ids" in inspect.signature(model.forward).parameters
+    is_given = not tokenizer or "token_type_ids" in tokenizer.model_input_names
+    return is_taken and is_given and (getattr(model.config, "type_vocab_size", 0) or 0) > 1
+
+
+def _within_one_mode(subject: Subject, model: Any, capacity: int) -> int:
+    """Some models set themselves to another algorithm on a short input. A file holds only one."""
+
+    def changes(length: int) -> dict[str, object]:
+        probe = twin(model)
+        before = _switches(probe)
+        probe(input_ids=tokens(model, 1, length))
+        return {name: now for name, now in _switches(probe).items() if before.get(name, now) != now}
+
+    if model.config.is_encoder_decoder or not (short := changes(7)) or changes(capacity) == short:
+        return capacity
+    low, high = 7, capacity
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if changes(middle) == short else (low, middle)
+    name, value = next(iter(short.items()))
+    reason = f"the model sets its {name} to {value!r} only for up to {low} tokens"
+    if subject.sizes.capacity:
+        raise InputError(
+            f"{reason}, and a file holds one algorithm. Pass --capacity {low} or less."
+        )
+    warn(f"The capacity is {low}, since {reason}.")
+    return low
+
+
+def _switches(model: Any) -> dict[str, object]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, str) and not name.startswith("_")
+    }
+
+
+def twin(model: Any) -> Any:
+    """A copy that shares the weights, so that what a call changes does not reach the model."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def pictures(subject: Subject) -> Modality:
+    _, height, width = images.shape_of(subject)
+    batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else _IMAGES)
+
+    def real(given: Material) -> Real:
+        seen, unseen = given.split("pictures")
+        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or material.stand_in_pictures()
+        inputs = ([{"pixel_values": images.pixels_of(subject, x)} for x in part] for part in parts)
+        return Real("your pictures" if seen else "synthetic pictures", *inputs)
+
+    counts = dict.fromkeys((min(batch, 2), 1, batch))
+    examples = [{"pixel_values": images.example(subject, count)} for count in counts]
+    limits = {"get_image_height": height, "get_image_width": width, "get_max_batch_size": batch}
+    return Modality(examples, {0: batch}, real, limits)
+
+
+def sound(subject: Subject) -> Modality:
+    listener = Listener(subject)
+    name, bounds = listener.name, listener.bounds
+
+    def real(given: Material) -> Real:
+        seen, unseen = given.split("sounds")
+        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or material.stand_in_sounds()
+        inputs = ([{name: listener.input_of(each)} for each in part] for part in parts)
+        return Real("your sound" if seen else "synthetic sound", *inputs)
+
+    lengths = (0.9, _SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
+    examples = [{name: listener.example(seconds)} for seconds in lengths]
+    least = examples[1][name].shape[min(bounds)] if bounds else 1
+    limits = {"get_sample_rate": listener.rate, "get_max_seconds": listener.seconds}
+    return Modality(examples, bounds, real, limits, least)
+
+
+def _spread(items: list[Any], most: int) -> list[Any]:
+    return items[:: -(-len(items) // most) or 1]

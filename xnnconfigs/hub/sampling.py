@@ -1,0 +1,131 @@
+"""A decoder writes its own calibration text, the same each time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.cache import growing_cache, logits_of
+from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.plan import Subject
+from xnnconfigs.quantization.samples import held_out
+
+_QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a Python function that sorts a list of names.",
+    "Tell me a short story about a lighthouse.",
+    "What is 17 times 23? Show your steps.",
+    "How do vaccines work?",
+    "Plan a weekend in Lisbon.",
+    "Explain what a database index is.",
+    "Write an email that asks for a day off.",
+)
+# Tokens times weights. At a hundred GFLOP/s, one pass over the usual amount takes 25 s.
+_USUAL_WORK, _THOROUGH_WORK = 1.25e12, 4e12
+_FEWEST_GIVEN = 16
+_LEAST_TOKENS, _USUAL_TOKENS, _THOROUGH_TOKENS = 512, 2048, 8192
+
+
+@dataclass(frozen=True)
+class Amount:
+    """How much text a model gets."""
+
+    texts: int  # For calibration.
+    held_out: int
+    length: int
+
+    @classmethod
+    def for_model(cls, model: Any, capacity: int, is_thorough: bool) -> "Amount":
+        """GPTQ and `max_size` estimate more numbers than smoothing does, so they need more."""
+        work, most = (
+            (_THOROUGH_WORK, _THOROUGH_TOKENS) if is_thorough else (_USUAL_WORK, _USUAL_TOKENS)
+        )
+        tokens = int(max(min(work / model.num_parameters(), most), _LEAST_TOKENS))
+        length = min(
+            128 if tokens > _USUAL_TOKENS else 64 if tokens == _USUAL_TOKENS else 32, capacity
+        )
+        return cls(tokens // length, 4, length)
+
+
+def chat_prompt(tokenizer: Any, question: str) -> list[int]:
+    if not getattr(tokenizer, "chat_template", None):
+        return tokenizer(question).input_ids
+    chat = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=True
+    ).input_ids
+
+
+@dataclass(frozen=True)
+class Texts:
+    source: str
+    seen: list[torch.Tensor]
+    held_out: list[torch.Tensor]  # Of one length.
+
+
+def texts_for(
+    subject: Subject,
+    material: Material,
+    capacity: int,
+    is_thorough: bool,
+    progress: Callable[[str], object],
+    banned: tuple[int, ...] = (),
+) -> Texts:
+    """The tokens of the user's text, or else of the model's own."""
+    amount = Amount.for_model(subject.model, capacity, is_thorough)
+    if not material.texts:
+        ids = list(_sampled(subject.model, subject.tokenizer, amount, progress, banned))
+        return Texts("the model's own text", ids[: amount.texts], ids[amount.texts :])
+    if not subject.tokenizer:
+        raise InputError("the model comes with no tokenizer, so it cannot read your text")
+    found = subject.tokenizer("\n\n".join(material.texts), verbose=False).input_ids
+    found = torch.tensor([token for token in found if token not in banned], dtype=torch.long)
+    if len(found) < _FEWEST_GIVEN:
+        raise InputError(f"calibration needs at least {_FEWEST_GIVEN} tokens, and has {len(found)}")
+    length = min(amount.length, len(found) // 4)
+    parts = list(found[: len(found) // length * length].split(length))
+    unseen = min(amount.held_out, held_out(len(parts)))
+    seen = parts[:-unseen]
+    # The user's text need not be sampled first, so there is time for more of it.
+    return Texts("your text", seen[:: -(-len(seen) // (2 * amount.texts))], parts[-unseen:])
+
+
+def _sampled(
+    model: Any,
+    tokenizer: Any,
+    amount: Amount,
+    progress: Callable[[str], object],
+    banned: tuple[int, ...] = (),
+) -> torch.Tensor:
+    """[texts, length]. One in four answers a question, and the others start with a random token."""
+    generator = torch.Generator().manual_seed(0)
+    count = amount.texts + amount.held_out
+    starts = [_start(model, tokenizer, number, generator) for number in range(count)]
+    ids = torch.tensor([start[:1] for start in starts])
+    cache = growing_cache(model)
+    for at in range(1, amount.length):
+        progress(f"sampling text: token {at} of {amount.length}")
+        logits = logits_of(model, cache, input_ids=ids[:, -1:])[:, -1]
+        logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
+        drawn = torch.multinomial(logits.softmax(-1), 1, generator=generator)
+        for number, start in enumerate(starts):
+            if at < len(start):
+                drawn[number] = start[at]
+        ids = torch.cat([ids, drawn], 1)
+    return ids
+
+
+def _start(model: Any, tokenizer: Any, number: int, generator: torch.Generator) -> list[int]:
+    rows = model.get_input_embeddings().num_embeddings
+    if tokenizer and number % 4 == 3:
+        prompt = chat_prompt(tokenizer, _QUESTIONS[number // 4 % len(_QUESTIONS)])
+        if prompt and max(prompt) < rows:
+            return prompt
+    first = [token for token in tokenizer("").input_ids[:1] if token < rows] if tokenizer else []
+    # Low ids are the common tokens of most vocabularies.
+    return [
+        *first,
+        int(torch.randint(min(3, rows - 1), min(rows // 2 + 2, 8000), (), generator=generator)),
+    ]

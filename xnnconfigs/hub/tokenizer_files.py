@@ -1,0 +1,103 @@
+"""Writes the tokenizer or processor beside a file, in a form that a phone can load."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from xnnconfigs.core.errors import warn
+from xnnconfigs.core.files import write_atomically
+from xnnconfigs.hub.plan import Plan, Subject
+
+_TOKENIZER = "tokenizer.json"
+# In a process of its own, since it prints and may abort.
+_TRIAL = """
+import importlib.util, json, sys
+place = importlib.util.find_spec("pytorch_tokenizers").submodule_search_locations[0]
+sys.path.insert(0, place)
+import pytorch_tokenizers_cpp
+tokenizer = pytorch_tokenizers_cpp.HFTokenizer()
+tokenizer.load(sys.argv[1])
+print(json.dumps(tokenizer.encode(sys.argv[2], 0, 0)))
+"""
+_TEXT = "The ferry leaves at seven"
+
+
+def write(subject: Subject, plan: Plan, beside: Path) -> Path | None:
+    """Returns its folder: the file's, or one named after the file if another tokenizer is there."""
+    if subject.processor is None:
+        warn("The model comes with no tokenizer or processor that loads, so none was written.")
+        return None
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        _save(subject, plan, scratch)
+        found = [path for path in scratch.rglob("*") if path.is_file()]
+        contents = {path.relative_to(scratch): path.read_bytes() for path in found}
+    folder = beside.parent
+    if any(_holds_other(folder / name, data) for name, data in contents.items()):
+        folder /= f"{beside.stem}-tokenizer"
+    for path, data in contents.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / path, lambda file, data=data: file.write(data))  # type: ignore[misc]
+    return folder
+
+
+def _holds_other(path: Path, data: bytes) -> bool:
+    return path.exists() and (not path.is_file() or path.read_bytes() != data)
+
+
+def _save(subject: Subject, plan: Plan, folder: Path) -> None:
+    tokenizer = subject.tokenizer
+    most = min(
+        plan.most_tokens or 0, getattr(subject.sentence_head, "max_seq_length", None) or 2**31
+    )
+    if tokenizer and most:
+        tokenizer.model_max_length = most
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.no_padding()
+        backend.no_truncation()
+        if most and "get_max_context_len" not in plan.constants:
+            backend.enable_truncation(most)
+    subject.processor.save_pretrained(folder)
+    if subject.model.can_generate():
+        # Saving the config itself refuses settings that many checkpoints have.
+        settings = subject.model.generation_config.to_json_string(use_diff=True)
+        (folder / "generation_config.json").write_text(settings, "utf-8")
+    if tokenizer and subject.task != "speech-ctc":
+        _fit_for_phones(subject, folder / _TOKENIZER)
+
+
+def _fit_for_phones(subject: Subject, path: Path) -> None:
+    """transformers rewrites some tokenizers as it saves them, into a form that C++ refuses."""
+    wanted = subject.tokenizer(_TEXT, add_special_tokens=False).input_ids
+    if _loads_in_cpp(path, wanted):
+        return
+    source = transformers.utils.cached_file(
+        subject.tokenizer.name_or_path,
+        _TOKENIZER,
+        revision=subject.revision,
+        _raise_exceptions_for_missing_entries=False,
+    )
+    if source and _loads_in_cpp(Path(source), wanted):
+        shutil.copyfile(source, path)
+        return
+    other = "Hugging Face's tokenizers library (Rust; swift-transformers on iOS, DJL on Android)"
+    if not path.exists():
+        other = "the library that its files are for, such as SentencePiece"
+    warn(
+        f"ExecuTorch's C++ tokenizer cannot run this tokenizer. On the phone, load it with {other}."
+    )
+
+
+def _loads_in_cpp(path: Path, wanted: list[int]) -> bool:
+    done = subprocess.run(
+        [sys.executable, "-c", _TRIAL, path, _TEXT],
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    return not done.returncode and json.dumps(wanted)[1:-1] in done.stdout

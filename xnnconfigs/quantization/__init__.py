@@ -1,0 +1,1 @@
+"""`quantize=`: decides what each layer gets, and rounds its weight. It changes no graph."""

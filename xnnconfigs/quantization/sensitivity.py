@@ -1,0 +1,137 @@
+"""Estimates how much of the results' error each weight's rounding causes, from backward passes.
+
+A layer's error moves the results by its product with the gradient. The results get a random
+gradient whose covariance is the loss's curvature: the Fisher information for logits.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis import outputs
+from xnnconfigs.analysis.evaluation import Evaluator
+from xnnconfigs.analysis.layers import convolution_of
+from xnnconfigs.core.widened import plain
+from xnnconfigs.quantization import rounding
+from xnnconfigs.quantization.calibration import input_of
+from xnnconfigs.quantization.plan import Kind, Layer, Method, Plan, Weight
+from xnnconfigs.quantization.samples import Calls
+
+_ENOUGH_ROWS = 2048
+_MOST_CALLS = 16
+
+
+def losses(
+    plan: Plan, calls: Mapping[Method, Calls], progress: Callable[[str], object]
+) -> dict[Weight, float]:
+    """Each weight's share: a squared relative error, or for logits, twice the KL divergence."""
+    sizes = outputs.vocabularies(method.float_model for method in plan.methods)
+    total: dict[Weight, float] = defaultdict(float)
+    for method, given in calls.items():
+        layers = [
+            layer
+            for weight in plan.weights
+            for layer in weight.layers
+            if weight.format and layer.method is method
+        ]
+        for layer, loss in _Probe(method, layers, sizes).losses(given, progress).items():
+            total[layer.weight] += loss
+    return total
+
+
+class _Probe:
+    def __init__(self, method: Method, layers: Iterable[Layer], vocabularies: set[int]) -> None:
+        self._layers = {layer.node.name: layer for layer in layers}
+        self._evaluator = Evaluator(method.float_model, self._observe)
+        self._meanings = {
+            outputs.before_picking(result): outputs.meaning_of(result, vocabularies)
+            for result in method.float_model.results
+            if isinstance(result, Node) and fx.dtype(result)
+        }
+        self._generator = torch.Generator().manual_seed(0)
+        self._results: dict[Node, torch.Tensor] = {}
+        self._by_gradient: dict[Layer, float] = defaultdict(float)
+        self._by_layer: dict[Layer, float] = defaultdict(float)
+
+    def losses(self, calls: Calls, progress: Callable[[str], object]) -> dict[Layer, float]:
+        rows = made = 0
+        for call in calls[:_MOST_CALLS]:
+            made += 1
+            progress(f"weighing the layers: call {made}")
+            with torch.enable_grad():
+                self._evaluator.call(call)
+            results = {n: r for n, r in self._results.items() if r.requires_grad and r.numel()}
+            gradients = [self._gradient(r.detach(), self._meanings[n]) for n, r in results.items()]
+            try:
+                torch.autograd.backward(list(results.values()), gradients)
+            except RuntimeError:  # An op has no derivative. Each layer's own error must do.
+                self._by_gradient.clear()
+                break
+            rows += sum(result.shape[:-1].numel() for result in results.values())
+            if rows >= _ENOUGH_ROWS:
+                break
+        return {layer: loss / made for layer, loss in (self._by_gradient or self._by_layer).items()}
+
+    def _gradient(self, result: torch.Tensor, meaning: outputs.Meaning | None) -> torch.Tensor:
+        signs = torch.randint(2, result.shape, generator=self._generator) * 2.0 - 1
+        if meaning is not outputs.Meaning.LOGITS:
+            length = result.float().where(result.isfinite(), 0).norm().clamp(min=1e-30)
+            return (signs / length).to(result.dtype)
+        shares = result.float().softmax(-1)
+        spread = signs.mul_(shares.sqrt())
+        spread -= shares.mul_(spread.sum(-1, True))
+        return (spread / result.shape[:-1].numel() ** 0.5).to(result.dtype)
+
+    def _observe(self, node: Node, values: Mapping[Node, Any], result: Any) -> Any:
+        layer = self._layers.get(node.name)
+        if layer and result.numel():
+            with torch.no_grad():
+                error = _error(layer, input_of(layer, node, values)).reshape(result.shape)
+                self._by_layer[layer] += float(error.norm() / (result.norm() + 1e-30)) ** 2
+            axis = -1 if layer.kind is not Kind.CONVOLUTION else 1
+
+            def add(gradient: torch.Tensor | None) -> None:
+                if gradient is not None:
+                    moves = (gradient * error).sum(axis).nan_to_num()
+                    self._by_gradient[layer] += float(moves.square().sum())
+
+            result.requires_grad_().register_hook(add)
+        if node in self._meanings:
+            self._results[node] = result
+        return result
+
+
+def _error(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+    """The layer's quantized result less its float one."""
+    weight, remedy = layer.weight, layer.weight.remedy
+    if layer.kind is Kind.EMBEDDING:
+        ids = x.flatten()
+        return _dequantized(weight, ids) - F.embedding(ids, weight.matrix).float()
+    x = x.float()
+    if convolution := convolution_of(layer.node):
+        x = x.unsqueeze(0) if x.dim() < len(fx.shape(convolution.weight)) else x
+        ends = [n for extra in reversed(convolution.end_padding) for n in (0, extra)]
+        change = _dequantized(weight, slice(None)) - plain(weight.matrix).float()
+        shape = convolution.by_output(
+            torch.empty(fx.shape(convolution.weight), device="meta")
+        ).shape
+        filters = convolution.by_output(change.reshape(shape))
+        return torch.convolution(F.pad(x, ends), filters, None, *convolution.geometry)
+    if weight.rounded is None:
+        return x @ (_dequantized(weight, slice(None)) - plain(weight.matrix)).t()
+    rows = rounding.rounded_rows(x * remedy.input_factors if remedy else x)
+    ordinary = x.index_fill(-1, remedy.float_channels, 0) if remedy else x
+    got = rounding.quantized_matmul(rows, weight.rounded.values, weight.rounded.scales)
+    return got - ordinary @ weight.matrix.float().t()
+
+
+def _dequantized(weight: Weight, rows: torch.Tensor | slice) -> torch.Tensor:
+    if weight.rounded is None:
+        return plain(weight.matrix[rows]).half().float()
+    found = rounding.dequantized(weight.rounded.values[rows], weight.rounded.scales[rows])
+    return found * weight.remedy.input_factors if weight.remedy else found
