@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
+import torch.nn.functional as F
 
-from xnnconfigs.core.widened import plain
+from xnnconfigs.core.widened import plain, rows_per_block
 from xnnconfigs.quantization.calibration import Statistics
 from xnnconfigs.quantization.plan import Kind, Remedy, Weight
 from xnnconfigs.quantization.rounding import GROUP_SIZE
@@ -18,12 +19,13 @@ from xnnconfigs.quantization.rounding import GROUP_SIZE
 _EXPONENTS = (0.25, 0.5, 0.75)
 _FLOAT_CHANNELS = (2, 4, 8, 16)
 _CHANNELS_PER_FLOAT_CHANNEL = 16
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _STRONGEST_ROWS = 64, 16
 _LEAST_ROWS = 8
 # How many times smaller the error must become.
 _FREE_GAIN, _MULTIPLY_GAIN, _FLOAT_GAIN, _DECISIVE_GAIN = 1.02, 1.5, 3.0, 8.0
 _NEGLIGIBLE = 1e-3  # Of the output's power. Only a decisive gain is paid for below it.
 _NEARLY_AS_GOOD = 1.15
+_MASSIVE = 30  # Times the peak of a typical row.
 
 
 class Smoothing(Enum):
@@ -40,33 +42,51 @@ class _Candidate:
     error: float
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """Evenly spaced rows of a weight, and the few that read an outlier channel most strongly."""
+
+    rows: torch.Tensor
+    counts: torch.Tensor  # How many of the weight's rows each stands for.
+    bits: int | None
+
+    @classmethod
+    def of(cls, weight: Weight, input_peaks: torch.Tensor) -> "_Sample":
+        matrix = weight.matrix
+        ordinary = plain(matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1)]).float()
+        blocks = matrix.split(rows_per_block(matrix.shape[1]))
+        strengths = torch.cat([(plain(block) * input_peaks).abs_().amax(1) for block in blocks])
+        strongest = strengths.topk(min(_STRONGEST_ROWS, len(matrix) - len(ordinary))).indices
+        extreme = F.embedding(strongest, matrix).float()
+        counts = torch.ones(len(ordinary) + len(extreme))
+        counts[: len(ordinary)] = (len(matrix) - len(extreme)) / len(ordinary)
+        return cls(torch.cat([ordinary, extreme]), counts, weight.bits)
+
+
 class _Estimate:
     """The squared error that rounding puts into the outputs of the linears on one input.
 
     One token may be a thousand times as large as the others. Its error must be small, since a later
     layer cancels it, and so must theirs. So this is the geometric mean of two relative errors: that
-    of all rows together, and the mean of each row's own.
+    of all rows beside a typical row's signal, and that of each row beside its own.
     """
 
     def __init__(self, weights: Sequence[Weight], statistics: Statistics) -> None:
-        self._rows, self._weights = statistics.rows.float(), weights
-        self._samples = [
-            plain(w.matrix[:: max(len(w.matrix) // _SAMPLED_ROWS, 1)]).float() for w in weights
-        ]
-        pairs = zip(weights, self._samples, strict=True)
-        self._column_squares = sum(s.square().mean(0) * len(w.matrix) for w, s in pairs)
+        self._rows = statistics.rows.float()
+        self._samples = [_Sample.of(weight, self._rows.abs().amax(0)) for weight in weights]
+        self._column_squares = sum(each.counts @ each.rows.square() for each in self._samples)
         self._signals = (self._rows.square() @ self._column_squares).clamp(min=1e-30)
 
     def of(self, remedy: Remedy) -> _Candidate:
         rows = self._rows * remedy.input_factors
         steps = (rows.amax(1).clamp(min=0) - rows.amin(1).clamp(max=0)) / 255
         errors = steps.square() * (self._column_squares * remedy.weight_factors.square()).sum()
-        for weight, sample in zip(self._weights, self._samples, strict=True):
-            width, levels = (GROUP_SIZE, 7.5) if weight.bits == 4 else (sample.shape[1], 127)
-            peaks = (sample * remedy.weight_factors).abs().unflatten(1, (-1, width)).amax(-1)
+        for sample in self._samples:
+            width, levels = (GROUP_SIZE, 7.5) if sample.bits == 4 else (rows.shape[1], 127)
+            peaks = (sample.rows * remedy.weight_factors).abs().unflatten(1, (-1, width)).amax(-1)
             powers = rows.square().unflatten(1, (-1, width)).sum(-1)
-            errors += powers @ (peaks / levels).square().mean(0) * len(weight.matrix)
-        together, each = errors.sum() / self._signals.sum(), (errors / self._signals).mean()
+            errors += powers @ (sample.counts @ (peaks / levels).square())
+        together, each = errors.mean() / self._signals.median(), (errors / self._signals).mean()
         # Rounding to a step has a twelfth of its square as variance.
         return _Candidate(remedy, float((together * each).sqrt()) / 12)
 
@@ -102,10 +122,21 @@ def remedy_for(
     if counts and not any(weight.has(Kind.EMBEDDING) for weight in weights):
         ranked = peaks.argsort(descending=True, stable=True)
         most = smoothed(ranked[: counts[-1]])
-        if earns(most, best, _FLOAT_GAIN) or most.error * _DECISIVE_GAIN < best.error:
+        if _has_massive_rows(statistics) and most.error < best.error:
+            best = most
+        elif earns(most, best, _FLOAT_GAIN) or most.error * _DECISIVE_GAIN < best.error:
             fewer = (smoothed(ranked[:count]) for count in counts)
             best = next(each for each in fewer if each.error <= most.error * _NEARLY_AS_GOOD)
     return None if best is unchanged else best.remedy
+
+
+def _has_massive_rows(statistics: Statistics) -> bool:
+    """Such a token becomes the sink of every later attention, so its error reaches all others.
+
+    The estimate cannot see that. Few layers have one, so they can afford the whole remedy.
+    """
+    peaks = statistics.rows.float().abs().amax(1)
+    return bool(peaks.max() > _MASSIVE * peaks.median())
 
 
 def _factors(sizes: torch.Tensor, exponent: float, smoothing: Smoothing) -> torch.Tensor:
