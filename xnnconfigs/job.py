@@ -25,6 +25,7 @@ from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.quantizing import Quantizer
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
+from xnnconfigs.prepare.state import require_results_apart
 from xnnconfigs.report import caches, collect, origins, text, weights
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization
@@ -101,6 +102,7 @@ class Job:
         self._prepared = []
         self._dynamic_inputs.check(program)
         self._check_request(program)
+        require_results_apart(program)
         result = partitioned(program, options.selection, options.per_op, options.split_weights)
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
         self._specs += specs.values()

@@ -58,7 +58,9 @@ SLIPS = {
     "holds no config.json": lambda folder: [empty(folder)],
     "is a file": lambda folder: [folder / "config.json"],
     "cannot load": without_weights,
-    "none of the tasks": lambda folder: with_config(folder, architectures=["BertForNextSentencePrediction"]),
+    "none of the tasks": lambda folder: with_config(
+        folder, architectures=["BertForNextSentencePrediction"]
+    ),
     "Did you mean 'fill-mask'": lambda folder: [folder, "--task", "fillmask"],
     "--trust-remote-code": with_own_code,
     "knows 512 positions": lambda folder: [folder, "--capacity", "513"],

@@ -1,13 +1,14 @@
 """Which tensors are known before the program runs, and what they hold."""
 
 import operator
+from functools import partial
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import fx
-from xnnconfigs.analysis.graph import Facts
+from xnnconfigs.analysis.graph import Facts, behind
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 2**24  # Of a tensor on the way to a result.
@@ -55,19 +56,24 @@ def read_by(node: Node) -> list[Node]:
 
 
 def computed(graph: Facts, node: Node) -> torch.Tensor:
-    def operand(source: Node) -> torch.Tensor:
-        if source not in read_by(node):
-            rank = len(fx.shape(source))
-            is_like = "size" not in fx.arguments(node)
-            return torch.empty(fx.shape(node) if is_like else [1] * rank, dtype=fx.dtype(source))
+    """The value of a node that `is_constant`."""
+    known: dict[Node, torch.Tensor] = graph.once("contents", dict)
+
+    def is_due(source: Node) -> bool:
+        return source not in known and graph.value(source) is None
+
+    def operand(reader: Node, source: Node) -> torch.Tensor:
+        if source not in read_by(reader):
+            is_like = "size" not in fx.arguments(reader)
+            shape = fx.shape(reader) if is_like else [1] * len(fx.shape(source))
+            return torch.empty(shape, dtype=fx.dtype(source))
         stored = graph.value(source)
-        return computed(graph, source) if stored is None else stored
+        return known[source] if stored is None else stored
 
-    def compute() -> torch.Tensor:
-        args, kwargs = map_arg((node.args, node.kwargs), operand)
-        return fx.op(node)(*args, **kwargs)
-
-    return graph.once(("contents", node), compute)
+    for step in filter(is_due, behind(node, lambda n: filter(is_due, read_by(n)))):
+        args, kwargs = map_arg((step.args, step.kwargs), partial(operand, step))
+        known[step] = fx.op(step)(*args, **kwargs)
+    return known[node]
 
 
 _FILLS = {

@@ -1,9 +1,10 @@
 """What an analysis needs of the graph that it is asked about."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Protocol, TypeVar
 
 import torch
+from torch.fx import Node
 
 T = TypeVar("T")
 
@@ -16,3 +17,16 @@ class Facts(Protocol):
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make()`, remembered under `key`."""
+
+
+def behind(node: Node, sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The node and all that `sources` leads to, in the graph's order.
+
+    A graph may be thousands of nodes deep, so walk it with this, and do not recurse.
+    """
+    found, waiting = {node}, [node]
+    for each in waiting:
+        new = set(sources(each)) - found
+        found |= new
+        waiting += new
+    return sorted(found)

@@ -148,10 +148,7 @@ class Spatial(Norms):
     ) -> Value:
         """The mean of each window. Padding does not count, and NaN is dropped."""
         wide = self.cast(x, torch.float32)
-        mean = self._pool("AvgPooling2d", wide, kernel, stride, before, after)
-        # The kernel multiplies by a rounded 1 / n, so that the mean of 121 ones is not 1.
-        count = torch.tensor(float(math.prod(kernel)))
-        return self.cast(mean / (count.reciprocal() * count).item(), x.dtype)
+        return self.cast(self._pool("AvgPooling2d", wide, kernel, stride, before, after), x.dtype)
 
     def resize_bilinear(self, x: Value, size: Pair, align_corners: bool = False) -> Value:
         """As F.interpolate(mode="bilinear"), to a fixed size."""
@@ -163,6 +160,34 @@ class Spatial(Norms):
             flags=_ALIGN_CORNERS if align_corners else 0,
             **_pairs(new=size),
         )
+
+    def nan_to_inf(self, x: Value) -> Value:
+        """x, with +inf for each NaN. On Arm, minimum and maximum cannot drop one."""
+        if x.ndim < 4:
+            return self.squeeze(self.nan_to_inf(self.unsqueeze(x, 0)), 0)
+        fixed = [dim for dim in range(x.ndim - 1) if not is_dynamic(x.shape[dim])]
+        self.require(fixed, "it masks scores whose axes are all dynamic", Cause.DYNAMIC_SHAPE)
+        dim = min(fixed, key=lambda dim: x.shape[dim])
+        if x.shape[dim] > 1:
+            parts = [self.slice(x, dim, at, at + 1) for at in range(x.shape[dim])]
+            return self.concat([self.nan_to_inf(part) for part in parts], dim)
+        if x.ndim > 4:
+            return self.unsqueeze(self.nan_to_inf(self.squeeze(x, dim)), dim)
+        # Argmax pooling alone selects by comparing, so it keeps the -inf that comes before a NaN.
+        batch, *rest = (axis for axis in range(4) if axis != dim)
+        order, spare = (batch, dim, *rest), int(self._ranges.may_be_empty(x.shape[batch]))
+        negated = self._pad(-x, {batch: (spare, 0), dim: (1, 0)}, -math.inf)
+        pairs = self._dense(negated, order)
+        shape = (pairs.shape[0], 1, *pairs.shape[2:])
+        largest, indices = Tensor(shape, torch.float32), Tensor(shape, torch.int32)
+        window = _sides((0, 0), (0, 0)) | _pairs(pooling=(2, 1))
+        self._layout.graph.connect("ArgMaxPooling2d", [pairs], [largest, indices], window)
+        # XNNPACK crashes unless a node reads the indices, so they give the sign.
+        one = {"num_dims": 4, "offsets": [0] * 4, "sizes": [1] * 4}
+        index = self._layout.node("StaticSlice", [indices], [1] * 4, None, **one)
+        sign = self._layout.node("Convert", [index], index.shape, torch.float32)
+        result = self._value(largest, order) * self.clamp(self._value(sign, order), -1, -1)
+        return self.slice(result, batch, spare)
 
     def _require_filter(self, x: Value, weight: Value, bias: Value | None) -> None:
         self._floats(x, weight, bias)

@@ -83,12 +83,20 @@ class Checker:
 
     def verdict(self, job: Job, files: Files, trials: Sequence[Trial]) -> Verdict:
         """A quantized file is held to the quantized model, and that model's source to `trials`."""
+        checked = [trial for trial in trials if trial.is_checked]
+        wanted, models = [trial.wanted for trial in checked], job.originals
+        if job.plan.methods:  # Eager runs first, so that it never holds memory beside the runtime.
+            floats = {str(method.name): method.float_model for method in job.plan.methods}
+            checks = self._compared(checked, self._run(floats, checked), wanted, floats)
+            if not all(check.holds for check in checks):
+                return Verdict(checks)
+            models = {str(m.name): m.quantized_model for m in job.plan.methods if m.quantized_model}
+            wanted = self._run(models, checked)
         calls = [trial.call for trial in trials]
         if self.cpu:
             results = arm.run(files.program, calls, self.cpu, weights=files.weights)
         else:
             results = self.host.run(files.program, calls, weights=files.weights)
-        checked = [trial for trial in trials if trial.is_checked]
         failed = [
             Check(trial.label, _status_of(result), result.error)
             for trial, result in zip(trials, results, strict=False)
@@ -96,18 +104,9 @@ class Checker:
         ]
         got = [result.outputs for result in results[: len(checked)]]
         got = got[: got.index(None)] if None in got else got  # The state is unknown from there on.
-        checked = checked[: len(got)]
-        wanted = [trial.wanted for trial in checked]
-        if not job.plan.methods:
-            checks = self._compared(checked, got, wanted, job.originals)
-            return Verdict(checks + failed)
-        floats = {str(method.name): method.float_model for method in job.plan.methods}
-        checks = self._compared(checked, self._run(floats, checked), wanted, floats)
-        if all(check.holds for check in checks):
-            models = {str(m.name): m.quantized_model for m in job.plan.methods if m.quantized_model}
-            checks = self._compared(checked, got, self._run(models, checked), models)
-        accuracy = None if failed else _accuracy(job, trials, results)
-        return Verdict(checks + failed, accuracy)
+        checks = self._compared(checked[: len(got)], got, wanted[: len(got)], models)
+        is_measured = job.plan.methods and not failed
+        return Verdict(checks + failed, _accuracy(job, trials, results) if is_measured else None)
 
     def traced_rightly(self, job: Job, trials: Sequence[Trial]) -> bool:
         """Whether the programs gave what `trials` want before any rewrite."""

@@ -39,6 +39,7 @@ from xnnconfigs.configs.passes import (
     flattening,
     float64,
     index_folding,
+    memory_format,
     row_hoisting,
     scalars,
     unmerge_axes,
@@ -90,6 +91,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         where.finite_comparisons,
         scalars.scalar_folding,
         float64.exact_numbers,
+        memory_format.contiguous_operands,
         # Lowerings.
         lowerings.tiled_attention,
         lowerings.cached_attention,

@@ -45,6 +45,11 @@ def data_symbols(shape: Iterable[Size]) -> list[sympy.Symbol]:
     return sorted((s for s in symbols if s.name.startswith("u")), key=str)
 
 
+def shrinks_with(size: Size, symbol: sympy.Symbol) -> bool:
+    """Whether it is like `64 - n`."""
+    return bool(sympy.expand(size).coeff(symbol).is_negative)
+
+
 class Ranges:
     """What is proven about each symbol."""
 

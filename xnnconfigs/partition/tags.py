@@ -9,7 +9,7 @@ from xnnconfigs.compat.assertions import raise_lower_limits
 from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.disjoint import merged
-from xnnconfigs.core.sizes import Size, data_symbols, dynamic_count, size_of
+from xnnconfigs.core.sizes import Size, data_symbols, dynamic_count, shrinks_with, size_of
 from xnnconfigs.support.constants import Constants, is_fake
 from xnnconfigs.support.islands import fused_quantization
 from xnnconfigs.support.steps import SHARED, STEP, Step
@@ -65,5 +65,6 @@ def let_planner_order_strides(graph: Graph, outside: list[Node]) -> None:
         for dim in range(1, len(shape)):
             needed = 2 if dynamic_count(shape[dim + 1 :]) else 1
             for symbol in data_symbols([shape[dim]]):
-                least[symbol] = max(needed, least.get(symbol, 0))
+                if not shrinks_with(shape[dim], symbol):  # Raising that would lower its bound.
+                    least[symbol] = max(needed, least.get(symbol, 0))
     raise_lower_limits(graph, least)

@@ -1,14 +1,18 @@
 """Readies mutable buffers for ExecuTorch, which writes them back one after the other."""
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload, schema_of
 from xnnconfigs.core import marks
+from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.prepare.workspace import Workspace
-from xnnconfigs.support.constants import stored
+from xnnconfigs.support.constants import Constants, stored
+
+aten = torch.ops.aten
 
 
 def set_results_apart(space: Workspace) -> None:
@@ -32,6 +36,24 @@ def set_results_apart(space: Workspace) -> None:
     space.graph.output_node().args = (tuple(results),)
 
 
+def require_results_apart(program: ExportedProgram) -> None:
+    """For a program that no rewrite has seen, since a partitioner cannot add the copy."""
+    constants = Constants(program)
+    changed = {state for state, final in constants.finals.items() if final is not state}
+    overwritten: set[str | None] = set()
+    for spec, result in zip(
+        program.graph_signature.output_specs, fx.results(program.graph), strict=True
+    ):
+        while fx.op(result) is aten.view_copy.default:  # ExecuTorch makes it a view.
+            result = result.all_input_nodes[0]
+        if result in changed and (name := constants.state[result]) in overwritten:
+            raise LoweringError(
+                f"ExecuTorch would overwrite {name!r} before it has passed on the old value. "
+                "Call the partitioner's prepare() before to_edge, or use xnnconfigs.lower."
+            )
+        overwritten.add(spec.target)
+
+
 def note_zero_buffers(space: Workspace) -> None:
     for node, name in space.constants.state.items():
         if space.specs[node].kind != InputKind.USER_INPUT:
@@ -52,4 +74,4 @@ def _copy(space: Workspace, node: Node) -> Node:
     while space.anchor.op == "placeholder":
         space.anchor = space.anchor.next
     layout = {"memory_format": torch.contiguous_format}
-    return space.add_call(torch.ops.aten.clone.default, (node,), layout)
+    return space.add_call(aten.clone.default, (node,), layout)

@@ -181,6 +181,7 @@ class Workspace:
     def tidy(self) -> None:
         """Ends a rewrite."""
         self.memo.clear()
+        self.constants.forget_folds()
         self._undo = []
         self._drop_repeated_assertions()
         self._drop_unused_tensors()

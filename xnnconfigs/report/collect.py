@@ -9,6 +9,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.dtypes import dtype_name
@@ -40,7 +41,8 @@ def runs_at_all(node: Node) -> bool:
     """False for assertions, which are not emitted, and for bookkeeping."""
     if fx.op(node) in (operator.getitem, executorch_call_delegate):
         return False
-    return bool(fx.tensors(node)) or any(u.op == "output" or runs_at_all(u) for u in node.users)
+    readers = behind(node, lambda n: () if fx.tensors(n) else n.users)
+    return any(fx.tensors(reader) or reader.op == "output" for reader in readers)
 
 
 class Run(Protocol):

@@ -38,7 +38,11 @@ def _as_filter(tensor: Tensor) -> Tensor:
     """XNNPACK widens only float16, which holds each bfloat16 from 8e-6 to 65,504 exactly."""
     assert tensor.data is not None
     half = tensor.data.half()
-    if (half.float() - tensor.data).abs().max() <= tensor.data.abs().max() * 2**-16:
+    errors, sizes = (half.float() - tensor.data).abs_(), tensor.data.abs()
+    # An input or an output may have a scale of its own, so each is held to its own weights.
+    channels = [(errors.flatten(1), sizes.flatten(1), 1)]
+    channels += [(errors.flatten(0, -2), sizes.flatten(0, -2), 0)]
+    if all((lost.amax(dim) <= kept.amax(dim) * 2**-12).all() for lost, kept, dim in channels):
         return replace(tensor, dtype=torch.float16, data=half)
     if tensor.data.numel() * 4 > _LARGE_BYTES:
         warn(f"A weight of shape {list(tensor.shape)} does not fit float16, so it stays float32.")

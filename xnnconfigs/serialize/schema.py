@@ -16,6 +16,7 @@ DATATYPES = {
     torch.float32: XNNDatatype.xnn_datatype_fp32,
     torch.float16: XNNDatatype.xnn_datatype_fp16,
     torch.bfloat16: XNNDatatype.xnn_datatype_bf16,
+    torch.int32: XNNDatatype.xnn_datatype_int32,
     # With a scale of 1, these convert to the numbers that they hold.
     torch.bool: XNNDatatype.xnn_datatype_quint8,
     torch.uint8: XNNDatatype.xnn_datatype_quint8,
@@ -50,7 +51,7 @@ def declaration_of(tensor: Tensor) -> Declaration:
         return tensor.declaration
     form, data = tensor.quantization, tensor.data
     if form is None:
-        parameters = None if tensor.dtype.is_floating_point else schema.PerTensorQuant(1.0, 0)
+        parameters = schema.PerTensorQuant(1.0, 0) if tensor.dtype.itemsize == 1 else None
         return Declaration(DATATYPES[tensor.dtype], parameters, None if data is None else raw(data))
     if form.is_dynamic:
         return Declaration(XNNDatatype.xnn_datatype_qdint8, schema.PerTokenDynamicQuant(form.axes))

@@ -4,9 +4,13 @@ Where XNNPACK has no 16-bit kernel, as on a Cortex-A53, it widens such a weight 
 calls a function that the cache leaves uninitialized. A delegate with no named constant does not
 use the cache. Packed weights can lie in its own blob, but others cannot, since the blob is freed
 after load. So each of those becomes the weight of a product with the number 1.
+
+That cannot be done for weights in a .ptd, or beside stock's 8-bit constants. There the filters are
+stored in float32.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -29,9 +33,11 @@ def avoid_weight_cache(ops: list[Op], inputs: Iterable[Tensor], layout: Layout) 
         return False
     loose = [(op, place, tensor) for op, place, tensor in stored if not is_packed(op, place)]
     source = next(iter(inputs), None)
-    if source is None or any(tensor.external_file for _, _, tensor in stored):
-        return False
-    if any(tensor.declaration or tensor.dtype not in FLOATS for _, _, tensor in loose):
+    needs_names = any(tensor.external_file for _, _, tensor in stored) or any(
+        tensor.declaration or tensor.dtype not in FLOATS for _, _, tensor in loose
+    )
+    if source is None or needs_names:
+        _widen_filters(ops)
         return False
     layout.graph.restart_before(ops)
     made: dict[Tensor, Tensor] = {}
@@ -40,6 +46,14 @@ def avoid_weight_cache(ops: list[Op], inputs: Iterable[Tensor], layout: Layout) 
             made[tensor] = _computed(tensor, _one(source, layout), layout)
         op.inputs[place] = made[tensor]
     return True
+
+
+def _widen_filters(ops: list[Op]) -> None:
+    for op in ops:
+        for place, tensor in enumerate(op.inputs):
+            is_half = tensor and is_packed(op, place) and tensor.dtype in HALVES
+            if tensor and is_half and tensor.data is not None:
+                op.inputs[place] = replace(tensor, dtype=torch.float32, data=tensor.data.float())
 
 
 def _one(source: Tensor, layout: Layout) -> Tensor:

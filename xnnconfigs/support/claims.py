@@ -163,7 +163,7 @@ class Judge:
         return upstream.empty_refusal(node) or answer
 
     def _dry_run(self, config: Config, node: Node) -> Answer:
-        operands = Operands(self._constants.data)
+        operands = Operands(self._constants.data, self._constants.can_fold)
         builder = Builder(Layout(self._constants.ranges(node)))
         try:
             values = lowerings.apply(config, builder, node, operands)

@@ -1,11 +1,14 @@
 """Which inputs of a program are constant, and which are state."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.compat.names import FakeTensor
 from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import HALVES, READABLE_ELEMENTS, SMALL_CONSTANT_BYTES
@@ -38,6 +41,29 @@ class Constants:
             elif spec.kind in _LIFTED and not may_change:
                 self.data[node] = stored(program, name)
         self._program = program
+        self._foldable: dict[Node, bool] = {}
+
+    def can_fold(self, node: Node) -> bool:
+        """Whether a call on constants can vanish into the lowering of its one user."""
+        known = self._foldable
+
+        def is_open(source: Node) -> bool:
+            return source not in known and source not in self.data
+
+        def sources(call: Node) -> Iterable[Node]:
+            return filter(is_open, call.all_input_nodes) if _could_fold(call) else ()
+
+        for step in behind(node, sources) if node not in known else ():
+            known[step] = (
+                _could_fold(step)
+                and all(n in self.data or known[n] for n in step.all_input_nodes)
+                and not grows(step, step.all_input_nodes)
+            )
+        return known[node]
+
+    def forget_folds(self) -> None:
+        """Call it once the graph has changed."""
+        self._foldable.clear()
 
     @property
     def finals(self) -> dict[Node, Node]:
@@ -52,6 +78,13 @@ class Constants:
     def note_small_contents(self) -> None:
         for node, data in self.data.items():
             note_contents(node, data)
+
+
+def _could_fold(node: Node) -> bool:
+    """A node with several users cannot join them all, so it stays a node."""
+    if len(node.users) != 1 or not fx.is_pure(node) or fx.is_quantization(node):
+        return False
+    return bool(fx.dtype(node)) and has_fixed_size(node)
 
 
 def note_contents(node: Node, data: torch.Tensor) -> None:

@@ -8,13 +8,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.builder import Builder, Value
 from xnnconfigs.builder.graph import Tensor
 from xnnconfigs.builder.value import value_of
 from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import HALVES, READABLE_ELEMENTS
 from xnnconfigs.core.sizes import size_of
-from xnnconfigs.support.constants import grows, has_fixed_size
 from xnnconfigs.support.steps import SHARED
 
 
@@ -24,11 +24,11 @@ class Operands:
     def __init__(
         self,
         constants: Mapping[Node, torch.Tensor],
-        is_folded: Callable[[Node], bool] | None = None,
+        is_folded: Callable[[Node], bool],
         computed: Mapping[Node, Value] | None = None,
     ) -> None:
         self._constants, self._computed = constants, computed
-        self.is_folded = is_folded or self._can_fold
+        self.is_folded = is_folded
         self._tensors: dict[Node, Tensor] = {}
 
     def is_constant(self, node: Node) -> bool:
@@ -36,8 +36,7 @@ class Operands:
 
     def absorbed(self, node: Node) -> list[Node]:
         """The calls on constants that vanish into this node's lowering."""
-        folded = [n for n in node.all_input_nodes if self.is_folded(n)]
-        return [found for n in folded for found in (*self.absorbed(n), n)]
+        return behind(node, lambda n: filter(self.is_folded, n.all_input_nodes))[:-1]
 
     def of(self, builder: Builder, node: Node) -> dict[str, Any]:
         return {
@@ -59,7 +58,7 @@ class Operands:
         return value_of(builder, self._tensors[node])
 
     def _fill(self, tensor: Tensor, node: Node) -> None:
-        sources = self._sources(node)
+        sources = behind(node, lambda n: n.all_input_nodes)
         tensor.is_constant = True
         tensor.readable = all(map(self._is_readable, sources))
         tensor.shared = any(source.meta.get(SHARED) for source in sources)
@@ -70,32 +69,24 @@ class Operands:
             )
             tensor.widened_from = next(halves, None)
         if tensor.readable or self._computed is not None:
-            tensor.data = self._data(node)
+            tensor.data = self._last_value(sources)
 
     def _is_readable(self, node: Node) -> bool:
         if node in self._constants:
             return marks.CONTENTS.of(node) is not None
         return node.meta["val"].numel() <= READABLE_ELEMENTS
 
-    def _can_fold(self, node: Node) -> bool:
-        """A node with several users cannot join them all, so it stays a node."""
-        return (
-            len(node.users) == 1
-            and fx.is_pure(node)
-            and not fx.is_quantization(node)
-            and isinstance(node.meta.get("val"), torch.Tensor)
-            and has_fixed_size(node)
-            and all(map(self.is_constant, node.all_input_nodes))
-            and not grows(node, node.all_input_nodes)
-        )
-
-    def _sources(self, node: Node) -> list[Node]:
-        return [node, *(s for earlier in node.all_input_nodes for s in self._sources(earlier))]
+    def _last_value(self, steps: list[Node]) -> torch.Tensor:
+        values: dict[Node, torch.Tensor] = {}
+        for step in steps:
+            if step in self._constants:
+                values[step] = self._data(step)
+            else:
+                args, kwargs = map_arg((step.args, step.kwargs), values.__getitem__)
+                values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
+        return values[steps[-1]]
 
     def _data(self, node: Node) -> torch.Tensor:
-        if node not in self._constants:
-            args, kwargs = map_arg((node.args, node.kwargs), self._data)
-            return node.target(*args, **kwargs)  # type: ignore[operator]
         if self._computed is not None:
             return self._constants[node]
         return torch.tensor(marks.CONTENTS.of(node), dtype=fx.dtype(node)).reshape(fx.shape(node))

@@ -53,9 +53,19 @@ def upsample_nearest(
         scales = [new / old for new, old in zip(size or (), x.shape[2:], strict=True)]
     factors = [b.fixed(scale, "factor") for scale in scales]
     b.require(all(float(f).is_integer() for f in factors), "its factors are not whole numbers")
+    for length, factor in zip(x.shape[2:], factors, strict=True):
+        reason = f"at a factor of {factor:g}, PyTorch's rounding repeats some pixels more often"
+        b.require(_repeats_evenly(b.upper_bound(length), int(factor)), reason)
     if x.ndim == 3:
         return b.squeeze(_repeat_pixels(b, b.unsqueeze(x, 2), 1, int(factors[0])), 2)
     return _repeat_pixels(b, x, *map(int, factors))
+
+
+def _repeats_evenly(length: int, factor: int) -> bool:
+    """PyTorch finds a pixel's source as `floor(index * (1 / factor))`, in float32."""
+    sources = torch.arange(min(length, 2**24 // factor))
+    ends = torch.stack([sources * factor, (sources + 1) * factor - 1])
+    return bool(((ends.float() * torch.tensor(1 / factor)).floor() == sources).all())
 
 
 def _repeat_pixels(b: Builder, x: Value, down: int, across: int) -> Value:

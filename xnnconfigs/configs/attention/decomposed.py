@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +12,7 @@ from xnnconfigs import GraphEditor, Refusal, fx, match
 from xnnconfigs.configs.attention import matmuls
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.mask import simplify
+from xnnconfigs.configs.editing import cast
 from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
@@ -60,13 +62,13 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
         raise Refusal("something else reads its scores or its weights")
     if last.right in path or not matmuls.takes_rows_by_columns(last):
         return None
-    exact = (torch.float32, None, fx.dtype(node), fx.dtype(scores.q))
+    exact = (torch.float32, None, fx.dtype(node), fx.dtype(scores.path[0]))
     if any(_is_matrix(step) and fx.dtype(step) not in exact for step in path):
         raise Refusal("it rounds its scores or its weights to fewer bits than its operands have")
     v = matmuls.right_side(graph, last)
     for step in weights:
         if factor := _column_factor(step):
-            v = graph.call(aten.mul.Tensor, v, graph.call(aten.transpose.int, factor, -1, -2))
+            v = _in_float32(graph, aten.mul.Tensor, v, matmuls.transposed(graph, factor))
     call = Call(
         scores.q, scores.k, v, scores.scale, tuple(scores.masks), cap=scores.cap, sinks=scores.sinks
     )
@@ -189,19 +191,25 @@ def _by_number(graph: GraphEditor, scores: _Scores, factor: float) -> _Scores | 
     return scores
 
 
-def _by_tensor(graph: GraphEditor, scores: _Scores, op: object, factor: object) -> _Scores | None:
+def _by_tensor(
+    graph: GraphEditor, scores: _Scores, op: Callable[..., object], factor: object
+) -> _Scores | None:
     """A factor for each head or query goes into the queries, and one for each key into the keys."""
-    assert callable(op)
-    if not isinstance(factor, Node) or fx.dtype(factor) != fx.dtype(scores.q):
+    if not isinstance(factor, Node) or fx.dtype(factor) != fx.dtype(scores.path[0]):
         return None
     if not scores.is_plain or any(fx.shape(n) != fx.shape(scores.path[0]) for n in scores.path):
         return None
     if fx.shape(factor)[-1:] in ((), (1,)):
-        return replace(scores, q=graph.call(op, scores.q, factor))
+        return replace(scores, q=_in_float32(graph, op, scores.q, factor))
     if fx.shape(factor)[-2:-1] == (1,):
         column = graph.call(aten.transpose.int, factor, -1, -2)
-        return replace(scores, k=graph.call(op, scores.k, column))
+        return replace(scores, k=_in_float32(graph, op, scores.k, column))
     return None
+
+
+def _in_float32(graph: GraphEditor, op: Callable[..., object], x: Node, factor: Node) -> Node:
+    """A factor that fits the scores in 16 bits may overflow an operand."""
+    return graph.call(op, *(cast(graph, each, torch.float32) for each in (x, factor)))
 
 
 def _capped(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:

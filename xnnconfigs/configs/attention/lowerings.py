@@ -98,7 +98,7 @@ class _Weighing:
             if step == Step.ADD:
                 scores += term
             elif step == Step.AT_MOST:
-                scores = b.minimum(scores, term, ordinary=True)
+                scores = b.minimum(b.nan_to_inf(scores), term, ordinary=True)
             elif step == Step.AT_LEAST:
                 scores = b.maximum(scores, term, ordinary=True)
             else:  # In front, since a dynamic axis can be cut only there.

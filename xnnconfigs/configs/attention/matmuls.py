@@ -85,15 +85,12 @@ def takes_rows_by_columns(product: Product) -> bool:
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    """A product of matrices, in the axes and dtype that the node gives."""
+    """A product of matrices, in the axes that the node gives."""
     product = operands(node)
     assert product
-    result = _permuted(graph, result, product.result_axes)
     if len(fx.shape(result)) > len(fx.shape(node)):
         result = graph.call(aten.flatten.using_ints, result, 0, 1)
-    if fx.dtype(result) == fx.dtype(node):
-        return result
-    return graph.call(aten._to_copy.default, result, dtype=fx.dtype(node))
+    return _permuted(graph, result, product.result_axes)
 
 
 def transposed(graph: GraphEditor, x: Node) -> Node:

@@ -16,6 +16,7 @@ from xnnconfigs.analysis import dtypes
 from xnnconfigs.configs.attention import decomposed, lowerings, matmuls
 from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias, simplify
+from xnnconfigs.configs.editing import cast
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
@@ -79,7 +80,7 @@ def _with_fixed_scale(
     factor = graph.call(aten.scalar_tensor.default, scale or graph.size(q, -1), dtype=torch.float32)
     if scale is None:
         factor = graph.call(aten.rsqrt.default, factor)
-    return graph.call(aten.mul.Tensor, q, factor), 1.0
+    return graph.call(aten.mul.Tensor, cast(graph, q, torch.float32), factor), 1.0
 
 
 def _unrepeated(graph: GraphEditor, x: Node) -> Node:
@@ -116,7 +117,9 @@ def attend(graph: GraphEditor, call: Call) -> Node:
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    return result if fx.op(node) is SDPA else matmuls.as_result(graph, node, result)
+    if fx.op(node) is not SDPA:
+        result = matmuls.as_result(graph, node, result)
+    return cast(graph, result, fx.dtype(node))
 
 
 @rewrite(*ENDINGS, requires=["tiled_attention"])
@@ -124,8 +127,7 @@ def attention(graph: GraphEditor, node: Node) -> Node | None:
     """SDPA, or two products and a softmax, with any mask, and grouped heads however spelled.
 
     The spelled form may have scales, a soft cap, biases, masked_fill or where, sinks and
-    upcasts. On Arm, NaN in a score that masked_fill or where hides comes through.
-    Layers share their mask work. Dropout stays outside.
+    upcasts. Layers share their mask work. Dropout stays outside.
     """
     call = parsed(graph, node)
     return as_result(graph, node, attend(graph, call)) if call else None

@@ -157,7 +157,9 @@ def _basis(bins: int, size: int) -> torch.Tensor:
     """A row of cosines for each frequency, and then one of sines."""
     turns = (torch.arange(bins)[:, None] * torch.arange(size) % size).double() / size
     angles = -2 * math.pi * turns
-    return torch.cat([angles.cos(), angles.sin()])
+    basis = torch.cat([angles.cos(), angles.sin()])
+    # The sign of a sine that should be 0 would turn a phase of pi into -pi.
+    return basis.masked_fill(basis.abs() < 1e-12, 0)
 
 
 # Cases.

@@ -1,5 +1,6 @@
 """im2col and as_strided, as reshapes, slices and unfolds."""
 
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.core.errors import LoweringError
 
 aten = torch.ops.aten
 
@@ -39,10 +41,14 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     given = fx.tensors(x)[0]
     offset = given.storage_offset() if offset is None else offset
     numbers = (*given.shape, *given.stride(), *sizes, *strides, offset)
-    if not all(isinstance(number, int) for number in numbers) or 0 in (*sizes, *given.shape):
+    if not all(isinstance(number, int) for number in numbers):
+        return _of_storage(graph, node)
+    if 0 in (*sizes, *given.shape):
         return None
     offset, span = int(offset), _span(sizes, strides)
     while not _holds(fx.tensors(x)[0], offset, span):
+        if _is_part_of_a_view(x):
+            x = x.all_input_nodes[0]
         if not getattr(fx.op(x), "is_view", False):
             raise Refusal("it reads memory that is no part of its input")
         x = x.all_input_nodes[0]
@@ -63,6 +69,31 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     x = call(aten.permute.default, x, [moving.index(dim) for dim in sorted(moving)])
     x = call(aten.reshape.default, x, [n if d in moving else 1 for d, n in enumerate(sizes)])
     return call(aten.clone.default, call(aten.expand.default, x, sizes))
+
+
+def _of_storage(graph: GraphEditor, node: Node) -> Node | None:
+    """With dynamic sizes it stays as_strided, of the whole tensor that owns the memory."""
+    x, sizes, strides, offset = fx.arguments(node).values()
+    base = x
+    while getattr(fx.op(base), "is_view", False) or _is_part_of_a_view(base):
+        base = base.all_input_nodes[0]
+    order = list(fx.tensors(base)[0].dim_order())
+    if base is x and order == sorted(order):
+        return None
+    if offset is None:
+        offset = fx.tensors(x)[0].storage_offset()
+    if isinstance(offset, torch.SymInt):
+        raise LoweringError(
+            f"as_strided reads a view whose offset is dynamic ({fx.source_line(node)}). "
+            "Pass it the whole tensor and a storage_offset."
+        )
+    storage = graph.call(aten.permute.default, base, order)
+    return graph.call(aten.as_strided.default, storage, sizes, strides, offset)
+
+
+def _is_part_of_a_view(node: Node) -> bool:
+    source = node.all_input_nodes[0] if fx.op(node) is operator.getitem else None
+    return getattr(fx.op(source), "is_view", False)
 
 
 def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:

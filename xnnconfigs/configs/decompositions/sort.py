@@ -29,7 +29,9 @@ def sorting(graph: GraphEditor, node: Node) -> Node | None:
         torch.int32,
     ):
         return None
-    results = _sorted(graph, named["self"], named["descending"])
+    x = named["self"]
+    may_be_empty = fx.size_range(x, fx.shape(x)[0])[0] == 0
+    results = (_sorted_if_any if may_be_empty else _sorted)(graph, x, named["descending"])
     graph.once("orders", set[Node]).add(results[1])
     if fx.op(node) in _ARGSORTS:
         return results[1]
@@ -40,7 +42,8 @@ def sorting(graph: GraphEditor, node: Node) -> Node | None:
 
 def _sorted(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
     """topk leaves equal numbers in any order, so a second one puts them in a stable one."""
-    call, count = graph.call, graph.size(x, 0)
+    call = graph.call
+    count = graph.size(x, 0) or call(aten.sym_size.int, x, 0)
     first = call(aten.topk.default, x, count, 0, descending)
     values, places = (call(operator.getitem, first, index) for index in range(2))
     earlier = call(
@@ -50,6 +53,16 @@ def _sorted(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
     ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, 0), 2**32)
     second = call(aten.topk.default, call(aten.add.Tensor, ranks, places), count, 0, False)
     return [values, call(aten.bitwise_and.Scalar, call(operator.getitem, second, 0), 2**32 - 1)]
+
+
+def _sorted_if_any(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
+    """The runtime's topk and index_select fail on an empty list, so it gets one more element."""
+    dtype = fx.tensors(x)[0].dtype
+    last = torch.iinfo(dtype).min if descending else torch.iinfo(dtype).max
+    longer = graph.call(aten.cat.default, [x, graph.constant(torch.tensor([last], dtype=dtype))])
+    indices = graph.call(aten.arange.default, graph.size(x, 0))
+    results = _sorted(graph, longer, descending)
+    return [graph.call(aten.index_select.default, result, 0, indices) for result in results]
 
 
 def _counts(graph: GraphEditor, node: Node) -> Node | None:

@@ -23,6 +23,7 @@ from xnnconfigs import (
     match,
     rewrite,
 )
+from xnnconfigs.analysis.graph import behind
 
 aten = torch.ops.aten
 # transformers defines the second, so it may not exist yet.
@@ -76,9 +77,9 @@ def experts(graph: GraphEditor, node: Node) -> Node | None:
 
 
 def _is_fixed(graph: GraphEditor, node: Node) -> bool:
-    if node.op == "placeholder":
-        return graph.value(node) is not None
-    return fx.is_pure(node) and all(_is_fixed(graph, n) for n in node.all_input_nodes)
+    """Unlike `is_constant`, it takes weights of any size, and dequantized ones."""
+    steps = behind(node, lambda n: n.all_input_nodes)
+    return all(fx.is_pure(step) or graph.value(step) is not None for step in steps)
 
 
 def _weights(stack: Node, has_outputs_first: bool) -> _Weights:

@@ -67,7 +67,7 @@ def _shortened(
     count = call(aten.sub.Tensor, end, start) if start else end
 
     def spanning(count: Node) -> Shortened:
-        span = _span(graph, start, count, capacity)
+        span = replace(_span(graph, start, count, capacity), kept=kept)
         return Shortened(span, tuple(replace(m, node=cut(graph, m.node, -1, span)) for m in plain))
 
     # A row with only very low entries spreads its weight over all columns.

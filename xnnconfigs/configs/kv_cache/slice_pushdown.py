@@ -20,6 +20,7 @@ from xnnconfigs.configs.attention.mask.limits import first_column
 from xnnconfigs.configs.kv_cache import int8, update
 
 aten = torch.ops.aten
+_DEEPEST = 64  # Calls that a slice moves through. Each takes three frames of the stack.
 _ELEMENTWISE = (
     *(aten._to_copy.default, aten.alias.default, aten.clone.default, aten.type_as.default),
     *(*simplify.AND, *simplify.OR, *simplify.CHOICES, *int8.DEQUANTIZE),
@@ -40,6 +41,7 @@ class Span:
 
     length: Node  # A size.
     start: Node | None = None  # A tensor of one number. None is 0.
+    kept: tuple[Node, ...] = ()  # Lists of positions that are proven to lie within it.
 
     def positions(self, graph: GraphEditor) -> Node:
         counted = graph.call(aten.arange.default, self.length)
@@ -68,12 +70,12 @@ def overlay(graph: GraphEditor, node: Node, axis: int) -> update.Place | None:
     return place if fx.dtype(place.values) == fx.dtype(node) else None
 
 
-def cut(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
+def cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int = 0) -> Node:
     """The span of a tensor along an axis, which counts from the end."""
-    return graph.once((node, axis, span), partial(_cut, graph, node, axis, span))
+    return graph.once((node, axis, span), partial(_cut, graph, node, axis, span, depth))
 
 
-def _cut(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
+def _cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int) -> Node:
     if not _has(node, axis):
         return node
     shape = fx.shape(node)
@@ -84,14 +86,17 @@ def _cut(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
             columns = graph.call(aten.add.Scalar, columns, first)
         return graph.call(aten.reshape.default, columns, [*shape[:-1], -1])
     number, sources = fill_value(graph, node), _sources(graph, node, axis)
+    place = overlay(graph, node, axis)
+    if place and place.index not in span.kept:  # The write may fall outside the span.
+        sources = None
     if number is not None and None not in (sizes := _sizes(graph, node, axis, span)):
         return graph.call(aten.full.default, sizes, number.item(), dtype=fx.dtype(node))
-    if sources is None and span.start:
-        return graph.call(aten.index_select.default, node, axis, span.positions(graph))
-    if sources is None:
-        return graph.call(aten.slice.Tensor, node, axis, 0, span.length)
-    parts = {source: cut(graph, source, along, span) for source, along in sources.items()}
-    if place := overlay(graph, node, axis):
+    if sources is None or depth == _DEEPEST:
+        return _sliced(graph, node, axis, span)
+    parts = {
+        source: cut(graph, source, along, span, depth + 1) for source, along in sources.items()
+    }
+    if place:
         index = graph.call(aten.sub.Tensor, place.index, span.start) if span.start else place.index
         base = parts[node.all_input_nodes[0]]
         return graph.call(aten.index_put.default, base, [*[None] * place.dim, index], place.values)
@@ -102,6 +107,12 @@ def _cut(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
         return graph.call(op, parts.get(source, source), sizes)
     args, kwargs = map_arg((node.args, node.kwargs), lambda n: parts.get(n, n))
     return int8.in_floats(graph, graph.call(fx.op(node), *args, **kwargs))
+
+
+def _sliced(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
+    if span.start:
+        return graph.call(aten.index_select.default, node, axis, span.positions(graph))
+    return graph.call(aten.slice.Tensor, node, axis, 0, span.length)
 
 
 def _has(node: Node, axis: int) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Node
 from xnnconfigs import GraphEditor, fx
 from xnnconfigs.analysis.axes import permutation
 from xnnconfigs.analysis.dtypes import widens
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.configs.attention.mask import positions
 from xnnconfigs.configs.editing import with_rank
 
@@ -151,7 +152,8 @@ def is_only_use(graph: GraphEditor, write: Node, cache: Node) -> bool:
     """Whether this write is the buffer's only use. Dead slices, left of assignments, are none."""
 
     def is_used(node: Node) -> bool:
-        return node is not write and (node.op == "output" or any(map(is_used, node.users)))
+        readers = behind(node, lambda n: n.users.keys() - {write})
+        return readers[-1].op == "output"
 
     return (
         graph.is_state(cache)

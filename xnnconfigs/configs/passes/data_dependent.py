@@ -10,6 +10,7 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, policy, rewrite
+from xnnconfigs.core.sizes import data_symbols, shrinks_with
 
 aten = torch.ops.aten
 
@@ -97,6 +98,12 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     call, (x, dim, start, end, step) = graph.call, fx.arguments(node).values()
     length = fx.shape(node)[dim]
     clamps = fx.data_sizes(node) and length != fx.shape(x)[dim] and _is_clamped(length)
+    # Planning takes such a symbol to be at least 1, which would lower the bound of this slice.
+    clamps = clamps or any(
+        shrinks_with(length, symbol) and _sizes_an_inner_axis(node, symbol)
+        for symbol in data_symbols([length])
+        if length != fx.shape(x)[dim]
+    )
     if not clamps and not node.meta.get("unbacked_bindings"):
         return None
     size = call(aten.scalar_tensor.default, call(aten.sym_size.int, x, dim), dtype=torch.int64)
@@ -120,6 +127,11 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     count = graph.once(("count", length), counted) if fx.is_dynamic(length) else length
     steps = call(aten.arange.default, count)
     return _picked(graph, x, dim, call(aten.add.Tensor, call(aten.mul.Scalar, steps, step), first))
+
+
+def _sizes_an_inner_axis(node: Node, symbol: sympy.Symbol) -> bool:
+    sizes = (size for each in filter(fx.dtype, node.graph.nodes) for size in fx.shape(each)[1:])
+    return any(symbol in data_symbols([n]) and not shrinks_with(n, symbol) for n in sizes)
 
 
 def _is_clamped(size: sympy.Expr) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import randn
@@ -11,6 +10,7 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import computed, fill_value, is_constant, read_by
 from xnnconfigs.analysis.dtypes import is_float
+from xnnconfigs.analysis.graph import behind
 
 aten = torch.ops.aten
 _LEAST_BUDGET = 2**22
@@ -30,17 +30,26 @@ class _Budget:
         return cls(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
 
 
-def _needs_a_fallback(graph: GraphEditor, node: Node) -> bool:
-    """Whether it, or a call behind it, works on indices or booleans."""
-    if graph.value(node) is not None:
-        return False
+@dataclass(frozen=True)
+class _History:
+    """Of a constant and the calls behind it."""
 
-    def look() -> bool:
-        sources = read_by(node)
-        tensors = [near for near in (node, *sources) if fx.dtype(near)]
-        return not all(map(is_float, tensors)) or any(_needs_a_fallback(graph, n) for n in sources)
+    needs_a_fallback: bool  # One of them works on indices or booleans.
+    unpacks_a_weight: bool  # It is made of bytes, which the file should keep as small as they are.
 
-    return graph.once(("fallback", node), look)
+
+def _history(graph: GraphEditor, node: Node) -> _History:
+    known: dict[Node, _History] = graph.once("histories", dict)
+    for step in behind(node, lambda n: set(read_by(n)) - known.keys()):
+        sources = read_by(step)
+        is_float_work = all(is_float(near) for near in (step, *sources) if fx.dtype(near))
+        known[step] = _History(
+            (bool(fx.op(step)) and not is_float_work)
+            or any(known[n].needs_a_fallback for n in sources),
+            fx.dtype(step) in (torch.int8, torch.uint8)
+            or any(known[n].unpacks_a_weight for n in sources),
+        )
+    return known[node]
 
 
 @rewrite()
@@ -51,21 +60,22 @@ def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """
     if is_constant(graph, node):
         return None  # Only what the rest of the program reads is stored.
-    folded = [_fold(graph, operand) for operand in node.all_input_nodes]
-    return node if any(folded) else None
-
-
-def _fold(graph: GraphEditor, node: Node) -> bool:
-    """Stores the node, or else what it can of its operands."""
-    if not is_constant(graph, node) or not _needs_a_fallback(graph, node):
-        return False
     budget = graph.once("budget", lambda: _Budget.of(graph, node))
-    if _is_worth_storing(graph, node) and fx.tensors(node)[0].nbytes <= budget.left:
-        budget.left -= fx.tensors(node)[0].nbytes
-        graph.replace(node, graph.constant(computed(graph, node), like=node))
-        return True
-    folded = [graph.once(("folded", n), partial(_fold, graph, n)) for n in read_by(node)]
-    return any(folded)
+    seen, waiting, has_folded = graph.once("seen", set[Node]), node.all_input_nodes[::-1], False
+    while waiting:
+        operand = waiting.pop()
+        if operand in seen or not is_constant(graph, operand):
+            continue
+        seen.add(operand)
+        if not _history(graph, operand).needs_a_fallback:
+            continue
+        if _is_worth_storing(graph, operand) and fx.tensors(operand)[0].nbytes <= budget.left:
+            budget.left -= fx.tensors(operand)[0].nbytes
+            graph.replace(operand, graph.constant(computed(graph, operand), like=operand))
+            has_folded = True
+        else:
+            waiting += read_by(operand)[::-1]
+    return node if has_folded else None
 
 
 def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
@@ -74,16 +84,7 @@ def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
     if fx.op(node) is aten.expand.default or fill_value(graph, node) is not None:
         return False
     is_result = any(user.op == "output" for user in node.users)
-    return not is_result and not _unpacks_a_weight(graph, node)
-
-
-def _unpacks_a_weight(graph: GraphEditor, node: Node) -> bool:
-    """Whether it is made of bytes, which the file should keep as small as they are."""
-    if fx.dtype(node) in (torch.int8, torch.uint8):
-        return True
-    return graph.once(
-        ("bytes", node), lambda: any(_unpacks_a_weight(graph, n) for n in read_by(node))
-    )
+    return not is_result and not _history(graph, node).unpacks_a_weight
 
 
 # Cases.

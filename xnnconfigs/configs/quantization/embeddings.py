@@ -44,7 +44,7 @@ def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
 
     The values lie as a linear stores them, so a tied output layer can share their bytes.
     """
-    listed = graph.call(aten.reshape.default, indices, [-1])
+    listed = graph.call(aten.flatten.using_ints, indices)
     picked = [graph.call(aten.embedding.default, part, listed) for part in table]
     rows = graph.call(table_rows.op, *picked)
     sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
@@ -60,7 +60,13 @@ def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None
     return (groups * scales.float()[..., None]).flatten(1)
 
 
-@composite(_table_rows)
+def _like_rows(codes: Tensor, *rest: object) -> Tensor:
+    """Tracing the definition would infer sizes, and inflate their bounds."""
+    width = codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)
+    return codes.new_empty((codes.shape[0], width), dtype=torch.float32)
+
+
+@composite(_table_rows, like=_like_rows)
 def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | None) -> Value:
     """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the low half first."""
     numbers, (count, groups) = b.from_bytes(codes), scales.shape

@@ -82,10 +82,16 @@ def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     weight = (weight if linear.has_outputs_first else weight.transposed()).by_rows()
     if rows := quantized.before_rounding(linear.x):
         return product(graph, rows, weight, linear.bias, quantize_input=True)
-    if constant := quantized.stored(graph, linear.x):  # Export has rounded it already.
-        rows = graph.constant(constant.dequantized().to(node.meta["val"].dtype), like=linear.x)
-        return product(graph, rows, weight, linear.bias, quantize_input=True)
-    return product(graph, linear.x, weight, linear.bias, quantize_input=False)
+    constant = quantized.stored(graph, linear.x)
+    if not constant:
+        return product(graph, linear.x, weight, linear.bias, quantize_input=False)
+    # Its scales may be any, so the kernel must not round it again.
+    values, dtype = constant.dequantized(), node.meta["val"].dtype
+    if not _broken_rule(weight, quantize_input=False):
+        rows = graph.constant(values.to(dtype), like=linear.x)
+        return product(graph, rows, weight, linear.bias, quantize_input=False)
+    result = graph.constant((values @ weight.dequantized().t()).to(dtype), like=linear.x)
+    return graph.call(aten.add.Tensor, result, linear.bias or 0)
 
 
 def _is_static(operand: Node) -> bool:
