@@ -7,8 +7,6 @@ from xnnconfigs.core.errors import (
     LoweringWarning,
     PluginError,
     StrictError,
-    blamed_on,
-    unknown,
 )
 
 __all__ = [
@@ -18,6 +16,4 @@ __all__ = [
     "LoweringWarning",
     "PluginError",
     "StrictError",
-    "blamed_on",
-    "unknown",
 ]

@@ -1,5 +1,6 @@
 """ExtendedXnnpackPartitioner: stock's interface over the registry's configs."""
 
+import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 
@@ -11,8 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.compat.names import OpOverload
-from xnnconfigs.compat.options import option_names
+from xnnconfigs.compat.names import STOCK_OPTIONS, OpOverload
 from xnnconfigs.core.config import Upstream, names
 from xnnconfigs.core.errors import unknown, warn
 from xnnconfigs.core.sizes import SizeBounds
@@ -139,8 +139,9 @@ def start_job(
 
 
 def _check_option_names(given: Iterable[str], configs: list[type]) -> None:
-    known = set(inspect.signature(ExtendedXnnpackPartitioner).parameters) - {"kwargs"}
-    known |= option_names(configs)
-    for name in given:
-        if name not in known:
+    """Upstream configs declare no options, so beside a third party's only a slip is caught."""
+    known = {*inspect.signature(ExtendedXnnpackPartitioner).parameters, *STOCK_OPTIONS} - {"kwargs"}
+    are_stocks = set(configs) <= set(ALL_PARTITIONER_CONFIGS)
+    for name in sorted(set(given) - known):
+        if are_stocks or difflib.get_close_matches(name, known, cutoff=0.9):
             raise TypeError(unknown("argument", name, known))

@@ -1,5 +1,6 @@
 """Contracts with private names, and with behaviour that ExecuTorch does not document."""
 
+import inspect
 import operator
 import re
 from pathlib import Path
@@ -16,11 +17,12 @@ from torch import randn
 
 import xnnconfigs
 from tests.helpers import export, runner
-from xnnconfigs.compat import messages, names, options, versions
+from xnnconfigs.compat import messages, names, versions
 from xnnconfigs.compat.assertions import raise_lower_limits
 from xnnconfigs.compat.backend_id import BackendId, discard_fused_copy
 from xnnconfigs.compat.guards import keep_bounds
 from xnnconfigs.compat.kernels import has_kernel, kernel_names
+from xnnconfigs.compat.names import STOCK_OPTIONS
 from xnnconfigs.serialize.backend import XnnconfigsPreprocess
 
 aten = torch.ops.aten
@@ -87,9 +89,10 @@ def test_an_unsupported_version_is_named(monkeypatch):
         versions.require_supported.__wrapped__()
 
 
-def test_options_are_found_among_the_constants_of_the_code():
-    found = options.option_names(stock.ALL_PARTITIONER_CONFIGS)
-    assert {"enable_bf16", "force_non_static_weights_for_f32_linear"} <= found
+def test_we_know_each_option_that_stocks_configs_read():
+    kinds = {base for config in stock.ALL_PARTITIONER_CONFIGS for base in config.__mro__[:-2]}
+    source = "".join(map(inspect.getsource, kinds))
+    assert set(re.findall(r'kwargs\.get\(\s*"(\w+)"', source)) == set(STOCK_OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -94,3 +94,25 @@ def fill_value(graph: Facts, node: Node) -> torch.Tensor | None:
     if not isinstance(number, int | float):
         return None
     return torch.full((), number, dtype=fx.dtype(node))
+
+
+def scalar(graph: Facts, operand: object) -> float | None:
+    """The one number that an operand is, or that a stored or filled tensor holds throughout."""
+    if not isinstance(operand, Node):
+        return operand if isinstance(operand, int | float) else None
+    known = stored_or_filled(graph, operand)
+    if known is None or not known.numel() or known.is_complex() or known.min() != known.max():
+        return None
+    return known.max().item()
+
+
+def stored_or_filled(graph: Facts, node: Node) -> torch.Tensor | None:
+    known = graph.value(node)
+    return fill_value(graph, node) if known is None else known
+
+
+def value_of(graph: Facts, constant: Node) -> torch.Tensor:
+    """For a node that is known to be stored."""
+    data = graph.value(constant)
+    assert data is not None
+    return data

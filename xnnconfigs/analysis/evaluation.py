@@ -101,6 +101,8 @@ class Evaluator(Interpreter):
             n: state[name] for n, name in (snapshot.buffers | names).items() if name in state
         }
         values |= dict(zip(snapshot.inputs, map(_detached, inputs), strict=True))
+        if self._observer:
+            values |= {node: self._observer(node, {}, values[node]) for node in snapshot.inputs}
         for name in () if may_fail else names.values():
             state.pop(name, None)
         results = self.run(initial_env=values, enable_io_processing=False)

@@ -1,7 +1,7 @@
 """What an analysis needs of the graph that it is asked about."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.fx import Node
@@ -19,6 +19,13 @@ class Facts(Protocol):
         """The result of `make()`, remembered under `key`."""
 
 
+class Editor(Facts, Protocol):
+    """For an analysis whose answer is a node."""
+
+    def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Adds a call."""
+
+
 def behind(node: Node, sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """The node and all that `sources` leads to, in the graph's order.
 
@@ -30,3 +37,8 @@ def behind(node: Node, sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
         found |= new
         waiting += new
     return sorted(found)
+
+
+def is_result(node: Node) -> bool:
+    """Whether the program returns it, or writes it to a buffer."""
+    return any(user.op == "output" for user in node.users)

@@ -10,14 +10,21 @@ import torch
 import torch.nn.functional as F
 
 from xnnconfigs.builder.core import check
+from xnnconfigs.builder.graph import Tensor, declared
 from xnnconfigs.builder.layout import Compute
 from xnnconfigs.builder.shapes import Shapes
 from xnnconfigs.builder.value import Operand, Value
 from xnnconfigs.core.dtypes import FLOATS, dtype_refusal
+from xnnconfigs.core.grid import Grid
 from xnnconfigs.core.sizes import Shape, is_dynamic
 
 _MAX = torch.finfo(torch.float32).max
 _LARGEST_EXPONENT = 8
+_MOST_STEPS = 12
+_LINEAR = (
+    *("FullyConnected", "Add", "Subtract", "Multiply", "Convert"),
+    *("StaticReshape", "StaticTranspose", "StaticSlice"),
+)
 
 
 def broadcast(first: Shape, second: Shape) -> Shape:
@@ -28,6 +35,19 @@ def broadcast(first: Shape, second: Shape) -> Shape:
         takes_b = a == 1 or (is_dynamic(a) and b != 1)
         sizes.append(b if takes_b else a)
     return tuple(reversed(sizes))
+
+
+def _is_activation(tensor: Tensor | None) -> bool:
+    """Whether a convolution or a norm made it, with only weights, scales and offsets since."""
+    for _ in range(_MOST_STEPS):
+        if not tensor or tensor.normalized or not tensor.producer:
+            break
+        maker = tensor.producer
+        if maker.kind in ("Conv2d", "DepthwiseConv2d"):
+            return True
+        computed = [operand for operand in maker.inputs if operand and not operand.is_constant]
+        tensor = computed[0] if len(computed) == 1 and maker.kind in _LINEAR else None
+    return bool(tensor and tensor.normalized)
 
 
 class Elementwise(Shapes):
@@ -57,6 +77,20 @@ class Elementwise(Shapes):
         return self._value(
             self._layout.node("Convert", [x.tensor], x.tensor.shape, torch.float32), x.order
         )
+
+    def fake_quantize(self, x: Value, scale: float, zero_point: int) -> Value:
+        """Rounds float32 to the numbers that an int8 with this scale and zero point stands for.
+
+        The ops between two of these run in 8 bits, wherever XNNPACK has such kernels.
+        """
+        self._floats(x)
+        grid, source = Grid(scale, zero_point), self.cast(x, torch.float32).tensor
+        result = self._layout.folded(grid.rounded, [source], source.shape)
+        if not result:
+            rounded = Tensor(source.shape, torch.int8, declaration=declared(grid))
+            rounded = self._layout.graph.add("Convert", [source], rounded)
+            result = self._layout.node("Convert", [rounded], source.shape, torch.float32)
+        return self._value(result, x.order)
 
     def add(self, a: Operand, b: Operand) -> Value:
         """a + b, with broadcasting, as in all binary ops."""
@@ -175,9 +209,10 @@ class Elementwise(Shapes):
 
     def sigmoid(self, x: Value) -> Value:
         """1 / (1 + exp(-x))"""
-        # One of XNNPACK's kernels gives NaN for a huge finite argument.
-        bounded = self.clamp(self.cast(x, torch.float32), -200, 200)
-        return self.cast(self._unary("Sigmoid", torch.sigmoid, bounded), x.dtype)
+        wide = self.cast(x, torch.float32)
+        if not _is_activation(wide.tensor):  # The AVX-512 kernel gives NaN from 1e26 on.
+            wide = self.clamp(wide, -200, 200)
+        return self.cast(self._unary("Sigmoid", torch.sigmoid, wide), x.dtype)
 
     def gelu(self, x: Value, approximate: str = "none") -> Value:
         """As F.gelu."""

@@ -3,14 +3,17 @@
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
+    PerTensorQuant,
     XNNDatatype,
     XNNQuantParams,
 )
 
+from xnnconfigs.core.grid import Grid
 from xnnconfigs.core.sizes import Shape
 
 
@@ -35,6 +38,12 @@ class Declaration:
     scales: bytes | None = None
 
 
+@cache
+def declared(grid: Grid) -> Declaration:
+    """An 8-bit activation. Equal grids get the same object, by which nodes are shared."""
+    return Declaration(XNNDatatype.xnn_datatype_qint8, PerTensorQuant(grid.scale, grid.zero_point))
+
+
 @dataclass(eq=False)
 class Tensor:
     shape: Shape
@@ -50,6 +59,16 @@ class Tensor:
     steps: torch.Tensor | None = None  # For a constant on an 8-bit grid, each element's scale.
     quantization: Quantization | None = None
     declaration: Declaration | None = None
+
+    @property
+    def grid(self) -> Grid | None:
+        """For an activation that is statically quantized."""
+        given = self.declaration
+        if not given or given.datatype != XNNDatatype.xnn_datatype_qint8 or given.data:
+            return None
+        if not isinstance(given.parameters, PerTensorQuant):
+            return None
+        return Grid(given.parameters.scale, given.parameters.zero_point)
 
     @property
     def is_dynamically_quantized(self) -> bool:

@@ -27,19 +27,16 @@ def _is_pooled_as_it_lies(x: Value, dims: list[int]) -> bool:
 
 class Reductions(Products):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
-        """The mean over some axes: the sum, accumulated in float32, divided by the count."""
+        """The mean over some axes, accumulated in float32."""
         self._floats(x)
         dims = _axes(x, dims)
         wide, count = self.cast(x, torch.float32), product(x.shape[dim] for dim in dims)
         if is_dynamic(count):
             result = self.sum(wide, dims) / self._count(wide, dims)
-        elif count == _power_of_two(count):
-            if not keepdim and _is_pooled_as_it_lies(x, dims):
-                return self.cast(self._value(self._pool_axes(self._dense(wide), False)), x.dtype)
-            result = self._rough_mean(wide, dims)
+        elif not keepdim and _is_pooled_as_it_lies(x, dims):
+            return self.cast(self._value(self._pool_axes(self._dense(wide), False)), x.dtype)
         else:
-            share, scale = self._scaled_sum(wide, dims)
-            result = share / (count / scale)
+            result = self._rough_mean(wide, dims)
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:

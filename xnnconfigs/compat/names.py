@@ -99,3 +99,7 @@ def flatbuffer_to_json(blob: bytes) -> dict[str, Any]:
         _flatc_decompile(folder, str(schema), str(binary), ["--raw-binary"])
         text = binary.with_suffix(".json").read_text()
     return json.loads(re.sub(r": (-?(?:inf|nan))\b", r': "\1"', text))
+
+
+STOCK_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
+"""The keywords that stock's configs read."""

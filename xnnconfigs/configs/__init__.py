@@ -31,6 +31,7 @@ from xnnconfigs.configs.ops import (
     where,
 )
 from xnnconfigs.configs.passes import (
+    canonical,
     constant_folding,
     cse,
     data_dependent,
@@ -38,57 +39,75 @@ from xnnconfigs.configs.passes import (
     fill_folding,
     flattening,
     float64,
+    frames,
     index_folding,
     memory_format,
     row_hoisting,
     scalars,
     unmerge_axes,
 )
-from xnnconfigs.configs.quantization import convolutions, embeddings, linears, quantize
+from xnnconfigs.configs.quantization import activations, convolutions, embeddings, linears, quantize
 
 
 @xnnconfigs.hookimpl
 def xnnconfigs_configs() -> list[xnnconfigs.Config]:
     return [
-        # Rewrites, in the order in which they run.
-        sliding_windows.strided_views,
-        data_dependent.size_bounds,
+        # Rewrites. Each names its phase, and within a phase they run in this order.
+        # Canonicalize.
+        sliding_windows.strided_views,  # It reads strides, which the others change.
+        data_dependent.size_bounds,  # Before anything replaces a node that makes a size.
+        canonical.canonical_axes,
         data_dependent.dynamic_split,
+        canonical.canonical_slices,  # It takes the splits that are left.
+        canonical.no_ops,  # A split may give a slice of a whole axis.
+        canonical.canonical_scalars,
+        canonical.kept_axes,
         data_dependent.nonzero,
         searchsorted.bucketize,
-        moe.experts,
+        # Expose: the linears inside larger ops must be in sight before they are quantized.
+        moe.experts,  # It reads the sort and the histc that `sorting` replaces.
         sort.sorting,
         rnn.recurrent_layers,
         flattening.flattened_linear,
-        constant_folding.constant_folding,
+        # Fold.
+        constant_folding.constant_folding,  # The others need their scales as constants.
+        activations.static_quantization,  # Else its linears would become weight-only.
         linears.quantized_linear,
         embeddings.quantized_embedding,
-        embeddings.stray_dequantization,
+        embeddings.stray_dequantization,  # It takes what those two have left.
+        frames.early_float,
+        frames.frame_folding,  # It needs the cast at the frame's start.
         convolutions.batch_norm_folding,
+        # Quantize.
         quantize.quantize,
+        # Simplify.
         unmerge_axes.unmerged_axes,
         fill_folding.fill_folding,
-        where.settled_choices,
-        cse.shared_work,
-        llama.llama_ops,
+        where.settled_choices,  # `fill_folding` settles conditions.
+        cse.shared_work,  # Last, so that the fusions see one mask for all layers.
+        # Fuse.
+        llama.llama_ops,  # These three give the cache writes that `kv_cache` reads.
         stacked_layers.cache_layers,
         fp16.half_cache,
         cached_sdpa.kv_cache,
-        sdpa.attention,
-        data_dependent.clamped_slice,
+        sdpa.attention,  # It takes the attention that `kv_cache` has left.
+        data_dependent.clamped_slice,  # `kv_cache` reads such a slice of a cache.
         rms_norm.spelled_rms_norm,
         gelu.spelled_gelu,
         rope.rope,
+        # Clean up.
         dynamic_sizes.dynamic_expand,
         dynamic_sizes.early_sizes,
         row_hoisting.early_row,
-        qkv.merged_linears,
-        index_folding.index_folding,
+        qkv.merged_linears,  # `early_row` gives it linears of one row.
+        index_folding.index_folding,  # A stored mask would no longer show its limits.
+        # Decompose.
         fft.stft,
         sliding_windows.image_patches,
         pad_roll.fixed_moves,
         static_gather.fixed_indices,
         where.finite_comparisons,
+        # Legalize: the fusions read a number in its canonical spelling, and these change that.
         scalars.scalar_folding,
         float64.exact_numbers,
         memory_format.contiguous_operands,
@@ -101,6 +120,9 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         linears.weight_only_product,
         embeddings.table_rows,
         convolutions.quantized_convolution,
+        convolutions.static_convolution,
+        activations.static_linear,
+        activations.fake_quantize,
         matmul.linear,
         matmul.matmul,
         conv.convolution,
@@ -139,6 +161,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         # Techniques of quantization.
         quantize.outlier_channels,
         quantize.gptq,
+        quantize.static_int8,
         # Policies.
         data_dependent.bounded_sizes,
         cost_rule.cost_rule,

@@ -31,3 +31,9 @@ def replace_results(graph: GraphEditor, node: Node, results: Sequence[Node]) -> 
         assert isinstance(index, int)
         graph.replace(user, results[index])
     return node
+
+
+def wrapped(graph: GraphEditor, index: Node, size: int | Node | None) -> Node:
+    """Indices from the front, for ones that may count from the end."""
+    from_front = graph.call(aten.add.Scalar, index, size)
+    return graph.call(aten.where.self, graph.call(aten.lt.Scalar, index, 0), from_front, index)

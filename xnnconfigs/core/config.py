@@ -137,8 +137,11 @@ def rewrite(
     return _decorator("rewrite", name, requires, ops=ops, phase=phase and Phase(phase), **settings)
 
 
-def technique(function: Body, name: str, doc: str, default: bool = True) -> Config:
-    return Technique("technique", name, function, inspect.cleandoc(doc), default=default)
+def technique(
+    function: Body, name: str, doc: str, default: bool = True, requires: Iterable[str] = ()
+) -> Config:
+    doc, needed = inspect.cleandoc(doc), tuple(requires)
+    return Technique("technique", name, function, doc, default=default, requires=needed)
 
 
 def policy(

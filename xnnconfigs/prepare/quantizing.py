@@ -15,7 +15,7 @@ from xnnconfigs.prepare.editor import GraphEditor
 from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.workspace import Workspace
 from xnnconfigs.quantization.layers import Weights
-from xnnconfigs.quantization.plan import PLANNED, Layer, Method, Plan
+from xnnconfigs.quantization.plan import PLANNED, ROUNDED, Layer, Method, Plan
 from xnnconfigs.quantization.planner import Planner
 from xnnconfigs.quantization.samples import held_out
 from xnnconfigs.registry.order import BUILTIN
@@ -66,6 +66,9 @@ class Quantizer:
         for layer in self._layers:
             if layer.weight.format:
                 layer.node.meta[PLANNED] = layer
+        for method in self._methods.values():
+            for node, rounding in method.roundings.items():
+                node.meta[ROUNDED] = rounding
         return Counter({self._techniques[body]: n for body, n in self._planner.used.items()})
 
     def confirm(self) -> None:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_view
-from xnnconfigs.core.config import Rewrite
+from xnnconfigs.core.config import Rewrite, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
 from xnnconfigs.prepare import decomposing, state
@@ -94,7 +94,7 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
     for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue
-        if space.selection.gives_way(config, node):
+        if _gives_way(config, space, node):
             continue
         try:
             with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
@@ -108,6 +108,17 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
             remember_denial(node, denial)
             tally.near_misses.append((node, denial))
     space.tidy()
+
+
+def _gives_way(config: Rewrite, space: Workspace, node: Node) -> bool:
+    """A built-in rewrite of an op leaves the calls that a plugin lowers, unless it quantizes."""
+    if config.plugin != BUILTIN or not config.ops or fx.op(node) not in space.selection.plugin_ops:
+        return False
+    if follows_plan(config) or any(map(fx.is_quantization, node.all_input_nodes)):
+        return False
+    first, verdict = space.selection.candidates(node)[0], space.judge.lowering_for(node)
+    is_taken = isinstance(verdict, Claim) and verdict.config.plugin != BUILTIN
+    return is_taken or isinstance(first, Upstream)
 
 
 def _attempt(

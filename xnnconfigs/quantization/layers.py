@@ -19,6 +19,7 @@ from xnnconfigs.quantization.recipe import EVERY_LAYER, FORMATS, Recipe
 from xnnconfigs.quantization.rounding import GROUP_SIZE
 
 aten = torch.ops.aten
+_WIDENED = "static int8 would cost too much accuracy there"
 _LEAST_FILTER = 4096
 """A smaller convolution saves few bytes, and is usually the first, which is the most delicate."""
 
@@ -110,6 +111,7 @@ def choose_format(weight: Weight, recipe: Recipe) -> None:
     wanted = max(formats, key=FORMATS.index)
     weight.why_float = _obstacle(weight, wanted)
     if weight.why_float:
+        weight.format = None
         return
     has_groups = weight.matrix.shape[1] % GROUP_SIZE == 0 and not weight.has(Kind.CONVOLUTION)
     weight.format = "int8" if wanted == "int4" and not has_groups else wanted
@@ -126,9 +128,13 @@ def _obstacle(weight: Weight, wanted: str) -> str:
         if matrix.dtype != torch.float32:
             return "it has 16 bits already"
         return "" if peak.half().isfinite() else "it does not fit in float16"
-    convolutions = [found for layer in weight.layers if (found := convolution_of(layer.node))]
+    dynamic = (layer for layer in weight.layers if not layer.is_static)
+    convolutions = [found for layer in dynamic if (found := convolution_of(layer.node))]
+    is_widened = any(layer.is_widened for layer in weight.layers)
     if any(convolution.is_depthwise for convolution in convolutions):
-        return "XNNPACK has no depthwise convolution that quantizes its input as it runs"
+        if is_widened:
+            return _WIDENED
+        return "a depthwise convolution needs static int8, with calibration and beside another"
     if convolutions and matrix.numel() < _LEAST_FILTER and not weight.is_named:
-        return "it is a small convolution"
+        return _WIDENED if is_widened else "it is a small convolution"
     return ""

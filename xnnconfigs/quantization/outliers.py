@@ -74,7 +74,9 @@ class _Estimate:
     def __init__(self, weights: Sequence[Weight], statistics: Statistics) -> None:
         self._rows = statistics.rows.float()
         self._samples = [_Sample.of(weight, self._rows.abs().amax(0)) for weight in weights]
-        self._column_squares = sum(each.counts @ each.rows.square() for each in self._samples)
+        self._column_squares = torch.stack([s.counts @ s.rows.square() for s in self._samples]).sum(
+            0
+        )
         self._signals = (self._rows.square() @ self._column_squares).clamp(min=1e-30)
 
     def of(self, remedy: Remedy) -> _Candidate:

@@ -9,17 +9,28 @@ from torch.fx import Node
 
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.graph import Facts
+from xnnconfigs.core.grid import Grid
 from xnnconfigs.quantization.rounding import Rounded
 from xnnconfigs.quantization.samples import Calls
 
 PLANNED = "xnnconfigs.layer"
 """The key of a node's Layer in its `meta`, from planning until the `quantize` rewrite has run."""
+ROUNDED = "xnnconfigs.rounding"
+"""The same for its Rounding."""
 
 
 class Kind(Enum):
     LINEAR = auto()
     EMBEDDING = auto()
     CONVOLUTION = auto()
+
+
+@dataclass
+class Rounding:
+    """What static int8 rounds at one call."""
+
+    result: Grid | None = None
+    operands: dict[int, Grid] = field(default_factory=dict)  # By their places among its inputs.
 
 
 @dataclass(eq=False)
@@ -32,6 +43,7 @@ class Method:
     held_out: Calls
     example: Calls  # The program's own, if it has one.
     quantized_model: Snapshot | None = None
+    roundings: dict[Node, Rounding] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +106,10 @@ class Layer:
     """The node before it that takes the input's smoothing in for free."""
     output_factors: torch.Tensor | None = None
     """The smoothing of a later layer's input, which this one's scales take in."""
+    is_static: bool = False
+    """Its input and its result have fixed 8-bit ranges."""
+    is_widened: bool = False
+    """They would have had, but that would have cost too much accuracy."""
 
 
 @dataclass

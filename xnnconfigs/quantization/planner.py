@@ -9,7 +9,7 @@ import torch
 from xnnconfigs import fx
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.quantization import budget, gptq, outliers, rounding, sensitivity, smoothing
+from xnnconfigs.quantization import budget, gptq, outliers, rounding, sensitivity, smoothing, static
 from xnnconfigs.quantization.calibration import Hessian, Statistics, gather_inputs
 from xnnconfigs.quantization.layers import choose_format
 from xnnconfigs.quantization.outliers import Smoothing
@@ -53,6 +53,8 @@ class Planner:
         """A weight that an earlier method has settled stays as it is, so it is stored once."""
         read = dict.fromkeys(layer.weight for layer in layers)
         weights = [weight for weight in read if not weight.format and not weight.why_float]
+        if static.plan_static in self.techniques:
+            self._plan_static(layers, weights)
         for weight in weights:
             choose_format(weight, self.recipe)
         if self.recipe.max_size:
@@ -71,6 +73,21 @@ class Planner:
         self._round([weight for weight in weights if not weight.rounded], statistics)
         if self.recipe.max_size:
             self._round(self._upgraded(weights, self.recipe.max_size), statistics)
+
+    def _plan_static(self, layers: Sequence[Layer], unsettled: list[Weight]) -> None:
+        for layer in layers:
+            is_asked = self.recipe.format_of(layer.node) == "int8"
+            layer.is_static = is_asked and static.may_be_static(layer)
+        for weight in (w for w in unsettled if any(layer.is_static for layer in w.layers)):
+            choose_format(weight, self.recipe)
+        by_method = defaultdict(list)
+        for layer in layers:
+            layer.is_static = layer.is_static and layer.weight.bits == 8
+            if layer.is_static:
+                by_method[layer.method].append(layer)
+        for method, candidates in by_method.items():
+            static.plan_static(method, candidates, self.recipe.max_loss, self.progress)
+        self.used[static.plan_static] += sum(layer.is_static for layer in layers)
 
     def _choose_remedies(self, groups: list[_Group], layers: dict[torch.fx.Node, Layer]) -> None:
         for number, group in enumerate(groups, 1):

@@ -5,7 +5,8 @@ gradient whose covariance is the loss's curvature: the Fisher information for lo
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,6 +27,15 @@ _ENOUGH_ROWS = 2048
 _MOST_CALLS = 16
 
 
+@dataclass(frozen=True)
+class Source:
+    """Of an error in one node's result."""
+
+    error: Callable[[Node, Mapping[Node, Any], torch.Tensor], torch.Tensor]
+    """Gets the node, its operands' values and its result."""
+    axis: int  # Of the channels, whose errors go together.
+
+
 def losses(
     plan: Plan, calls: Mapping[Method, Calls], progress: Callable[[str], object]
 ) -> dict[Weight, float]:
@@ -33,20 +43,38 @@ def losses(
     sizes = outputs.vocabularies(method.float_model for method in plan.methods)
     total: dict[Weight, float] = defaultdict(float)
     for method, given in calls.items():
-        layers = [
-            layer
+        layers = {
+            layer.node.name: layer
             for weight in plan.weights
             for layer in weight.layers
             if weight.format and layer.method is method
-        ]
-        for layer, loss in _Probe(method, layers, sizes).losses(given, progress).items():
-            total[layer.weight] += loss
+        }
+        sources = {name: _source_of(layer) for name, layer in layers.items()}
+        for name, loss in _Probe(method, sources, sizes).losses(given, progress).items():
+            total[layers[name].weight] += loss
     return total
 
 
+def losses_by_node(
+    method: Method, sources: Mapping[str, Source], calls: Calls, progress: Callable[[str], object]
+) -> dict[str, float]:
+    return _Probe(method, sources, outputs.vocabularies([method.float_model])).losses(
+        calls, progress
+    )
+
+
+def _source_of(layer: Layer) -> Source:
+    def error(node: Node, values: Mapping[Node, Any], result: torch.Tensor) -> torch.Tensor:
+        return _error(layer, input_of(layer, node, values)).reshape(result.shape)
+
+    return Source(error, 1 if layer.kind is Kind.CONVOLUTION else -1)
+
+
 class _Probe:
-    def __init__(self, method: Method, layers: Iterable[Layer], vocabularies: set[int]) -> None:
-        self._layers = {layer.node.name: layer for layer in layers}
+    def __init__(
+        self, method: Method, sources: Mapping[str, Source], vocabularies: set[int]
+    ) -> None:
+        self._sources = sources
         self._evaluator = Evaluator(method.float_model, self._observe)
         self._meanings = {
             outputs.before_picking(result): outputs.meaning_of(result, vocabularies)
@@ -55,10 +83,10 @@ class _Probe:
         }
         self._generator = torch.Generator().manual_seed(0)
         self._results: dict[Node, torch.Tensor] = {}
-        self._by_gradient: dict[Layer, float] = defaultdict(float)
-        self._by_layer: dict[Layer, float] = defaultdict(float)
+        self._by_gradient: dict[str, float] = defaultdict(float)
+        self._by_layer: dict[str, float] = defaultdict(float)
 
-    def losses(self, calls: Calls, progress: Callable[[str], object]) -> dict[Layer, float]:
+    def losses(self, calls: Calls, progress: Callable[[str], object]) -> dict[str, float]:
         rows = made = 0
         for call in calls[:_MOST_CALLS]:
             made += 1
@@ -88,17 +116,17 @@ class _Probe:
         return (spread / result.shape[:-1].numel() ** 0.5).to(result.dtype)
 
     def _observe(self, node: Node, values: Mapping[Node, Any], result: Any) -> Any:
-        layer = self._layers.get(node.name)
-        if layer and result.numel():
+        source = self._sources.get(node.name)
+        if source and result.numel():
             with torch.no_grad():
-                error = _error(layer, input_of(layer, node, values)).reshape(result.shape)
-                self._by_layer[layer] += float(error.norm() / (result.norm() + 1e-30)) ** 2
-            axis = -1 if layer.kind is not Kind.CONVOLUTION else 1
+                error = source.error(node, values, result)
+                self._by_layer[node.name] += float(error.norm() / (result.norm() + 1e-30)) ** 2
+            axis = min(source.axis, result.dim() - 1)
 
             def add(gradient: torch.Tensor | None) -> None:
                 if gradient is not None:
                     moves = (gradient * error).sum(axis).nan_to_num()
-                    self._by_gradient[layer] += float(moves.square().sum())
+                    self._by_gradient[node.name] += float(moves.square().sum())
 
             result.requires_grad_().register_hook(add)
         if node in self._meanings:

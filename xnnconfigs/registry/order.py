@@ -1,19 +1,27 @@
 """The order in which configs take their turns, and the clashes that forbid one."""
 
 from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from xnnconfigs.core.config import Config, Rewrite
 from xnnconfigs.core.errors import PluginError
+from xnnconfigs.core.phases import Phase
 
 BUILTIN, STOCK = "builtin", "stock"
 
 
 def ordered(configs: list[Config]) -> tuple[Config, ...]:
-    order = _with_overrides(configs)
+    order = _with_overrides(_by_phase(configs))
     _check_names(order)
     _check_ops(order)
     return tuple(_with_before_and_after(order))
+
+
+def _by_phase(configs: list[Config]) -> list[Config]:
+    """A rewrite that names no phase runs after all of them. Ties keep their order."""
+    turns = [*Phase, None]
+    return sorted(configs, key=lambda config: turns.index(config.phase))
 
 
 def _with_overrides(configs: list[Config]) -> list[Config]:
@@ -44,21 +52,16 @@ def _with_before_and_after(order: list[Config]) -> list[Config]:
             if name in by_name:
                 earlier[by_name[name]].append(config)
 
-    placed: dict[Config, None] = {}
-
-    def place(config: Config, waiting: list[Config]) -> None:
-        if config in waiting:
-            circle = waiting[waiting.index(config) :]
-            culprits = ", ".join(repr(c.name) for c in circle if c.before or c.after)
-            raise PluginError(f"No order meets the before= and after= of {culprits}.")
-        if config not in placed:
-            for other in earlier[config]:
-                place(other, [*waiting, config])
-            placed[config] = None
-
-    for config in order:
-        place(config, [])
-    return list(placed)
+    try:
+        possible = list(TopologicalSorter(earlier).static_order())
+    except CycleError as error:
+        culprits = ", ".join(repr(c.name) for c in error.args[1][1:] if c.before or c.after)
+        raise PluginError(f"No order meets the before= and after= of {culprits}.") from None
+    pulled = {config: turn for turn, config in enumerate(order)}
+    for config in reversed(possible):
+        for other in earlier[config]:
+            pulled[other] = min(pulled[other], pulled[config])
+    return sorted(possible, key=pulled.__getitem__)
 
 
 def _check_names(order: list[Config]) -> None:

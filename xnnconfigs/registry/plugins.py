@@ -12,7 +12,6 @@ from xnnconfigs.core import hooks
 from xnnconfigs.core.config import Config, names, typed_copy, upstream_pair
 from xnnconfigs.core.errors import InputError, PluginError, blamed_on, unknown
 from xnnconfigs.core.version import VERSION
-from xnnconfigs.registry.newcomers import with_names_ceded
 from xnnconfigs.registry.order import BUILTIN, STOCK, ordered
 from xnnconfigs.registry.targets import resolved
 
@@ -87,10 +86,7 @@ class Registry:
                 self._manager.register(plugin, name)
                 self._manager.check_pending()
                 configs = tuple(_adopted(config, name) for config in self._offered_by(plugin))
-            known = [
-                replace(earlier, configs=with_names_ceded(earlier.configs, configs))
-                for earlier in self._plugins
-            ]
+            known = [_with_names_ceded(earlier, configs) for earlier in self._plugins]
             ordered([*(c for earlier in known for c in earlier.configs), *configs])
         except PluginError:
             if self._manager.has_plugin(name):
@@ -104,6 +100,22 @@ class Registry:
         if not hook.get_hookimpls():
             raise TypeError("it has no xnnconfigs_configs() marked with @xnnconfigs.hookimpl")
         return [config for offered in hook() for config in offered]
+
+
+def _with_names_ceded(plugin: Plugin, offered: Iterable[Config]) -> Plugin:
+    """A plugin's name comes first, so a built-in that has it too becomes `builtin.NAME`."""
+    wanted = {config.name for config in offered if config.overrides != config.name}
+    if plugin.name != BUILTIN or wanted.isdisjoint(config.name for config in plugin.configs):
+        return plugin
+
+    def renamed(name: str) -> str:
+        return f"{BUILTIN}.{name}" if name in wanted else name
+
+    configs = (
+        replace(config, name=renamed(config.name), requires=tuple(map(renamed, config.requires)))
+        for config in plugin.configs
+    )
+    return replace(plugin, configs=tuple(configs))
 
 
 def _installed(autoload: bool | None, disable: Iterable[str]) -> list[metadata.EntryPoint]:

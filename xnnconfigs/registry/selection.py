@@ -18,7 +18,6 @@ from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.config import Config, Lowering, Upstream, upstream_pair
 from xnnconfigs.core.errors import InputError, blamed_on, unknown, warn
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.registry.newcomers import ceded_ops, is_newcomer
 from xnnconfigs.registry.order import BUILTIN, STOCK
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.targets import resolved, target_name
@@ -48,7 +47,13 @@ class Selection:
         self._by_name = {config.name: config for config in self.configs}
         self._check_names(enable, disable)
         self._off = self._with_dependents(self._reasons_to_be_off(enable, disable, given))
-        self._ceded = ceded_ops(filter(self.is_on, self.configs))
+        self.plugin_ops = {
+            op
+            for config in (*self.active(Lowering), *self.active(Upstream))
+            if config.plugin not in (BUILTIN, STOCK)
+            for op in config.ops
+        }
+        """The ops that a plugin lowers. It comes before the built-ins there."""
 
         self.instances: dict[Config, XNNPartitionerConfig] = {}
         self._candidates: dict[str, list[Config]] = defaultdict(list)
@@ -76,10 +81,6 @@ class Selection:
     def active(self, kind: type[K]) -> list[K]:
         return [c for c in self.configs if isinstance(c, kind) and self.is_on(c)]
 
-    def gives_way(self, config: Config, node: Node) -> bool:
-        """Whether a plugin's lowering comes before this built-in."""
-        return fx.op(node) in self._ceded and is_newcomer(config)
-
     def candidates(self, node: Node) -> list[Config]:
         """The configs for a node's op, switched on or not, in the order of their turns."""
         found = self._candidates.get(target_name(node), [])
@@ -88,8 +89,9 @@ class Selection:
         if self._weights_stay_outside and fx.op(node) in _WEIGHTED:
             return [config for config in found if config.plugin != BUILTIN]
         found = [c for c in found if not c.ops or fx.op(node) in c.ops]
-        behind = [config for config in found if self.gives_way(config, node)]
-        return [*(config for config in found if config not in behind), *filter(self.is_on, behind)]
+        if fx.op(node) not in self.plugin_ops:
+            return found
+        return sorted(found, key=lambda config: config.plugin in (BUILTIN, STOCK))
 
     def kept_whole(self) -> list[OpOverload]:
         """The ops that upstream configs want to see before they are decomposed."""

@@ -71,6 +71,9 @@ class StoredWeight:
     why_float: str = ""
     smoothed: bool = False
     float_channels: int = 0
+    static: bool = False
+    widened: bool = False
+    """Static int8 would have cost too much accuracy here."""
 
 
 @dataclass

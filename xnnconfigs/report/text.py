@@ -151,7 +151,11 @@ def weight_lines(weights: list[StoredWeight]) -> list[str]:
         parts.append(f"{smoothed} smoothed")
     if apart := sum(weight.float_channels > 0 for weight in weights):
         parts.append(f"{apart} with float channels")
+    if static := sum(weight.static for weight in weights):
+        parts.append(f"{static} static")
     lines = [f"quantized: {', '.join(parts)}"] if parts else []
+    if widened := Counter(weight.name for weight in weights if weight.widened):
+        lines.append(f"left wider: {counted(widened, 3)}: static int8 would cost too much accuracy")
     for reason, found in sorted(floats.items(), key=lambda entry: -entry[1].total()):
         names = counted(Counter({name: 1 for name, _ in found.most_common()}), 3)
         lines.append(f"stays float: {names} ({decimal(found.total())}): {reason}")

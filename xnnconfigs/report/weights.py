@@ -12,7 +12,11 @@ _LARGE = 4096
 
 
 def records(plan: Plan) -> list[StoredWeight]:
-    found = [_record(w) for w in plan.weights if not w.why_float or w.matrix.numel() >= _LARGE]
+    found = [
+        _record(w)
+        for w in plan.weights
+        if not w.why_float or w.matrix.numel() >= _LARGE or w.layers[0].is_widened
+    ]
     for method in plan.methods:
         model, counted = method.float_model, plan.constants_of(method)
         for node, data in model.stored.items():
@@ -38,4 +42,6 @@ def _record(weight: Weight) -> StoredWeight:
         stored_bytes(matrix, weight.bits) if weight.bits else 2 * matrix.numel(),
         smoothed=remedy is not None and bool((remedy.smoothing != 1).any()),
         float_channels=len(remedy.float_channels) if remedy else 0,
+        static=any(layer.is_static for layer in weight.layers),
+        widened=any(layer.is_widened for layer in weight.layers),
     )

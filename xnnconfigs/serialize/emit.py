@@ -21,6 +21,7 @@ from xnnconfigs.serialize.fold import fold_into_weights
 from xnnconfigs.serialize.int8_filters import quantize_filters
 from xnnconfigs.serialize.narrow import narrow_constants
 from xnnconfigs.serialize.splice import Splice
+from xnnconfigs.serialize.static_int8 import use_int8_kernels
 from xnnconfigs.serialize.weight_cache import avoid_weight_cache
 from xnnconfigs.support import lowerings
 from xnnconfigs.support.constants import Constants
@@ -57,6 +58,7 @@ class _Emitter:
         outputs: dict[Tensor, int] = {}
         for place, node in enumerate(fx.results(self._graph), len(arguments)):
             outputs[self._output(node, outputs)] = place
+        use_int8_kernels(outputs)
         quantize_filters(ops_behind(outputs))
         fold_into_weights(outputs)
         narrow_constants(ops_behind(outputs))

@@ -1,15 +1,24 @@
-"""Stores the filters on an 8-bit grid in 8 bits, and quantizes their inputs as they run."""
+"""Stores the filters that lie on an 8-bit grid in 8 bits."""
 
 from dataclasses import replace
 
 import torch
+from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
+    PerChannelQuant,
+    XNNDatatype,
+)
 
-from xnnconfigs.builder.graph import Op, Quantization, Tensor
+from xnnconfigs.builder.graph import Declaration, Op, Quantization, Tensor
+from xnnconfigs.core.grid import Grid
+from xnnconfigs.serialize.schema import raw
 
 _IMAGE_AXES = 3
+_LARGEST_BIAS = 2**30
+_LARGEST_REQUANTIZATION = 255
 
 
 def quantize_filters(ops: list[Op]) -> None:
+    """For the nodes whose input is not quantized statically. They quantize it as they run."""
     for op in ops:
         if op.kind not in ("FullyConnected", "Conv2d", "ConvTranspose2d"):
             continue
@@ -36,6 +45,33 @@ def in_8_bits(weight: Tensor, flat: bool) -> Tensor:
         steps=None,
         quantization=Quantization(scales=scales),
     )
+
+
+def static_parameters(op: Op, before: Grid, after: Grid) -> list[Tensor | None]:
+    """The filter and bias for an 8-bit input and result. Empty if XNNPACK cannot take them."""
+    weight, bias = op.inputs[1:3]
+    if not weight or weight.data is None or weight.steps is None:
+        return []
+    axis = 3 if op.kind == "DepthwiseConv2d" else 0
+    scales = weight.steps.movedim(axis, 0).flatten(1).amax(1).clamp(min=1e-20)
+    offsets = bias.data.float() if bias and bias.data is not None else torch.zeros_like(scales)
+    scales = scales.maximum(offsets.abs() / before.scale / _LARGEST_BIAS)
+    if scales.max() * before.scale / after.scale > _LARGEST_REQUANTIZATION:
+        return []
+    values = (weight.data.movedim(axis, -1) / scales).movedim(-1, axis).round().to(torch.int8)
+    sums = (offsets.double() / (scales * before.scale)).round().int()
+
+    def stored(data: torch.Tensor, datatype: XNNDatatype, dim: int, by: torch.Tensor) -> Tensor:
+        parameters = PerChannelQuant([], dim, num_scales=len(by))
+        declaration = Declaration(datatype, parameters, raw(data), raw(by))
+        result = Tensor(tuple(data.shape), data.dtype, declaration=declaration)
+        result.external_file = weight.external_file
+        return result
+
+    return [
+        stored(values, XNNDatatype.xnn_datatype_qcint8, axis, scales),
+        stored(sums, XNNDatatype.xnn_datatype_qcint32, 0, scales * before.scale),
+    ]
 
 
 def _is_pointwise(op: Op) -> bool:

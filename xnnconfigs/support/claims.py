@@ -173,11 +173,13 @@ class Judge:
             return Failure(config.name, error)
         if isinstance(values, Refusal):
             return values
-        needed = ConfigPrecisionType.FP32
+        needed = {ConfigPrecisionType.FP32}
         for op in ops_behind(value.tensor for value in values.values()):
             if op.outputs[0].is_dynamically_quantized:
-                needed = ConfigPrecisionType.DYNAMIC_QUANT
-        if needed not in self._selection.precisions:
+                needed = {ConfigPrecisionType.DYNAMIC_QUANT}
+            elif op.outputs[0].grid:
+                needed.add(ConfigPrecisionType.STATIC_QUANT)
+        if not needed.issubset(self._selection.precisions):
             return upstream.precision_refusal()
         return list(dict.fromkeys([*operands.absorbed(node), node, *values]))
 

@@ -6,7 +6,9 @@ allow: a path that leaves a stage, and comes back inside, lands in a later one.
 
 import heapq
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 
 from torch.fx import Node
 
@@ -45,13 +47,15 @@ def _sorted(unit_of: dict[Node, Unit], place: dict[Node, int]) -> list[Unit]:
     for node, unit in unit_of.items():
         for source in (unit_of[n] for n in node.all_input_nodes if unit_of[n] is not unit):
             unit.inputs[source] = source.users[unit] = None
-    waiting = {unit: len(unit.inputs) for unit in unit_of.values()}
-    ready = sorted((place[u.nodes[-1]], u) for u, count in waiting.items() if not count)
-    order = []
-    while ready:
+    sorter = TopologicalSorter({unit: unit.inputs for unit in unit_of.values()})
+    with suppress(CycleError):  # The units that can run are still given.
+        sorter.prepare()
+    ready: list[tuple[int, Unit]] = []
+    order: list[Unit] = []
+    while True:
+        for unit in sorter.get_ready():
+            heapq.heappush(ready, (place[unit.nodes[-1]], unit))
+        if not ready:
+            return order
         order.append(heapq.heappop(ready)[1])
-        for user in order[-1].users:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, (place[user.nodes[-1]], user))
-    return order
+        sorter.done(order[-1])

@@ -9,6 +9,8 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, Refusal, fx, match
+from xnnconfigs.analysis import masks
+from xnnconfigs.analysis.constants import scalar
 from xnnconfigs.configs.attention import matmuls
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.mask import simplify
@@ -17,8 +19,7 @@ from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
 _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten.special_softmax.default)
-_COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
-_CASTS = (aten._to_copy.default, aten.type_as.default)
+_COPIES = (aten.clone.default, aten._to_copy.default)  # Of another layout, or another dtype.
 _MOST_STEPS = 24
 
 
@@ -51,8 +52,8 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     scores = _scores(graph, softmax.all_input_nodes[0], _MOST_STEPS)
     if not scores or graph.value(scores.k) is not None:
         return None
-    if fx.arguments(softmax)["dim"] not in (-1, len(fx.shape(softmax)) - 1):
-        return None
+    if (axis := fx.arguments(softmax)["dim"]) not in (-1, len(fx.shape(softmax)) - 1):
+        raise Refusal(f"not fused as attention: the softmax is over axis {axis}")
     if (scores.sinks is None) == any(map(_drops_last_column, weights)):
         return None
     if sum(map(_drops_last_column, weights)) > 1:
@@ -84,10 +85,8 @@ def _unchanged(node: Node) -> Node | None:
     source = node.all_input_nodes[0] if node.all_input_nodes else None
     if not source or not _is_matrix(node) or not _is_matrix(source):
         return None
-    if fx.op(node) in (*_COPIES, *_CASTS):
+    if fx.op(node) in _COPIES:
         return source
-    if dropout := match.call(node, aten.dropout.default):
-        return None if dropout["train"] and dropout["p"] else source
     regroups = fx.op(node) is aten.reshape.default and fx.shape(node)[-2:] == fx.shape(source)[-2:]
     return source if regroups else None
 
@@ -166,7 +165,7 @@ def _copied(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:
 def _scaled(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:
     for op, pairs in ((aten.mul, match.product(node)), (aten.div, match.quotient(node))):
         for operand, factor in pairs:
-            number = simplify.number(graph, factor)
+            number = scalar(graph, factor)
             scores = _of_same_shape(graph, operand, node, steps)
             if scores and number is None:
                 return _by_tensor(graph, scores, op.Tensor, factor)
@@ -246,28 +245,25 @@ def _with_sinks(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:
     if not joined or len(joined["tensors"]) != 2:
         return None
     operand, sinks = joined["tensors"]
-    if joined["dim"] not in (-1, len(fx.shape(node)) - 1) or fx.shape(sinks)[-1:] != (1,):
+    if joined["dim"] != len(fx.shape(node)) - 1 or fx.shape(sinks)[-1:] != (1,):
         return None
     scores = _scores(graph, operand, steps)
     if not scores or scores.sinks or not _is_matrix(sinks):
         return None
-    return replace(scores, sinks=simplify.unspread(sinks))
+    return replace(scores, sinks=masks.before_broadcast(sinks))
 
 
 def _largest_of(node: object) -> list[Node] | None:
     """The nodes of `x.max(-1, keepdim=True)`, from x on."""
     if not isinstance(node, Node):
         return None
-    if fx.op(node) in _COPIES:
-        inner = _largest_of(node.args[0])
-        return inner and [*inner, node]
     picks = fx.op(node) is operator.getitem and node.args[1] == 0
     reduction = node.all_input_nodes[0] if picks else node
     named = match.call(reduction, aten.max.dim if picks else aten.amax.default)
     if not named or not named["keepdim"]:
         return None
     last = len(fx.shape(named["self"])) - 1
-    if named["dim"] not in (-1, last, [-1], [last]):
+    if named["dim"] not in (last, [last]):
         return None
     unread = [user for user in reduction.users if picks and not user.users]
     return [named["self"], reduction, *unread, node]
@@ -280,7 +276,7 @@ def _less_the_largest(graph: GraphEditor, node: Node, steps: int) -> _Scores | N
     if not named or not largest or largest[0] is not named["self"]:
         return None
     reader = node
-    while len(reader.users) == 1 and fx.op(next(iter(reader.users))) in (*_COPIES, *_CASTS):
+    while len(reader.users) == 1 and fx.op(next(iter(reader.users))) in _COPIES:
         reader = next(iter(reader.users))
     scores = _scores(graph, named["self"], steps)
     if not scores or any(fx.op(user) not in _SOFTMAX for user in reader.users):

@@ -17,6 +17,7 @@ from xnnconfigs.configs.attention import decomposed, lowerings, matmuls
 from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias, simplify
 from xnnconfigs.configs.editing import cast
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
@@ -122,7 +123,7 @@ def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
     return cast(graph, result, fx.dtype(node))
 
 
-@rewrite(*ENDINGS, requires=["tiled_attention"])
+@rewrite(*ENDINGS, requires=["tiled_attention"], phase=Phase.FUSE)
 def attention(graph: GraphEditor, node: Node) -> Node | None:
     """SDPA, or two products and a softmax, with any mask, and grouped heads however spelled.
 

@@ -11,15 +11,13 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.constants import contents
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A product's time grows with the window's square.
-_MOVES = (
-    *(aten.slice.Tensor, aten.select.int, aten.transpose.int, aten.permute.default),
-    *(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
-    *(aten.clone.default, aten.alias.default, aten.contiguous.default),
-)
+_MOVES = (*RESHAPES, *PERMUTES, aten.slice.Tensor, aten.select.int, aten.clone.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
 _ENDINGS = (aten.abs.default, aten.view_as_real.default, aten.real.default, aten.imag.default)
 
@@ -42,7 +40,9 @@ class _Transform:
     bins: int
 
 
-@rewrite(aten.stft.default, aten.pow.Tensor_Scalar, aten.square.default, *_ENDINGS)
+@rewrite(
+    aten.stft.default, aten.pow.Tensor_Scalar, aten.square.default, *_ENDINGS, phase=Phase.DECOMPOSE
+)
 def stft(graph: GraphEditor, node: Node) -> Node | None:
     """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
 

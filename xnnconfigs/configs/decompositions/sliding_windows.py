@@ -10,11 +10,12 @@ from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.im2col.default, requires=["unfold"])
+@rewrite(aten.im2col.default, requires=["unfold"], phase=Phase.DECOMPOSE)
 def image_patches(graph: GraphEditor, node: Node) -> Node | None:
     """F.unfold of a fixed height and width."""
     x, kernel, dilation, padding, stride = fx.arguments(node).values()
@@ -31,7 +32,7 @@ def image_patches(graph: GraphEditor, node: Node) -> Node | None:
     return call(aten.flatten.using_ints, call(aten.flatten.using_ints, x, -2, -1), -4, -2)
 
 
-@rewrite(aten.as_strided.default)
+@rewrite(aten.as_strided.default, phase=Phase.CANONICALIZE)
 def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     """as_strided with fixed sizes becomes reshapes, slices and unfolds.
 

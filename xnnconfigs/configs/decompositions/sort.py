@@ -9,6 +9,9 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs.analysis.positions import INTEGERS
+from xnnconfigs.configs.editing import replace_results
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SORTS = (aten.sort.default, aten.sort.stable)
@@ -16,7 +19,7 @@ _ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _MOST_BINS = 1024
 
 
-@rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default)
+@rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase=Phase.EXPOSE)
 def sorting(graph: GraphEditor, node: Node) -> Node | None:
     """sort, argsort and histc of a list of whole numbers. Undoing a sort copies whole rows."""
     if fx.op(node) is aten.histc.default:
@@ -24,20 +27,13 @@ def sorting(graph: GraphEditor, node: Node) -> Node | None:
     if fx.op(node) is aten.index_copy.default:
         return _unsorted(graph, node)
     named = fx.arguments(node)
-    if len(fx.shape(named["self"])) != 1 or fx.dtype(named["self"]) not in (
-        torch.int64,
-        torch.int32,
-    ):
+    if len(fx.shape(named["self"])) != 1 or fx.dtype(named["self"]) not in INTEGERS:
         return None
     x = named["self"]
     may_be_empty = fx.size_range(x, fx.shape(x)[0])[0] == 0
     results = (_sorted_if_any if may_be_empty else _sorted)(graph, x, named["descending"])
     graph.once("orders", set[Node]).add(results[1])
-    if fx.op(node) in _ARGSORTS:
-        return results[1]
-    for user in list(node.users):
-        graph.replace(user, results[user.args[1]])  # type: ignore[index]
-    return node
+    return results[1] if fx.op(node) in _ARGSORTS else replace_results(graph, node, results)
 
 
 def _sorted(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
@@ -70,7 +66,7 @@ def _counts(graph: GraphEditor, node: Node) -> Node | None:
     x, bins, least, most = fx.arguments(node).values()
     cast = match.call(x, aten._to_copy.default)
     whole = cast["self"] if cast and fx.dtype(x) == torch.float32 else x
-    if fx.dtype(whole) not in (torch.int64, torch.int32) or not 1 < bins <= _MOST_BINS:
+    if fx.dtype(whole) not in INTEGERS or not 1 < bins <= _MOST_BINS:
         return None
     if (least, most) != (0, bins - 1):
         return None

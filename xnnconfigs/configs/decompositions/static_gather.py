@@ -11,6 +11,7 @@ from xnnconfigs import Case, Cause, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.configs.decompositions.index_runs import picked
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _INDEXED = (
@@ -21,7 +22,7 @@ _INDEXED = (
 )
 
 
-@rewrite(*_INDEXED)
+@rewrite(*_INDEXED, phase=Phase.DECOMPOSE)
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
     """index, index_select, gather and take_along_dim, at constant places in few or regular runs."""
     named = fx.arguments(node)

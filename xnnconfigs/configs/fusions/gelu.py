@@ -1,106 +1,75 @@
-"""GELU that a model spells out."""
+"""GELU that a model decomposes."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-import sympy
 import torch
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis.algebra import ARITHMETIC, Polynomial, polynomial
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_X, _GATE = sympy.symbols("x gate")
 _MOST_STEPS = 14
-_GATES = {aten.erf.default: "none", aten.tanh.default: "tanh"}
-_ARITHMETIC = (
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
-    *(aten.pow.Tensor_Scalar, aten.square.default, aten.neg.default),
-)
-_GATE_ARGUMENTS = {
-    "none": _X / math.sqrt(2),
-    "tanh": math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3),
+_X, _GATE, _X_TIMES_GATE, _X_CUBED = (1, 0), (0, 1), (1, 1), (3, 0)
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@dataclass(frozen=True)
+class _Form:
+    """GELU as a polynomial of x and one gate, whose argument is a polynomial of x."""
+
+    approximate: str
+    outer: Polynomial
+    argument: Polynomial
+
+
+_MEAN = {_X: 0.5, _X_TIMES_GATE: 0.5}
+_FORMS = {
+    aten.erf.default: _Form("none", _MEAN, {_X: 0.5**0.5}),
+    aten.erfc.default: _Form("none", {_X_TIMES_GATE: 0.5}, {_X: -(0.5**0.5)}),
+    aten.special_ndtr.default: _Form("none", {_X_TIMES_GATE: 1}, {_X: 1}),
+    aten.tanh.default: _Form("tanh", _MEAN, {_X: _SLOPE, _X_CUBED: _SLOPE * _CUBIC}),
+    aten.sigmoid.default: _Form(
+        "tanh", {_X_TIMES_GATE: 1}, {_X: 2 * _SLOPE, _X_CUBED: 2 * _SLOPE * _CUBIC}
+    ),
 }
 
 
-@rewrite(aten.mul.Tensor, aten.div.Tensor)
+@rewrite(aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, phase=Phase.FUSE)
 def spelled_gelu(graph: GraphEditor, node: Node) -> Node | None:
-    """GELU written out with tanh or erf, in any order of its terms, becomes one node.
+    """A decomposed GELU becomes one op, whatever the order of its terms.
+
+        0.5 * x * (1 + erf(x / sqrt(2)))  ->  gelu(x)
 
     The terms are multiplied out, and each coefficient must be GELU's to 6 digits.
     """
-    steps = _steps_behind(node)
-    for gate in (step for step in steps if fx.op(step) in _GATES):
-        for x in steps[1:]:
-            if fx.dtype(x) != fx.dtype(node) or fx.shape(x) != fx.shape(node) or x is gate:
-                continue
-            outer = _polynomial(graph, node, {x: _X, gate: _GATE})
-            inner = _polynomial(graph, gate.args[0], {x: _X})
-            if outer is None or inner is None or not _equal(outer, _X * (1 + _GATE) / 2):
-                continue
-            form = _GATES[fx.op(gate)]
-            if not _equal(inner, _GATE_ARGUMENTS[form]):
-                raise Refusal(f"its gate takes {sympy.N(sympy.expand(inner), 6)}, unlike GELU's")
-            return graph.call(aten.gelu.default, x, approximate=form)
-    return None
-
-
-def _steps_behind(node: Node) -> list[Node]:
     steps = [node]
     for step in steps:
-        if fx.op(step) in (*_ARITHMETIC, *_GATES) and len(steps) < _MOST_STEPS:
+        if fx.op(step) in (*ARITHMETIC, *_FORMS) and len(steps) < _MOST_STEPS:
             steps += [n for n in step.all_input_nodes if n not in steps]
-    return steps
-
-
-def _polynomial(
-    graph: GraphEditor, node: object, known: dict[Node, sympy.Symbol], depth: int = 0
-) -> sympy.Expr | None:
-    """The node as a polynomial in the known nodes, or None if it is not one."""
-    if not isinstance(node, Node):
-        return _number(node)
-    if node in known:
-        return known[node]
-    constant = graph.value(node)
-    if constant is not None:
-        return _number(constant.item()) if constant.numel() == 1 else None
-    same_dtype = fx.dtype(node) == fx.dtype(next(iter(known)))
-    if fx.op(node) not in _ARITHMETIC or not same_dtype or depth > _MOST_STEPS:
-        return None
-    operands = [_polynomial(graph, operand, known, depth + 1) for operand in node.args]
-    if None in operands:
-        return None
-    return _combined(node, *operands)
-
-
-def _combined(node: Node, first: sympy.Expr, second: sympy.Expr | None = None) -> sympy.Expr | None:
-    op, alpha = fx.op(node), _number(node.kwargs.get("alpha", 1))
-    if op is aten.neg.default:
-        return -first
-    if op is aten.mul.Tensor:
-        return first * second
-    if power := match.power(node):
-        return first ** int(power.exponent) if power.exponent in (2, 3) else None
-    if second is None or alpha is None:
-        return None
-    if op is aten.div.Tensor:
-        return first / second if second.is_number and not second.is_zero else None
-    return first + alpha * second if op is aten.add.Tensor else first - alpha * second
-
-
-def _number(value: object) -> sympy.Expr | None:
-    """A huge one could round the other terms away, which algebra does not see."""
-    if isinstance(value, int | float) and abs(value) < 1e3:
-        return sympy.Float(float(value))
+    alike = [n for n in steps[1:] if fx.dtype(n) == fx.dtype(node) and fx.dtype(n)]
+    for gate in (step for step in alike if fx.op(step) in _FORMS):
+        form = _FORMS[fx.op(gate)]
+        for x in (step for step in alike if step < gate and fx.shape(step) == fx.shape(node)):
+            if not _equal(polynomial(node, {x: {_X: 1}, gate: {_GATE: 1}}), form.outer):
+                continue
+            argument = polynomial(gate.args[0], {x: {_X: 1}})
+            if _equal(argument, form.argument):
+                return graph.call(aten.gelu.default, x, approximate=form.approximate)
+            if argument and fx.op(gate) is not aten.sigmoid.default:  # That may well be SiLU.
+                terms = " + ".join(f"{c:.6g} * x**{n}" for (n, _), c in sorted(argument.items()))
+                raise Refusal(f"not fused as GELU: its gate takes {terms}, unlike GELU's")
     return None
 
 
-def _equal(first: sympy.Expr, second: sympy.Expr) -> bool:
-    ours, wanted = (sympy.Poly(p, _X, _GATE).as_dict() for p in (first, second))
-    if ours.keys() != wanted.keys():
+def _equal(found: Polynomial | None, wanted: Polynomial) -> bool:
+    if found is None or {term for term in found if found[term]} != wanted.keys():
         return False
-    return all(math.isclose(ours[term], wanted[term], rel_tol=3e-6) for term in wanted)
+    return all(math.isclose(found[term], wanted[term], rel_tol=3e-6) for term in wanted)
 
 
 # Cases.

@@ -23,12 +23,14 @@ from xnnconfigs import (
     match,
     rewrite,
 )
+from xnnconfigs.analysis.axes import before_reshapes, permutation
 from xnnconfigs.analysis.graph import behind
+from xnnconfigs.configs.editing import wrapped
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 # transformers defines the second, so it may not exist yet.
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
-_TRANSPOSES = ((-1, -2), (-2, -1), (1, 2), (2, 1))
 _LEAST_BOUND = 3  # Planning would take a lower one as fixed.
 
 
@@ -63,7 +65,7 @@ class _Weights:
         return matrix if self.has_outputs_first else graph.call(aten.t.default, matrix)
 
 
-@rewrite(requires=["joined_rows", "bounded_sizes"])
+@rewrite(requires=["joined_rows", "bounded_sizes"], phase=Phase.EXPOSE)
 def experts(graph: GraphEditor, node: Node) -> Node | None:
     """grouped_mm, and bmm with `weights[ids]`, become one linear for each expert.
 
@@ -83,10 +85,7 @@ def _is_fixed(graph: GraphEditor, node: Node) -> bool:
 
 
 def _weights(stack: Node, has_outputs_first: bool) -> _Weights:
-    turned = match.call(stack, aten.transpose.int)
-    if fx.op(stack) is aten.mT.default or (
-        turned and (turned["dim0"], turned["dim1"]) in _TRANSPOSES
-    ):
+    if permutation(stack) == (0, 2, 1):
         return _Weights(stack.all_input_nodes[0], not has_outputs_first)
     return _Weights(stack, has_outputs_first)
 
@@ -126,8 +125,7 @@ def _batched(graph: GraphEditor, node: Node) -> Node | None:
         weights, call = _Weights(pick.stack, turned.has_outputs_first), graph.call
         most, ids = _most_rows(pick.ids, weights.count), pick.ids
         if most is None:  # A negative index counts from the end.
-            wrapped = call(aten.add.Scalar, ids, weights.count)
-            ids = call(aten.where.self, call(aten.lt.Scalar, ids, 0), wrapped, ids)
+            ids = wrapped(graph, ids, weights.count)
         members, rows = _members(graph, ids, weights.count), call(aten.squeeze.dim, x, unit)
         parts = _by_expert(graph, rows, members, weights, most)
         joined = graph.fuse(joined_rows, parts, graph.size(x, 0))
@@ -207,8 +205,7 @@ def _counted_ids(ends: Node, count: int) -> Node | None:
 
 def _most_rows(ids: Node, count: int) -> int | None:
     """The most tokens, if the ids come from topk, which gives a token no expert twice."""
-    while fx.op(ids) in (aten.reshape.default, aten.flatten.using_ints, aten.clone.default):
-        ids = ids.all_input_nodes[0]
+    ids = before_reshapes(ids)
     is_second = fx.op(ids) is operator.getitem and ids.args[1] == 1
     top = match.call(ids.args[0], aten.topk.default) if is_second else None
     if not top or fx.shape(top["self"])[top["dim"]] != count:

@@ -8,15 +8,16 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
-from xnnconfigs.configs.quantization.linears import quantized_product, weight_only_product
+from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_LINEARS = (aten.linear.default, quantized_product.op, weight_only_product.op)
 
 
-@rewrite(*_LINEARS)
+@rewrite(*ANY_LINEAR, phase=Phase.CLEAN_UP)
 def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     """Linears on one input, such as a decoder's queries, keys and values, become one.
 
@@ -35,10 +36,10 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     widths = [fx.shape(member)[-1] for member in group]
     joined = dict(named[0])
     for name in {"weight", "scales"} & joined.keys():
-        joined[name] = graph.constant(torch.cat([_data(graph, each[name]) for each in named]))
+        joined[name] = graph.constant(torch.cat([value_of(graph, each[name]) for each in named]))
     if any(each["bias"] for each in named):
         biases = [
-            _data(graph, each["bias"]) if each["bias"] else torch.zeros(width)
+            value_of(graph, each["bias"]) if each["bias"] else torch.zeros(width)
             for each, width in zip(named, widths, strict=True)
         ]
         joined["bias"] = graph.constant(torch.cat(biases).to(node.meta["val"].dtype))
@@ -51,7 +52,7 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
 
 def _kind(graph: GraphEditor, node: Node) -> Hashable | None:
     """What linears must have in common. None for one that must keep its own weights."""
-    if fx.op(node) not in _LINEARS or any(map(fx.is_quantization, node.all_input_nodes)):
+    if fx.op(node) not in ANY_LINEAR or any(map(fx.is_quantization, node.all_input_nodes)):
         return None
     named = fx.arguments(node)
     weight, bias, scales = named["weight"], named["bias"], named.get("scales")
@@ -70,12 +71,6 @@ def _has_few_rows(graph: GraphEditor, node: Node) -> bool:
         return bool(node.graph.find_nodes(op="call_function", target=cached_attention.op))
 
     return set(fx.shape(node)[:-1]) <= {1} or graph.once("decodes", decodes)
-
-
-def _data(graph: GraphEditor, constant: Node) -> torch.Tensor:
-    data = graph.value(constant)
-    assert data is not None
-    return data
 
 
 # Cases.

@@ -1,50 +1,85 @@
-"""RMS norm that a model writes out."""
+"""RMS norm that a model decomposes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import (
-    Case,
-    Cause,
-    GraphEditor,
-    Refusal,
-    fx,
-    match,
-    rewrite,
-)
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.analysis.algebra import factors_of
+from xnnconfigs.analysis.dtypes import widens
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.mul.Tensor, aten.div.Tensor, requires=["rms_norm"])
+@dataclass(frozen=True)
+class _SumOfSquares:
+    """`scale * sum(x ** 2, axes) + eps`."""
+
+    x: Node
+    reduction: Node
+    scale: float
+    eps: float
+
+
+@rewrite(aten.mul.Tensor, aten.div.Tensor, requires=["rms_norm"], phase=Phase.FUSE)
 def spelled_rms_norm(graph: GraphEditor, node: Node) -> Node | None:
-    """`x * rsqrt(mean(x ** 2, -1) + eps)` and its variants become one RMS norm."""
-    for pairs, exponent in ((match.product(node), -0.5), (match.quotient(node), 0.5)):
-        for x, factor in pairs:
-            root = match.power(factor)
-            eps = _eps(root.base, x) if root and root.exponent == exponent else None
-            if eps is None:
-                continue
-            if fx.dtype(x) != fx.dtype(node):
-                raise Refusal(f"it scales {fx.dtype(x)} to {fx.dtype(node)}", Cause.DTYPE)
-            return graph.call(aten.rms_norm.default, x, [fx.shape(x)[-1]], None, eps)
-    return None
+    """A decomposed RMS norm becomes one op, whatever the order of its factors.
 
-
-def _eps(variance: Node, x: Node) -> float | None:
-    """eps, if the variance is `mean(x ** 2, -1, keepdim=True) + eps` over a fixed axis."""
-    for term, eps in match.sum(variance):
-        mean = match.call(term, aten.mean.dim)
-        if not mean or not isinstance(eps, float) or match.power(mean["self"]) != match.Power(x, 2):
+    weight * x * rsqrt(mean(x ** 2, -1) + eps)  ->  rms_norm(x, eps) * weight
+    """
+    for variance, exponent in factors_of(node).powers.items():
+        found = _sum_of_squares(variance) if exponent == -0.5 else None
+        if not found:
             continue
-        shape = fx.shape(x)
-        over_last = shape and mean["dim"] in ([-1], [len(shape) - 1])
-        if over_last and mean["keepdim"] and not mean["dtype"] and not fx.is_dynamic(shape[-1]):
-            return eps
+        x = found.x
+        narrow = x.all_input_nodes[0] if widens(x) else x
+        product = factors_of(node, (x, narrow, variance))
+        others = {n: power for n, power in product.powers.items() if n is not variance}
+        if others.pop(x if x in others else narrow, 0) != 1 or set(others.values()) - {1, -1}:
+            continue
+        width = _checked_width(found, node)
+        gain = found.scale * (1 if fx.op(found.reduction) is aten.mean.dim else width)
+        result = graph.call(aten.rms_norm.default, x, [width], None, found.eps / gain)
+        if abs((number := product.coefficient * gain**-0.5) - 1) > 1e-7:
+            result = graph.call(aten.mul.Tensor, result, number)
+        for factor, power in others.items():
+            result = graph.call(aten.mul.Tensor if power == 1 else aten.div.Tensor, result, factor)
+        return result
     return None
+
+
+def _sum_of_squares(variance: Node) -> _SumOfSquares | None:
+    for term, eps in match.sum(variance):
+        product = factors_of(term) if isinstance(eps, float) else None
+        if not product or len(product.powers) != 1 or not 0 < product.coefficient < 1e9:
+            continue
+        ((reduction, exponent),) = product.powers.items()
+        norm = match.call(reduction, aten.linalg_vector_norm.default)
+        if norm and norm["ord"] == exponent == 2:
+            return _SumOfSquares(norm["self"], reduction, product.coefficient, eps)
+        total = match.call(reduction, aten.mean.dim, aten.sum.dim_IntList)
+        square = match.power(total["self"]) if total and exponent == 1 else None
+        if square and square.exponent == 2:
+            return _SumOfSquares(square.base, reduction, product.coefficient, eps)
+    return None
+
+
+def _checked_width(found: _SumOfSquares, node: Node) -> int:
+    named, shape = fx.arguments(found.reduction), fx.shape(found.x)
+    axes, prefix = list(named["dim"] or range(len(shape))), "not fused as RMS norm:"
+    if axes != [len(shape) - 1]:
+        raise Refusal(f"{prefix} the mean is over axis {', '.join(map(str, axes))}")
+    if not named["keepdim"]:
+        raise Refusal(f"{prefix} the mean drops its axis")
+    if fx.is_dynamic(shape[-1]):
+        raise Refusal(f"{prefix} the last axis is dynamic", Cause.DYNAMIC_SHAPE)
+    if not fx.dtype(found.x) == fx.dtype(found.reduction) == fx.dtype(node):
+        raise Refusal(f"{prefix} it scales {fx.dtype(found.x)} to {fx.dtype(node)}", Cause.DTYPE)
+    return shape[-1]
 
 
 # Cases.

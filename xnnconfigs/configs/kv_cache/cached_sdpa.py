@@ -20,6 +20,7 @@ from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _PLAIN: tuple[int, ...] = (0, 1, 2, 3)
@@ -38,7 +39,12 @@ class _CacheRead:
         return self.axes == _PLAIN and not any(map(fx.is_dynamic, fx.shape(self.written)))
 
 
-@rewrite(*sdpa.ENDINGS, *fx.WRITES, requires=["attention", "cached_attention", "cache_codes"])
+@rewrite(
+    *sdpa.ENDINGS,
+    *fx.WRITES,
+    requires=["attention", "cached_attention", "cache_codes"],
+    phase=Phase.FUSE,
+)
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     """A step over a cache of fixed capacity costs by what its masks leave visible.
 
@@ -121,13 +127,13 @@ def _cache_behind(node: Node) -> _CacheRead | None:
             return _CacheRead(node, order, length)
         if turn := permutation(node):
             order = tuple(turn[dim] for dim in order)
-        elif fx.op(node) is aten.slice.Tensor and fx.shape(node) != fx.shape(source):
+        elif fx.op(node) is aten.slice.Tensor:
             _, dim, start, end, step = fx.arguments(node).values()
             exact = isinstance(end, Node) and fx.shape(node)[dim] == end.meta["val"].node.expr
             if length or start or step != 1 or dim % 4 != order[2] or not exact:
                 return None
             length = end
-        elif fx.op(node) is not aten.slice.Tensor and not dtypes.widens(node):
+        elif not dtypes.widens(node):
             return None
         node = source
     return None

@@ -5,6 +5,7 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from xnnconfigs import Builder, GraphEditor, Value, composite, fx
+from xnnconfigs.configs.editing import cast
 from xnnconfigs.core.dtypes import FLOATS
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -30,12 +31,14 @@ def in_floats(graph: GraphEditor, node: Node) -> Node:
     if fx.op(node) in DEQUANTIZE:
         codes, scale, zero_point = node.args[:3]
         moved = graph.call(aten.sub.Tensor, widened(graph, codes), widened(graph, zero_point))
-        return _cast(graph, graph.call(aten.mul.Tensor, moved, widened(graph, scale)), node)
-    if fx.op(node) in (aten._to_copy.default, aten.type_as.default):
-        return _cast(graph, graph.fuse(cache_codes, coded[0]), node)
+        return cast(
+            graph, graph.call(aten.mul.Tensor, moved, widened(graph, scale)), fx.dtype(node)
+        )
+    if fx.op(node) is aten._to_copy.default:
+        return cast(graph, graph.fuse(cache_codes, coded[0]), fx.dtype(node))
     if fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):
         operands = [widened(graph, operand) for operand in node.args]
-        return _cast(graph, graph.call(fx.op(node), *operands, **node.kwargs), node)
+        return cast(graph, graph.call(fx.op(node), *operands, **node.kwargs), fx.dtype(node))
     return node
 
 
@@ -50,9 +53,3 @@ def widened(graph: GraphEditor, x: Argument) -> Argument:
         if fx.dtype(source) in _BYTES or fx.dtype(x) == torch.float64:
             return widened(graph, source)
     return graph.call(aten._to_copy.default, x, dtype=torch.float32)
-
-
-def _cast(graph: GraphEditor, x: Node, like: Node) -> Node:
-    if fx.dtype(x) == fx.dtype(like):
-        return x
-    return graph.call(aten._to_copy.default, x, dtype=fx.dtype(like))

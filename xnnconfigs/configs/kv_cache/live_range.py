@@ -13,9 +13,10 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, Refusal, fx
+from xnnconfigs.analysis import positions
+from xnnconfigs.analysis.limits import Limits, limits_of
 from xnnconfigs.configs.attention.call import Call, Mask
-from xnnconfigs.configs.attention.mask import positions, simplify, tables
-from xnnconfigs.configs.attention.mask.limits import Limits, limits_of
+from xnnconfigs.configs.attention.mask import simplify, tables
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache.slice_pushdown import Span, cut
 

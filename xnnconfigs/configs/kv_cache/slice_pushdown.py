@@ -3,7 +3,6 @@
 So a mask, or a cache that is dequantized as it is read, costs by what attention can see.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,27 +11,14 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from xnnconfigs import GraphEditor, fx, match
-from xnnconfigs.analysis.axes import permutation
+from xnnconfigs import GraphEditor, fx
+from xnnconfigs.analysis.axes import RESHAPES, has_axis, sources_of_axis
 from xnnconfigs.analysis.constants import fill_value
-from xnnconfigs.configs.attention.mask import simplify
-from xnnconfigs.configs.attention.mask.limits import first_column
+from xnnconfigs.analysis.positions import first_column
 from xnnconfigs.configs.kv_cache import int8, update
 
 aten = torch.ops.aten
 _DEEPEST = 64  # Calls that a slice moves through. Each takes three frames of the stack.
-_ELEMENTWISE = (
-    *(aten._to_copy.default, aten.alias.default, aten.clone.default, aten.type_as.default),
-    *(*simplify.AND, *simplify.OR, *simplify.CHOICES, *int8.DEQUANTIZE),
-)
-_RESHAPES = (
-    *(aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
-    *(aten.flatten.using_ints, aten.unflatten.int),
-)
-_ALONG_ONE_AXIS = (
-    *(aten.slice.Tensor, aten.cat.default, aten.repeat_interleave.self_int, aten.select.int),
-    aten.stack.default,
-)
 
 
 @dataclass(frozen=True)
@@ -76,7 +62,7 @@ def cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int = 0) -
 
 
 def _cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int) -> Node:
-    if not _has(node, axis):
+    if not has_axis(node, axis):
         return node
     shape = fx.shape(node)
     first = first_column(graph, node, shape[-1]) if axis == -1 else None
@@ -100,7 +86,7 @@ def _cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int) -> N
         index = graph.call(aten.sub.Tensor, place.index, span.start) if span.start else place.index
         base = parts[node.all_input_nodes[0]]
         return graph.call(aten.index_put.default, base, [*[None] * place.dim, index], place.values)
-    if fx.op(node) in (*_RESHAPES, aten.expand.default):
+    if fx.op(node) in (*RESHAPES, aten.expand.default):
         op = aten.expand.default if fx.op(node) is aten.expand.default else aten.reshape.default
         source = node.all_input_nodes[0]
         sizes = [-1 if size is None else size for size in _sizes(graph, node, axis, span)]
@@ -115,11 +101,6 @@ def _sliced(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
     return graph.call(aten.slice.Tensor, node, axis, 0, span.length)
 
 
-def _has(node: Node, axis: int) -> bool:
-    """Whether it has the axis, and is not merely broadcast along it."""
-    return bool(fx.dtype(node)) and len(fx.shape(node)) >= -axis and fx.shape(node)[axis] != 1
-
-
 def _sizes(graph: GraphEditor, node: Node, axis: int, span: Span) -> list[int | Node | None]:
     sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
     sizes[axis] = span.length
@@ -128,35 +109,8 @@ def _sizes(graph: GraphEditor, node: Node, axis: int, span: Span) -> list[int | 
 
 def _sources(graph: GraphEditor, node: Node, axis: int) -> dict[Node, int] | None:
     """The operands that the axis comes from, and where they have it. None if it starts here."""
-    op, shape = fx.op(node), fx.shape(node)
-    tensors = [n for n in node.all_input_nodes if fx.dtype(n)]
-    if not tensors or not fx.is_pure(node) or update.written_by(node):
+    if update.written_by(node):
         return None
-    first, rank = tensors[0], len(shape)
-    if op in _ELEMENTWISE or op is aten.expand.default or torch.Tag.pointwise in op.tags:
-        return {n: axis for n in tensors if _has(n, axis)}
     if overlay(graph, node, axis):
-        return {first: axis}
-    if order := permutation(node):
-        return {first: order[axis] - rank}
-    if op in _RESHAPES:
-        old, inner = fx.shape(first), math.prod(shape[axis:][1:])
-        found = (d for d in range(-len(old), 0) if math.prod(old[d:][1:]) == inner)
-        along = next((d for d in found if old[d] == shape[axis]), None)
-        return None if along is None else {first: along}
-    if op is aten.embedding.default and axis < -1:
-        return {fx.arguments(node)["indices"]: axis + 1}
-    named = match.call(node, *_ALONG_ONE_AXIS)
-    if not named or named["dim"] is None:
-        return None
-    if op is aten.select.int:
-        dim = named["dim"] % (rank + 1) - rank - 1
-        return {first: axis if axis > dim else axis - 1}
-    dim = named["dim"] % rank - rank
-    if op is aten.stack.default and dim != axis:
-        return dict.fromkeys(tensors, axis if axis > dim else axis + 1)
-    whole = op is aten.slice.Tensor and fx.shape(first) == shape
-    if whole and dim == axis and named["end"] in (None, 2**63 - 1):
-        return {first: axis}
-    alike = all(len(fx.shape(n)) == rank for n in tensors)
-    return dict.fromkeys(tensors, axis) if dim != axis and alike else None
+        return {node.all_input_nodes[0]: axis}
+    return sources_of_axis(node, axis)

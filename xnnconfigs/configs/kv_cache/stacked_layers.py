@@ -11,6 +11,7 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -31,7 +32,9 @@ class _Piece:
         return (part.squeeze(self.dim) if self.drops_axis else part).clone()
 
 
-@rewrite(aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"])
+@rewrite(
+    aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase=Phase.FUSE
+)
 def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
 
@@ -56,9 +59,8 @@ def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     versions = {buffer: dict(zip(pieces, parts, strict=True))}
     for use, piece in uses.items():
         held = versions[_whole_of(use)]
-        if piece is None:
-            versions[use] = held
-        elif fx.op(use) in _SCATTERS:
+        assert piece
+        if fx.op(use) in _SCATTERS:
             versions[use] = held | {piece: fx.arguments(use)["src"]}
         else:
             graph.replace(use, held[piece])
@@ -85,7 +87,7 @@ def _times_read(user: Node, node: Node) -> int:
 
 
 def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
-    """Each read, write and alias of the buffer, in order. None if one takes more than a piece."""
+    """Each read and write of the buffer, in order. None if one takes more than a piece."""
     found: dict[Node, _Piece | None] = {}
     dead = graph.once("split", set[Node])  # They read the buffer that this one was split from.
     versions, final = [buffer], graph.final_state(buffer)
@@ -94,9 +96,6 @@ def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
             if user.op == "output":
                 if version is not final or _times_read(user, final) > 1:
                     return None
-            elif fx.op(user) is aten.alias.default:
-                found[user] = None
-                versions.append(user)
             else:
                 for use in user.users if fx.op(user) is aten.unbind.int else [user]:
                     found[use] = _piece(use)

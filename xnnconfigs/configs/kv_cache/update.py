@@ -7,18 +7,15 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, fx
-from xnnconfigs.analysis.axes import permutation
+from xnnconfigs.analysis import positions
+from xnnconfigs.analysis.axes import PERMUTES, permutation
 from xnnconfigs.analysis.dtypes import widens
-from xnnconfigs.analysis.graph import behind
-from xnnconfigs.configs.attention.mask import positions
-from xnnconfigs.configs.editing import with_rank
+from xnnconfigs.analysis.graph import behind, is_result
+from xnnconfigs.configs.editing import with_rank, wrapped
 
 aten = torch.ops.aten
 _HEADS_FIRST = (0, 2, 1, 3)
-_ON_THE_WAY = (
-    *(aten.transpose.int, aten.permute.default),
-    *(aten.slice.Tensor, aten.narrow.default, aten.alias.default),
-)
+_ON_THE_WAY = (*PERMUTES, aten.slice.Tensor, aten.narrow.default)
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def is_stored(write: Node) -> bool:
     base = write
     while fx.op(base) in (*fx.WRITES, aten.alias.default, aten.scatter.src):
         base = base.all_input_nodes[0]
-    return base.op == "placeholder" or any(user.op == "output" for user in write.users)
+    return base.op == "placeholder" or is_result(write)
 
 
 def written_by(node: Node) -> Node | None:
@@ -121,7 +118,7 @@ def place_of(graph: GraphEditor, node: Node) -> Place | None:
     count = graph.call(aten.arange.default, graph.size(values, dim))
     index = graph.call(aten.add.Scalar, count, start)
     if selects:
-        index = _not_negative(graph, index, graph.size(node, dim))
+        index = wrapped(graph, index, graph.size(node, dim))
     return Place(dim, index, values)
 
 
@@ -134,18 +131,13 @@ def _place_of_index_put(graph: GraphEditor, node: Node) -> Place | None:
     if len(fx.shape(index)) != 1 or fx.dtype(index) not in (torch.int64, torch.int32):
         return None
     values = with_rank(graph, named["values"], len(fx.shape(node)))
-    return Place(dim, _not_negative(graph, index, graph.size(node, dim)), values)
+    return Place(dim, wrapped(graph, index, graph.size(node, dim)), values)
 
 
 def _may_be_negative(start: int | Node) -> bool:
     if isinstance(start, int):
         return start < 0
     return fx.size_range(start, start.meta["val"].node.expr)[0] < 0
-
-
-def _not_negative(graph: GraphEditor, index: Node, size: int | Node | None) -> Node:
-    wrapped = graph.call(aten.add.Scalar, index, size)
-    return graph.call(aten.where.self, graph.call(aten.lt.Scalar, index, 0), wrapped, index)
 
 
 def is_only_use(graph: GraphEditor, write: Node, cache: Node) -> bool:

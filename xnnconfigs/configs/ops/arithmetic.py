@@ -44,7 +44,9 @@ def extremum(b: Builder, x: Value, y: Value) -> Value:
 
 @lowering(aten._to_copy.default, "dim_order_ops._to_dim_order_copy.default", keeps_half=True)
 def cast(b: Builder, x: Value, dtype: torch.dtype | None = None, **layout: object) -> Value:
-    """Casts between float32, float16 and bfloat16, from bool, and between memory formats."""
+    """Casts between float32, float16 and bfloat16, from bool or uint8, and between layouts."""
+    if x.dtype == torch.uint8 and not x.is_constant:
+        x = b.from_bytes(x)
     return b.cast(x, dtype or x.dtype)
 
 

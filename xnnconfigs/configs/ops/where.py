@@ -7,39 +7,30 @@ import torch
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, lowering, match, rewrite
-from xnnconfigs.analysis.constants import contents, fill_value
+from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, lowering, rewrite
+from xnnconfigs.analysis import masks
+from xnnconfigs.analysis.constants import contents, fill_value, scalar
 from xnnconfigs.analysis.dtypes import is_float
-from xnnconfigs.configs.attention.mask import simplify
+from xnnconfigs.configs.editing import cast
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_ABOVE = (aten.gt.Scalar, aten.gt.Tensor, aten.le.Scalar, aten.le.Tensor)
-_BELOW = (aten.lt.Scalar, aten.lt.Tensor, aten.ge.Scalar, aten.ge.Tensor)
-_APART = (aten.ne.Scalar, aten.ne.Tensor, aten.eq.Scalar, aten.eq.Tensor)
-_NEGATED = (*_ABOVE[2:], *_BELOW[2:], *_APART[2:])
 
 
-@rewrite(*simplify.CHOICES)
+@rewrite(*masks.CHOICES, phase=Phase.SIMPLIFY)
 def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
     """A where or masked_fill whose condition is the same everywhere is one of its branches."""
-    condition, branches = _operands(node)
-    known = contents(graph, simplify.unspread(condition))
+    where = masks.where_of(node)
+    assert where
+    known = contents(graph, masks.before_broadcast(where.condition))
     if known is None:
-        known = fill_value(graph, simplify.unspread(condition))
+        known = fill_value(graph, masks.before_broadcast(where.condition))
     if known is None or not known.numel() or known.any() != known.all():
         return None
-    taken = branches[0 if known.all() else 1]
+    taken = where.if_true if known.all() else where.if_false
     if not isinstance(taken, Node) or fx.dtype(taken) != fx.dtype(node):
         return None
     return graph.call(aten.clone.default, taken) if fx.shape(taken) == fx.shape(node) else None
-
-
-def _operands(choice: Node) -> tuple[Node, list[Node | float]]:
-    """The condition, and what is taken where it holds and where it does not."""
-    named = fx.arguments(choice)
-    if "mask" in named:
-        return named["mask"], [named["value"], named["self"]]
-    return named["condition"], [named["self"], named["other"]]
 
 
 @lowering(aten.where.self, default=False)
@@ -74,13 +65,15 @@ def blend(b: Builder, taken: Value, first: Value, second: Value) -> Value:
     return finite_where.body(b, taken, first, second)
 
 
-@rewrite(*simplify.CHOICES, requires=["blend"])
+@rewrite(*masks.CHOICES, requires=["blend"], phase=Phase.DECOMPOSE)
 def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
     """With `finite_where`, a condition that compares floats is computed in the delegate too.
 
     Numbers that differ by less than 1e-38 count as equal.
     """
-    condition, branches = _operands(node)
+    where = masks.where_of(node)
+    assert where
+    condition, branches = where.condition, [where.if_true, where.if_false]
     if not is_float(node) or not _compares_floats(graph, condition):
         return None
     for place, branch in enumerate(branches):
@@ -92,20 +85,15 @@ def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
 
 
 def _parts(condition: Node) -> list[Node]:
-    opposite = simplify.negated(condition)
-    return (
-        [opposite]
-        if opposite
-        else simplify.both_sides(condition) or simplify.either_side(condition)
-    )
+    opposite = masks.negated(condition)
+    return [opposite] if opposite else masks.both_sides(condition) or masks.either_side(condition)
 
 
 def _compares_floats(graph: GraphEditor, condition: Node) -> bool:
-    named = match.call(condition, *_ABOVE, *_BELOW, *_APART)
-    if not named:
+    if not masks.comparison_of(condition):
         return any(_compares_floats(graph, part) for part in _parts(condition))
-    x, other = named.values()
-    limit = simplify.number(graph, other)
+    x, other = fx.arguments(condition).values()
+    limit = scalar(graph, other)
     if not is_float(x) or (
         limit is not None and not abs(limit) <= torch.finfo(fx.tensors(x)[0].dtype).max
     ):
@@ -121,19 +109,21 @@ def _as_numbers(graph: GraphEditor, condition: Node) -> Node:
     if parts := [_as_numbers(graph, part) for part in _parts(condition)]:
         if len(parts) == 1:
             return call(aten.rsub.Scalar, parts[0], 1)
-        if simplify.both_sides(condition):
+        if masks.both_sides(condition):
             return call(aten.mul.Tensor, *parts)
         return call(aten.clamp.default, call(aten.add.Tensor, *parts), 0, 1)
-    x, other = condition.args
-    assert isinstance(x, Node)
-    if not isinstance(other, Node):  # Eager rounds the number to the tensor's dtype.
-        other = graph.constant(torch.tensor(other, dtype=fx.dtype(x)))
-    wide = [call(aten._to_copy.default, side, dtype=torch.float32) for side in (x, other)]
-    gap = call(aten.sub.Tensor, *(wide[::-1] if fx.op(condition) in _BELOW else wide))
-    if fx.op(condition) in _APART:
+    found, dtype = masks.comparison_of(condition), fx.dtype(condition.all_input_nodes[0])
+    assert found
+    left, right = (  # Eager rounds a number to the tensor's dtype.
+        side if isinstance(side, Node) else graph.constant(torch.tensor(side, dtype=dtype))
+        for side in (found.left, found.right)
+    )
+    wide = [cast(graph, side, torch.float32) for side in (left, right)]
+    gap = call(aten.sub.Tensor, *(wide if found.holds_if_equal else wide[::-1]))
+    if not found.is_order:
         gap = call(aten.abs.default, gap)
     holds = call(aten.ceil.default, call(aten.clamp.default, gap, 0, 1))
-    return call(aten.rsub.Scalar, holds, 1) if fx.op(condition) in _NEGATED else holds
+    return call(aten.rsub.Scalar, holds, 1) if found.holds_if_equal else holds
 
 
 # Cases.

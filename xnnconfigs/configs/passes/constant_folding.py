@@ -9,6 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.graph import is_result
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
@@ -18,7 +20,7 @@ def _bytes(tensors: list[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-@rewrite()
+@rewrite(phase=Phase.FOLD)
 def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Computes what depends on weights alone: weight norm, transposed weights, position tables.
 
@@ -31,7 +33,7 @@ def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if fx.op(call) is aten.as_strided.default:  # A folded constant has other strides.
         return None
-    if _wanted_as_output(node) or any(graph.value(n) is None for n in call.all_input_nodes):
+    if is_result(node) or any(graph.value(n) is None for n in call.all_input_nodes):
         return None
     # A weight that others still read at run time stays in the file, and frees nothing.
     freed = [n for n in call.all_input_nodes if all(_will_fold(graph, user) for user in n.users)]
@@ -46,10 +48,6 @@ def _dequantizes(node: Node) -> bool:
     return (
         fx.is_quantization(node) and not fx.tensors(node.all_input_nodes[0])[0].is_floating_point()
     )
-
-
-def _wanted_as_output(node: Node) -> bool:
-    return any(user.op == "output" for user in node.users)
 
 
 def _will_fold(graph: GraphEditor, user: Node) -> bool:

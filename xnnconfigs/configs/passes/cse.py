@@ -8,22 +8,21 @@ from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.constants import value_of
+from xnnconfigs.analysis.graph import is_result
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
 
 
-def _wanted_as_output(node: Node) -> bool:
-    return any(user.op == "output" for user in node.users)
-
-
-@rewrite()
+@rewrite(phase=Phase.SIMPLIFY)
 def shared_work(graph: GraphEditor, node: Node) -> Node | None:
     """Calls that repeat an earlier one, as masks and positions do in each layer, use its result."""
     on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
     if not (fx.is_pure(node) or (on_sizes and fx.op(node) is not operator.getitem)):
         return None
-    if fx.is_quantization(node) or _wanted_as_output(node):
+    if fx.is_quantization(node) or is_result(node):
         return None
     args = node.args
     if fx.op(node) is aten.copy.default and _are_alike(node, args[1]):
@@ -50,9 +49,7 @@ def _first_equal(graph: GraphEditor, table: Node) -> Node:
 
 def _bits(graph: GraphEditor, table: Node) -> torch.Tensor:
     """0.0 equals -0.0, but their reciprocals differ."""
-    data = graph.value(table)
-    assert data is not None
-    return data.contiguous().flatten().view(torch.uint8)
+    return value_of(graph, table).contiguous().flatten().view(torch.uint8)
 
 
 # Cases.

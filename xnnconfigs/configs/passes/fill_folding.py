@@ -10,18 +10,16 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.constants import fill_value
+from xnnconfigs.analysis.positions import PICKS
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_KEEP_A_FILL = (
-    *(aten.reshape.default, aten.permute.default, aten.transpose.int, aten.unsqueeze.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.expand.default),
-    *(aten.select.int, aten.slice.Tensor, aten.unfold.default, aten.clone.default),
-    aten.index.Tensor,
-)
+_KEEP_A_FILL = (*RESHAPES, *PERMUTES, *PICKS, aten.expand.default, aten.unfold.default)
 
 
-@rewrite()
+@rewrite(phase=Phase.SIMPLIFY)
 def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
     """What is computed from a tensor full of one number is such a tensor too, at any size."""
     if not fx.dtype(node) or not fx.is_pure(node) or "unbacked_bindings" in node.meta:

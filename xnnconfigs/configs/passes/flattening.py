@@ -9,11 +9,12 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.layers import linear_of
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.reshape.default)
+@rewrite(aten.reshape.default, phase=Phase.EXPOSE)
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear between a flattening and its undoing runs on the axes as they were."""
     product = node.all_input_nodes[0]

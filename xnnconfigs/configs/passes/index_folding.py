@@ -10,7 +10,8 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import computed, fill_value, is_constant, read_by
 from xnnconfigs.analysis.dtypes import is_float
-from xnnconfigs.analysis.graph import behind
+from xnnconfigs.analysis.graph import behind, is_result
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _LEAST_BUDGET = 2**22
@@ -52,7 +53,7 @@ def _history(graph: GraphEditor, node: Node) -> _History:
     return known[node]
 
 
-@rewrite()
+@rewrite(phase=Phase.CLEAN_UP)
 def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Stores what indices and masks make of constants, such as a window's position bias.
 
@@ -83,8 +84,7 @@ def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
         return False
     if fx.op(node) is aten.expand.default or fill_value(graph, node) is not None:
         return False
-    is_result = any(user.op == "output" for user in node.users)
-    return not is_result and not _history(graph, node).unpacks_a_weight
+    return not is_result(node) and not _history(graph, node).unpacks_a_weight
 
 
 # Cases.

@@ -8,10 +8,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.strides import is_channels_last, stores_channels_last
 from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_NHWC = (0, 2, 3, 1)
 # The families of ops whose kernels know the layout.
 _AWARE = ("clone", "_to_copy", "conv", "as_strided", "upsample", "_native_batch_norm")
 
@@ -24,10 +24,10 @@ def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
 
     Inside a delegate these copies cost nothing.
     """
-    operands = [operand for operand in node.all_input_nodes if _is_channels_last(operand)]
+    operands = [operand for operand in node.all_input_nodes if is_channels_last(operand)]
     if not operands or not _reads_by_position(node, operands):
         return None
-    if not graph.once("is stored so", lambda: _has_channels_last_storage(node.graph)):
+    if not stores_channels_last(graph, node):
         return None  # Such strides come from a permute, which ExecuTorch turns into a copy.
 
     def contiguous(operand: Node) -> Node:
@@ -37,15 +37,9 @@ def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
 
     args, kwargs = map_arg((node.args, node.kwargs), contiguous)
     result = graph.call(fx.op(node), *args, **kwargs)
-    if _is_channels_last(node) and not fx.op(node).is_view:
+    if is_channels_last(node) and not fx.op(node).is_view:
         return graph.call(aten.clone.default, result, memory_format=torch.channels_last)
     return result
-
-
-def _is_channels_last(node: Node) -> bool:
-    if not fx.dtype(node) or len(fx.shape(node)) != 4 or fx.data_sizes(node):
-        return False
-    return fx.tensors(node)[0].dim_order() == _NHWC
 
 
 def _reads_by_position(node: Node, channels_last: list[Node]) -> bool:
@@ -55,13 +49,6 @@ def _reads_by_position(node: Node, channels_last: list[Node]) -> bool:
         return False  # A quantized kernel needs its dequantize next to it.
     with_axes = [n for n in node.all_input_nodes if fx.dtype(n) and fx.shape(n)]
     return torch.Tag.pointwise not in fx.op(node).tags or with_axes != channels_last
-
-
-def _has_channels_last_storage(graph: torch.fx.Graph) -> bool:
-    return any(
-        _is_channels_last(node) and (node.op == "placeholder" or "memory_format" in node.kwargs)
-        for node in graph.nodes
-    )
 
 
 # Cases.

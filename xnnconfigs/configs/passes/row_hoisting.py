@@ -10,15 +10,15 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.quantization.linears import quantized_product, weight_only_product
+from xnnconfigs.analysis.axes import has_axis, is_elementwise
+from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
-_LINEARS = (aten.linear.default, quantized_product.op, weight_only_product.op)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
-_COPIES = (aten.alias.default, aten.clone.default, aten._to_copy.default, aten.type_as.default)
 
 
-@rewrite(aten.select.int, aten.slice.Tensor)
+@rewrite(aten.select.int, aten.slice.Tensor, phase=Phase.CLEAN_UP)
 def early_row(graph: GraphEditor, node: Node) -> Node | None:
     """When one token alone is read, as for the next word or a class, it is picked early.
 
@@ -30,7 +30,7 @@ def early_row(graph: GraphEditor, node: Node) -> Node | None:
     if not one_row or fx.shape(x)[axis] == 1 or len(node.all_input_nodes) > 1:
         return None
     steps = _read_only_by(node, axis)
-    if not any(fx.op(step) in _LINEARS for step in steps):
+    if not any(fx.op(step) in ANY_LINEAR for step in steps):
         return None
     moved: dict[Node, Node] = {}
 
@@ -44,7 +44,7 @@ def early_row(graph: GraphEditor, node: Node) -> Node | None:
 
     for step in steps:
         first, *rest = step.args
-        others = rest if fx.op(step) in _LINEARS else map_arg(rest, picked)
+        others = rest if fx.op(step) in ANY_LINEAR else map_arg(rest, picked)
         moved[step] = graph.call(fx.op(step), map_arg(first, picked), *others, **step.kwargs)
         moved[step].meta |= {key: value for key, value in step.meta.items() if "stack" in key}
     return moved[x]
@@ -55,33 +55,30 @@ def _read_only_by(pick: Node, axis: int) -> list[Node]:
     found, size = {pick: None}, fx.shape(pick.all_input_nodes[0])[axis]
     waiting = list(pick.all_input_nodes)
     for node in waiting:
-        is_weight = any(fx.op(user) in _LINEARS and node in user.args[1:] for user in node.users)
+        is_weight = any(fx.op(user) in ANY_LINEAR and node in user.args[1:] for user in node.users)
         if node in found or is_weight or not node.users.keys() <= found.keys():
             continue
         if _works_by_row(node, axis, size):
             found[node] = None
-            waiting += node.all_input_nodes[: 1 if fx.op(node) in _LINEARS else None]
+            waiting += node.all_input_nodes[: 1 if fx.op(node) in ANY_LINEAR else None]
     return list(found)[:0:-1]
 
 
 def _works_by_row(node: Node, axis: int, size: object) -> bool:
-    if not fx.dtype(node) or len(fx.shape(node)) < -axis or fx.shape(node)[axis] != size:
+    if not has_axis(node, axis) or fx.shape(node)[axis] != size:
         return False
     operands = [n for n in node.all_input_nodes if fx.dtype(n)]
     # A quantized kernel needs its dequantize next to it.
     if fx.data_sizes(node) or any(map(fx.is_quantization, operands)) or _has_settings(node):
         return False
-    if fx.op(node) in _LINEARS:
+    if fx.op(node) in ANY_LINEAR:
         named = fx.arguments(node)
         plain_bias = not named["bias"] or len(fx.shape(named["bias"])) == 1
         return axis < -1 and plain_bias and len(fx.shape(named["weight"])) == 2
     if fx.op(node) in _NORMS:
         return axis < -len(fx.arguments(node)["normalized_shape"])
-    elementwise = fx.op(node) in _COPIES or (
-        fx.is_pure(node) and torch.Tag.pointwise in fx.op(node).tags
-    )
     # A pick of integers would cut the delegate.
-    return elementwise and all(
+    return is_elementwise(node) and all(
         fx.tensors(n)[0].is_floating_point() and fx.shape(n)[axis] in (1, size)
         for n in operands
         if len(fx.shape(n)) >= -axis

@@ -20,14 +20,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis.axes import is_elementwise, permutation
 from xnnconfigs.configs.quantization import linears
+from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
 _RESHAPES = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
-_COPIES = (aten.clone.default, aten.contiguous.default, aten.alias.default, aten._to_copy.default)
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default)
-_BY_ROW = (aten.linear.default, linears.quantized_product.op, linears.weight_only_product.op)
 
 
 @dataclass(frozen=True)
@@ -97,18 +97,16 @@ class _Unmerger:
         call, op, rank = self._graph.call, fx.op(x), len(fx.shape(x))
         if op in _RESHAPES:
             return self.reshaped(x.all_input_nodes[0], split.of(fx.shape(x)))
-        if op in (aten.permute.default, aten.transpose.int):
-            return self._permuted(x, split)
-        if op in _BY_ROW and split.dim < rank - 1:
+        if order := permutation(x):
+            return self._permuted(x.all_input_nodes[0], order, split)
+        if op in linears.ANY_LINEAR and split.dim < rank - 1:
             return call(op, self._split(x.all_input_nodes[0], split), *x.args[1:], **x.kwargs)
         if op in _SOFTMAXES and (dim := fx.arguments(x)["dim"] % rank) != split.dim:
             scores = self._split(x.all_input_nodes[0], split)
             return call(op, scores, dim + (dim > split.dim), *x.args[2:], **x.kwargs)
         if op in (aten.bmm.default, aten.baddbmm.default) and split.dim == 0:
             return self._product(x, split)
-        if op is aten.dropout.default and not fx.arguments(x)["train"]:
-            return self._split(x.all_input_nodes[0], split)
-        if op in _COPIES or (fx.is_pure(x) and torch.Tag.pointwise in op.tags):
+        if is_elementwise(x):
             args, kwargs = map_arg((x.args, x.kwargs), lambda n: self._operand(n, rank, split))
             return call(op, *args, **{k: v for k, v in kwargs.items() if k != "memory_format"})
         raise Refusal(
@@ -116,17 +114,11 @@ class _Unmerger:
             Cause.DYNAMIC_SHAPE,
         )
 
-    def _permuted(self, x: Node, split: _Split) -> Node:
-        named, rank = fx.arguments(x), len(fx.shape(x))
-        order = [dim % rank for dim in named.get("dims", range(rank))]
-        if "dim0" in named:
-            first, second = named["dim0"], named["dim1"]
-            order[first], order[second] = order[second], order[first]
+    def _permuted(self, x: Node, order: Sequence[int], split: _Split) -> Node:
         cut = order[split.dim]
         wider = [dim + (dim > cut) for dim in order]
         wider.insert(split.dim + 1, cut + 1)
-        source = self._split(named["self"], split.at(cut))
-        return self._graph.call(aten.permute.default, source, wider)
+        return self._graph.call(aten.permute.default, self._split(x, split.at(cut)), wider)
 
     def _product(self, x: Node, split: _Split) -> Node:
         call, named = self._graph.call, fx.arguments(x)
@@ -148,7 +140,7 @@ class _Unmerger:
         return self._split(operand, split.at(dim))
 
 
-@rewrite(*_RESHAPES)
+@rewrite(*_RESHAPES, phase=Phase.SIMPLIFY)
 def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
     """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention."""
     x, shape = node.all_input_nodes[0], fx.shape(node)

@@ -53,7 +53,31 @@ def quantized_convolution(
     return conv.convolution.body(b, x, int8_filter(b, values, scales), bias, *geometry)
 
 
-def with_int8_filter(graph: GraphEditor, found: Convolution, rounded: Rounded) -> Node:
+def _static_convolution(
+    x: Tensor,
+    values: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    geometry = stride, padding, dilation, transposed, output_padding, groups
+    return _like_convolution(x, values, scales, bias, *geometry)
+
+
+@composite(_static_convolution, requires=["convolution", "ConvolutionConfig"])
+def static_convolution(b: Builder, *arguments: object) -> Value:
+    """Serializes a convolution with 8-bit weights, between two `fake_quantize`."""
+    return quantized_convolution.body(b, *arguments)
+
+
+def with_int8_filter(
+    graph: GraphEditor, found: Convolution, rounded: Rounded, is_static: bool
+) -> Node:
     shape = found.by_output(torch.empty(fx.shape(found.weight), device="meta")).shape
     values = found.by_output(rounded.values.view(shape))
     scales = rounded.scales.view(-1, *[1] * (len(shape) - 1))
@@ -66,7 +90,8 @@ def with_int8_filter(graph: GraphEditor, found: Convolution, rounded: Rounded) -
         ends = [amount for extra in reversed(found.end_padding) for amount in (0, extra)]
         x = graph.call(aten.constant_pad_nd.default, x, ends)
     constants = [graph.constant(tensor, like=found.weight) for tensor in (values, scales)]
-    result = graph.fuse(quantized_convolution, x, *constants, found.bias, *found.geometry)
+    kernel = static_convolution if is_static else quantized_convolution
+    result = graph.fuse(kernel, x, *constants, found.bias, *found.geometry)
     return result if is_batched else graph.call(aten.squeeze.dim, result, 0)
 
 

@@ -13,6 +13,7 @@ from xnnconfigs.analysis import quantized
 from xnnconfigs.analysis.layers import LINEARS
 from xnnconfigs.configs.editing import cast
 from xnnconfigs.configs.quantization import linears
+from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization import rounding
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -21,7 +22,7 @@ _SMALL_BYTES = 16384
 _RUNNABLE = (decomposed.dequantize_per_tensor.default, decomposed.dequantize_per_channel.default)
 
 
-@rewrite(aten.embedding.default)
+@rewrite(aten.embedding.default, phase=Phase.FOLD)
 def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
     """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
     table, indices, *_ = fx.arguments(node).values()
@@ -44,7 +45,11 @@ def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
 
     The values lie as a linear stores them, so a tied output layer can share their bytes.
     """
-    listed = graph.call(aten.flatten.using_ints, indices)
+    dynamic = list(filter(fx.is_dynamic, fx.shape(indices)))
+    if len(set(dynamic)) < len(dynamic):  # Undoing the flattening would inflate their bound.
+        whole = lookup(graph, table, graph.call(aten.arange.default, fx.shape(table[0])[0]))
+        return graph.call(aten.embedding.default, whole, indices)
+    listed = graph.call(aten.reshape.default, indices, [-1])
     picked = [graph.call(aten.embedding.default, part, listed) for part in table]
     rows = graph.call(table_rows.op, *picked)
     sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
@@ -80,7 +85,7 @@ def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | Non
     return b.reshape(numbers * scales[..., None], (count, width))
 
 
-@rewrite(*quantized.DEQUANTIZE)
+@rewrite(*quantized.DEQUANTIZE, phase=Phase.FOLD)
 def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
     """A small quantized constant that no quantized kernel reads is stored as floats.
 

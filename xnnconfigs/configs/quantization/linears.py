@@ -21,8 +21,11 @@ from xnnconfigs import (
     rewrite,
 )
 from xnnconfigs.analysis import quantized
+from xnnconfigs.analysis.axes import before_reshapes
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import LINEARS, linear_of
+from xnnconfigs.configs import editing
+from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.rounding import GROUP_SIZE
 
@@ -66,7 +69,12 @@ def weight_only_product(
     return b.quantized_linear(x, weight, scales, bias, bits, quantize_input=False)
 
 
-@rewrite(*LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"])
+ANY_LINEAR = (aten.linear.default, quantized_product.op, weight_only_product.op)
+
+
+@rewrite(
+    *LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"], phase=Phase.FOLD
+)
 def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear with a quantized weight becomes one node, from torchao's ops or spelled out.
 
@@ -107,9 +115,9 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
         named = _signed_product(graph, cast.args[0]) if is_cast else None
         if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
             continue
-        quantize, codes = _before_reshapes(named["self"]), graph.value(named["mat2"])
+        quantize, codes = before_reshapes(named["self"]), graph.value(named["mat2"])
         x = quantized.dynamically_quantized(quantize)
-        if not x or codes is None or _before_reshapes(scales) is not quantized.scale_of(quantize):
+        if not x or codes is None or before_reshapes(scales) is not quantized.scale_of(quantize):
             continue
         if not quantized.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
             continue
@@ -117,9 +125,7 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
         weight = quantized.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
         rows = graph.call(aten.reshape.default, x, [-1, len(codes)])
         result = product(graph, rows, weight, None, quantize_input=True)
-        if fx.dtype(result) == fx.dtype(node):
-            return result
-        return graph.call(aten._to_copy.default, result, dtype=fx.dtype(node))
+        return editing.cast(graph, result, fx.dtype(node))
     return None
 
 
@@ -140,12 +146,6 @@ def _signed_product(graph: GraphEditor, node: Node) -> dict[str, Any] | None:
         if cast and shift == _SHIFT and fx.dtype(cast["self"]) == torch.int8:
             return {**named, "self": cast["self"]}
     return None
-
-
-def _before_reshapes(node: Node) -> Node:
-    while fx.op(node) in (aten.reshape.default, aten.clone.default):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def product(

@@ -9,15 +9,16 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS, convolution_of, linear_of
+from xnnconfigs.analysis.constants import value_of
+from xnnconfigs.analysis.layers import convolution_of, linear_of
 from xnnconfigs.configs.editing import cast
-from xnnconfigs.configs.quantization import convolutions, embeddings, linears
+from xnnconfigs.configs.quantization import activations, convolutions, embeddings, linears
 from xnnconfigs.core.config import technique
 from xnnconfigs.core.phases import Phase
 from xnnconfigs.core.widened import plain
-from xnnconfigs.quantization import outliers, smoothing
+from xnnconfigs.quantization import outliers, smoothing, static
 from xnnconfigs.quantization.gptq import rounded_with_feedback
-from xnnconfigs.quantization.plan import PLANNED, Kind, Layer, Remedy
+from xnnconfigs.quantization.plan import PLANNED, ROUNDED, Kind, Layer, Remedy, Rounding
 from xnnconfigs.quantization.rounding import Rounded
 
 aten = torch.ops.aten
@@ -38,13 +39,17 @@ gptq = technique(
 )
 
 
-@rewrite(
-    *LINEARS,
-    *CONVOLUTIONS,
-    aten.embedding.default,
-    phase=Phase.QUANTIZE,
-    requires=["quantized_linear", "quantized_convolution"],
+static_int8 = technique(
+    static.plan_static,
+    "static_int8",
+    """With `calibration`, "int8" convolutions and the ops between them pass 8-bit values.
+
+    A tensor that 8 bits would ruin stays float.""",
+    requires=["fake_quantize", "static_convolution"],
 )
+
+
+@rewrite(phase=Phase.QUANTIZE, requires=["quantized_linear", "quantized_convolution"])
 def quantize(graph: GraphEditor, node: Node) -> Node | None:
     """Applies the partitioner's `quantize` to linears, convolutions and embeddings.
 
@@ -52,8 +57,20 @@ def quantize(graph: GraphEditor, node: Node) -> Node | None:
     multiple of 32.
     """
     layer: Layer | None = node.meta.pop(PLANNED, None)
-    if layer is None:
-        return None
+    rounding: Rounding = node.meta.pop(ROUNDED, Rounding())
+    operands = node.all_input_nodes
+    for place, grid in rounding.operands.items():
+        node.replace_input_with(operands[place], activations.rounded(graph, operands[place], grid))
+    if layer:
+        result = _layer(graph, layer)
+    elif rounding.result:
+        result = graph.call(fx.op(node), *node.args, **node.kwargs)
+    else:
+        return node if rounding.operands else None
+    return activations.rounded(graph, result, rounding.result) if rounding.result else result
+
+
+def _layer(graph: GraphEditor, layer: Layer) -> Node:
     rounded = layer.weight.rounded
     if rounded is None:
         return _in_float16(graph, layer)
@@ -61,14 +78,13 @@ def quantize(graph: GraphEditor, node: Node) -> Node | None:
         return _linear(graph, layer, rounded)
     if layer.kind is Kind.EMBEDDING:
         return _embedding(graph, layer, rounded)
-    convolution = convolution_of(node)
+    convolution = convolution_of(layer.node)
     assert convolution
-    return convolutions.with_int8_filter(graph, convolution, rounded)
+    return convolutions.with_int8_filter(graph, convolution, rounded, layer.is_static)
 
 
 def _in_float16(graph: GraphEditor, layer: Layer) -> Node:
-    node, data = layer.node, graph.value(layer.source)
-    assert data is not None
+    node, data = layer.node, value_of(graph, layer.source)
     if layer.kind is Kind.EMBEDDING:
         table = graph.constant(data.half(), like=layer.source)
         return cast(graph, graph.call(aten.embedding.default, table, node.args[1]), torch.float32)
@@ -124,8 +140,7 @@ def _smoothed(graph: GraphEditor, x: Node, remedy: Remedy, target: Node | None) 
 
 
 def _scaled(graph: GraphEditor, constant: Node, factors: torch.Tensor) -> Node:
-    data = graph.value(constant)
-    assert data is not None
+    data = value_of(graph, constant)
     return graph.constant((data * factors).to(data.dtype), like=constant)
 
 
@@ -169,3 +184,17 @@ def _gptq() -> Iterator[Case]:
     layer, x = _on_grid(7)
     options = {"quantize": "int4", "calibration": [x], "disable": ["outlier_channels"]}
     yield Case(layer, x, nodes={"FullyConnected": 1}, options=options, traps=False)
+
+
+@static_int8.cases
+@activations.fake_quantize.cases
+@convolutions.static_convolution.cases
+def _static_int8() -> Iterator[Case]:
+    block = nn.Sequential(
+        nn.Conv2d(2, 2, 1, bias=False), nn.ReLU(), nn.Conv2d(2, 2, 1, groups=2, bias=False)
+    )
+    block[0].get_parameter("weight").data = torch.eye(2).view(2, 2, 1, 1)
+    nn.init.ones_(block[2].get_parameter("weight"))
+    x = (torch.arange(512.0) % 2).view(1, 2, 16, 16)
+    options = {"quantize": "int8", "calibration": [x]}
+    yield Case(block, x, nodes={"Convert": 2, "Clamp": 0}, options=options, traps=False)

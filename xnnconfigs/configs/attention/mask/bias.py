@@ -7,9 +7,10 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, Refusal, fx
+from xnnconfigs.analysis import masks, positions
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.lowerings import Step
-from xnnconfigs.configs.attention.mask import positions, simplify
+from xnnconfigs.configs.editing import cast
 
 aten = torch.ops.aten
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
@@ -62,9 +63,9 @@ def _as_numbers(graph: GraphEditor, mask: Node) -> Node:
     call = graph.call
     if fx.dtype(mask) == torch.float32:
         return mask
-    if sides := simplify.both_sides(mask):
+    if sides := masks.both_sides(mask):
         return call(aten.mul.Tensor, *(_as_numbers(graph, side) for side in sides))
-    if opposite := simplify.negated(mask):
+    if opposite := masks.negated(mask):
         return call(aten.rsub.Scalar, _as_numbers(graph, opposite), 1)
     order = positions.order_of(mask)
     if order and any(map(positions.is_exact_in_float, (order.low, order.high))):
@@ -120,9 +121,6 @@ def _sparing_blind_rows(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
 
 
 def zero_blind_rows(graph: GraphEditor, result: Node, terms: Terms) -> Node:
-    rows = terms.rows
-    if rows is None:
+    if terms.rows is None:
         return result
-    if fx.dtype(result) != fx.dtype(rows):
-        rows = graph.call(aten._to_copy.default, rows, dtype=fx.dtype(result))
-    return graph.call(aten.mul.Tensor, result, rows)
+    return graph.call(aten.mul.Tensor, result, cast(graph, terms.rows, fx.dtype(result)))

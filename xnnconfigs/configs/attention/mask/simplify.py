@@ -8,17 +8,12 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, fx, match
-from xnnconfigs.analysis.constants import fill_value
+from xnnconfigs.analysis import positions
+from xnnconfigs.analysis.constants import scalar, stored_or_filled
+from xnnconfigs.analysis.masks import before_broadcast, both_sides, negated, where_of
 from xnnconfigs.configs.attention.call import Mask
-from xnnconfigs.configs.attention.mask import positions
 
 aten = torch.ops.aten
-AND = (aten.__and__.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
-OR = (aten.__or__.Tensor, aten.bitwise_or.Tensor, aten.logical_or.default)
-NOT = (aten.bitwise_not.default, aten.logical_not.default)
-_WHERE = (aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
-_MASKED_FILL = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-CHOICES = (*_WHERE, *_MASKED_FILL)
 
 
 @dataclass(frozen=True)
@@ -37,39 +32,6 @@ class Choice:
         return negated(self.test) or graph.call(aten.logical_not.default, self.test)
 
 
-def both_sides(mask: Node) -> list[Node]:
-    """The operands of `a & b`, if both are boolean. `logical_and` also takes numbers."""
-    return _boolean_sides(mask) if fx.op(mask) in AND else []
-
-
-def either_side(mask: Node) -> list[Node]:
-    """The operands of `a | b`, if both are boolean."""
-    return _boolean_sides(mask) if fx.op(mask) in OR else []
-
-
-def _boolean_sides(mask: Node) -> list[Node]:
-    sides = mask.all_input_nodes
-    return sides if len(sides) == 2 and all(fx.dtype(side) == torch.bool for side in sides) else []
-
-
-def negated(mask: Node) -> Node | None:
-    """The operand of `~a`, if it is boolean."""
-    is_not = fx.op(mask) in NOT and fx.dtype(mask.all_input_nodes[0]) == torch.bool
-    return mask.all_input_nodes[0] if is_not else None
-
-
-def unspread(term: Node) -> Node:
-    """A term of the scores without the copies and broadcasts that broadcasting makes needless."""
-    while term.all_input_nodes:
-        source = term.all_input_nodes[0]
-        is_whole = fx.op(term) is aten.slice.Tensor and fx.shape(source) == fx.shape(term)
-        is_copy = is_whole or fx.skip_copies(term) is not term
-        if not is_copy and fx.op(term) is not aten.expand.default:
-            break
-        term = source
-    return term
-
-
 def of(graph: GraphEditor, term: Node | None) -> list[Mask]:
     """What a mask or an added term stands for, boolean if it can be. Empty if it hides nothing."""
     least = lean(graph, term)
@@ -85,10 +47,10 @@ def _two_valued(graph: GraphEditor, term: Node) -> Mask | None:
     if not term.meta["val"].is_floating_point():
         return None
     for choice in choices(graph, term):
-        if number(graph, choice.shown) == 0 and choice.hidden < 0:
+        if scalar(graph, choice.shown) == 0 and choice.hidden < 0:
             return Mask(choice.condition(graph), choice.hidden)
     for factor, lowest in match.product(term):  # (1 - mask.float()) * lowest
-        flipped, hidden = match.call(factor, aten.rsub.Scalar), number(graph, lowest)
+        flipped, hidden = match.call(factor, aten.rsub.Scalar), scalar(graph, lowest)
         if not flipped or hidden is None or not -math.inf < hidden < 0:
             continue
         cast = match.call(flipped["self"], aten._to_copy.default)
@@ -97,13 +59,13 @@ def _two_valued(graph: GraphEditor, term: Node) -> Mask | None:
             return Mask(cast["self"], _rounded(hidden, term))
     source = term.all_input_nodes[0] if fx.op(term) is aten.unsqueeze.default else None
     if source and fx.shape(term) == (1, *fx.shape(source)):
-        return _two_valued(graph, unspread(source))
+        return _two_valued(graph, before_broadcast(source))
     return None
 
 
 def implied_by(graph: GraphEditor, term: Node) -> Mask | None:
     """Booleans that hide no more than an added term does, whatever else it holds."""
-    term = unspread(term)
+    term = before_broadcast(term)
     if mask := _two_valued(graph, term):
         return mask
     for choice in choices(graph, term):
@@ -117,16 +79,13 @@ def implied_by(graph: GraphEditor, term: Node) -> Mask | None:
 
 def choices(graph: GraphEditor, node: Node) -> Iterator[Choice]:
     """Each way to read a where or masked_fill as a choice between something and a number."""
-    if named := match.call(node, *_WHERE):
-        test, first, second = named["condition"], named["self"], named["other"]
-    elif named := match.call(node, *_MASKED_FILL):
-        test, first, second = named["mask"], named["value"], named["self"]
-    else:
+    where = where_of(node)
+    if not where or fx.dtype(where.condition) != torch.bool:
         return
-    for is_negated, (shown, other) in enumerate(match.either_way(first, second)):
-        hidden = number(graph, other)
-        if fx.dtype(test) == torch.bool and hidden is not None and hidden < math.inf:
-            yield Choice(test, bool(is_negated), shown, _rounded(hidden, node))
+    for is_negated, (shown, other) in enumerate(match.either_way(where.if_true, where.if_false)):
+        hidden = scalar(graph, other)
+        if hidden is not None and hidden < math.inf:
+            yield Choice(where.condition, bool(is_negated), shown, _rounded(hidden, node))
 
 
 def _rounded(value: float, like: Node) -> float:
@@ -137,11 +96,11 @@ def lean(graph: GraphEditor, mask: Node | None) -> Node | None:
     """An equivalent mask without its broadcasts, boolean if it can be. None hides nothing."""
     if mask is None:
         return None
-    return graph.once(("lean", mask), lambda: _lean(graph, unspread(mask)))
+    return graph.once(("lean", mask), lambda: _lean(graph, before_broadcast(mask)))
 
 
 def _lean(graph: GraphEditor, mask: Node) -> Node | None:
-    known = _contents(graph, mask)
+    known = stored_or_filled(graph, mask)
     if known is not None:
         hides_nothing = known.all() if known.dtype == torch.bool else not known.any()
         return None if hides_nothing else mask
@@ -150,22 +109,7 @@ def _lean(graph: GraphEditor, mask: Node) -> Node | None:
         if [first, second] == sides:
             return mask
         return graph.call(fx.op(mask), first, second) if first and second else first or second
-    compared = match.call(mask, aten.ge.Scalar)
+    compared = match.call(mask, aten.ge.Scalar, aten.ge.Tensor)
     if compared and compared["other"] == 0 and positions.counts_up(compared["self"]):
         return None
     return mask
-
-
-def _contents(graph: GraphEditor, node: Node) -> torch.Tensor | None:
-    known = graph.value(node)
-    return fill_value(graph, node) if known is None else known
-
-
-def number(graph: GraphEditor, operand: object) -> float | None:
-    """The one number that an operand holds throughout, if it does."""
-    if not isinstance(operand, Node):
-        return operand if isinstance(operand, int | float) else None
-    known = _contents(graph, operand)
-    if known is None or not known.numel() or known.is_complex() or known.min() != known.max():
-        return None
-    return known.max().item()

@@ -7,9 +7,8 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, fx
+from xnnconfigs.analysis.positions import INTEGERS, PICKS
 from xnnconfigs.configs.attention.call import Mask
-from xnnconfigs.configs.attention.mask.limits import WHOLE
-from xnnconfigs.configs.attention.mask.positions import PICKS
 
 aten = torch.ops.aten
 _TESTS = (aten.logical_not.default, aten.bitwise_not.default, aten.eq.Scalar, aten.ne.Scalar)
@@ -67,7 +66,7 @@ def as_comparison(graph: GraphEditor, mask: Mask, capacity: int) -> Mask:
 def _spares_last_axis(pick: Node) -> bool:
     named, rank = fx.arguments(pick), len(fx.shape(pick.all_input_nodes[0]))
     if "indices" in named:
-        whole_numbers = all(n is None or fx.dtype(n) in WHOLE for n in named["indices"])
+        whole_numbers = all(n is None or fx.dtype(n) in INTEGERS for n in named["indices"])
         return whole_numbers and len(named["indices"]) < rank
     last = rank if fx.op(pick) is aten.unsqueeze.default else rank - 1
     return named.get("dim") not in (-1, last)

@@ -7,13 +7,12 @@ from functools import reduce
 import torch
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, fx, match
-from xnnconfigs.configs.attention.mask.positions import SPREADS
-from xnnconfigs.configs.attention.mask.simplify import both_sides, either_side, negated
+from xnnconfigs import fx, match
+from xnnconfigs.analysis.graph import Editor
+from xnnconfigs.analysis.masks import Comparison, both_sides, comparison_of, either_side, negated
+from xnnconfigs.analysis.positions import INTEGERS, LARGEST_OFFSET, SPREADS, first_column, shift_of
 
 aten = torch.ops.aten
-WHOLE = (torch.int64, torch.int32)
-_LARGEST_OFFSET = 2**30
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,10 @@ class _Relation:
         return _Relation(low, high)
 
 
-_RELATIONS = {
-    getattr(packet, overload): relation
-    for packet, relation in (
-        (aten.lt, _Relation(None, 0)),
-        (aten.le, _Relation(None, 1)),
-        (aten.ge, _Relation(0, None)),
-        (aten.gt, _Relation(1, None)),
-        (aten.eq, _Relation(0, 1)),
-    )
-    for overload in ("Tensor", "Scalar")
-}
+def _relation_of(comparison: Comparison) -> _Relation | None:
+    if comparison.holds_if_greater:
+        return None
+    return _Relation(None if comparison.holds_if_less else 0, int(comparison.holds_if_equal))
 
 
 @dataclass(frozen=True)
@@ -60,16 +52,16 @@ class Sum:
     def __neg__(self) -> "Sum":
         return Sum(self.taken, self.added, -self.offset, -self.columns)
 
-    def without_offset(self, graph: GraphEditor) -> Node:
+    def without_offset(self, graph: Editor) -> Node:
         """As an int64 tensor."""
         terms = [_as_int64(graph, term) for term in self.added]
         terms += [graph.call(aten.neg.default, _as_int64(graph, term)) for term in self.taken]
         return reduce(lambda a, b: graph.call(aten.add.Tensor, a, b), terms)
 
-    def each(self, graph: GraphEditor) -> Node:
+    def each(self, graph: Editor) -> Node:
         return graph.call(aten.add.Scalar, self.without_offset(graph), self.offset)
 
-    def extreme(self, graph: GraphEditor, op: Callable[..., torch.Tensor]) -> Node:
+    def extreme(self, graph: Editor, op: Callable[..., torch.Tensor]) -> Node:
         return graph.call(aten.add.Scalar, graph.call(op, self.without_offset(graph)), self.offset)
 
 
@@ -97,11 +89,11 @@ class Limits:
         return min(widths, default=None)
 
 
-def limits_of(graph: GraphEditor, mask: Node, capacity: int, is_negated: bool = False) -> Limits:
+def limits_of(graph: Editor, mask: Node, capacity: int, is_negated: bool = False) -> Limits:
     unknown = Limits(are_exact=False)
     if fx.dtype(mask) != torch.bool or fx.shape(mask)[-1:] != (capacity,):
         return unknown
-    if fx.op(mask) in (*SPREADS, aten.clone.default, aten.alias.default):
+    if fx.op(mask) in SPREADS:
         inner = limits_of(graph, mask.all_input_nodes[0], capacity, is_negated)
         # Once rows are regrouped, these limits no longer line up with those of another mask.
         source = fx.shape(mask.all_input_nodes[0])
@@ -112,11 +104,12 @@ def limits_of(graph: GraphEditor, mask: Node, capacity: int, is_negated: bool = 
     if sides := either_side(mask) if is_negated else both_sides(mask):
         first, second = (limits_of(graph, side, capacity, is_negated) for side in sides)
         return first & second
-    relation = _RELATIONS.get(fx.op(mask))
+    comparison = comparison_of(mask)
+    relation = _relation_of(comparison) if comparison else None
     relation = relation.negated() if relation and is_negated else relation
-    if not relation:
+    if not comparison or not relation:
         return unknown
-    left, right = (_sum_of(graph, side, capacity) for side in mask.args)
+    left, right = (_sum_of(graph, side, capacity) for side in (comparison.left, comparison.right))
     if not left or not right:
         return unknown
     difference = left + -right
@@ -131,36 +124,15 @@ def limits_of(graph: GraphEditor, mask: Node, capacity: int, is_negated: bool = 
     return Limits(lows, highs)
 
 
-def first_column(graph: GraphEditor, node: object, capacity: int) -> int | None:
-    """n, if the node is arange(n, n + capacity) along its last axis."""
-    if not isinstance(node, Node) or fx.dtype(node) not in WHOLE:
-        return None
-    if fx.shape(node)[-1:] != (capacity,):
-        return None
-    known = graph.value(node)
-    if known is not None:
-        start = int(known.flatten()[0])
-        return start if (known == torch.arange(capacity) + start).all() else None
-    if fx.op(node) is aten.arange.default:
-        return 0
-    for term, shift in match.sum(node):
-        first = first_column(graph, term, capacity)
-        if first is not None and type(shift) is int and abs(first + shift) < _LARGEST_OFFSET:
-            return first + shift
-    if fx.op(node) in (*SPREADS, aten.alias.default):
-        return first_column(graph, node.args[0], capacity)
-    return None
-
-
-def _sum_of(graph: GraphEditor, node: object, capacity: int) -> Sum | None:
-    """None unless it is made of column numbers, and of whole numbers that are one for a row."""
+def _sum_of(graph: Editor, node: object, capacity: int) -> Sum | None:
+    """None unless it is made of column numbers, and of integers that are one for a row."""
     if type(node) is int:
-        return Sum(offset=node) if abs(node) < _LARGEST_OFFSET else None
+        return Sum(offset=node) if abs(node) < LARGEST_OFFSET else None
     if not isinstance(node, Node):
         return None
     if isinstance(node.meta["val"], torch.SymInt):
         return Sum((node,))
-    if fx.dtype(node) not in WHOLE:
+    if fx.dtype(node) not in INTEGERS:
         return None
     if (first := first_column(graph, node, capacity)) is not None:
         return Sum(offset=first, columns=1)
@@ -173,26 +145,17 @@ def _sum_of(graph: GraphEditor, node: object, capacity: int) -> Sum | None:
     if not source:
         return Sum((node,))
     # `(at - 3)[:, None]` and `at[:, None]` should be seen to move together.
-    shift = _shift_of(source)
+    shift = shift_of(source)
     spread = graph.call(fx.op(node), source.args[0] if shift else source, *node.args[1:])
     return Sum((spread,), offset=shift)
 
 
-def _shift_of(node: Node) -> int:
-    for ops, sign in (((aten.add.Tensor, aten.add.Scalar), 1), ((aten.sub.Tensor,), -1)):
-        named = match.call(node, *ops)
-        is_shift = named and named["alpha"] == 1 and type(named["other"]) is int
-        if named and is_shift and abs(named["other"]) < _LARGEST_OFFSET:
-            return sign * named["other"]
-    return 0
-
-
-def _parts(graph: GraphEditor, node: Node, capacity: int) -> Sum | None:
+def _parts(graph: Editor, node: Node, capacity: int) -> Sum | None:
     """Of a sum or a difference."""
     named = match.call(node, aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
     if not named or named["alpha"] != 1:
         return None
-    if fx.shape(node)[-1:] != (capacity,) and not _shift_of(node):
+    if fx.shape(node)[-1:] != (capacity,) and not shift_of(node):
         return None  # It is one position, and taking it apart would compute it again.
     first, second = (_sum_of(graph, named[name], capacity) for name in ("self", "other"))
     if not first or not second:
@@ -200,7 +163,7 @@ def _parts(graph: GraphEditor, node: Node, capacity: int) -> Sum | None:
     return first + (second if fx.op(node) in (aten.add.Tensor, aten.add.Scalar) else -second)
 
 
-def _as_int64(graph: GraphEditor, term: Node) -> Node:
+def _as_int64(graph: Editor, term: Node) -> Node:
     if not fx.dtype(term):
         return graph.call(aten.scalar_tensor.default, term, dtype=torch.int64)
     if fx.dtype(term) == torch.int64:

@@ -1,0 +1,36 @@
+"""When the order of a tensor's elements in memory can be seen."""
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis.graph import Facts
+
+aten = torch.ops.aten
+_READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
+
+
+def is_channels_last(node: Node) -> bool:
+    if not fx.dtype(node) or len(fx.shape(node)) != 4 or fx.data_sizes(node):
+        return False
+    return bool(fx.tensors(node)[0].dim_order() == (0, 2, 3, 1))
+
+
+def stores_channels_last(graph: Facts, member: Node) -> bool:
+    """Whether the file will hold such a tensor. A permute alone becomes a contiguous copy."""
+
+    def is_stored_so(node: Node) -> bool:
+        layout = node.kwargs.get("memory_format")
+        return layout == torch.channels_last or (
+            node.op == "placeholder" and is_channels_last(node)
+        )
+
+    return graph.once("channels last", lambda: any(map(is_stored_so, member.graph.nodes)))
+
+
+def strides_matter(graph: Facts, member: Node) -> bool:
+    """Whether a copy into another order could change what the program gives."""
+    are_read = graph.once(
+        "reads strides", lambda: any(fx.op(node) in _READ_STRIDES for node in member.graph.nodes)
+    )
+    return are_read or stores_channels_last(graph, member)
