@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from xnnconfigs.core.hooks import hookimpl as hookimpl
     from xnnconfigs.core.refusal import Cause as Cause
     from xnnconfigs.core.refusal import Refusal as Refusal
+    from xnnconfigs.exporting import export_program as export_program
     from xnnconfigs.partitioner import ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner
     from xnnconfigs.prepare.editor import GraphEditor as GraphEditor
     from xnnconfigs.registry.plugins import Registry as Registry
@@ -49,6 +50,7 @@ _HOMES = {
     "StrictError": "core.errors",
     "Value": "builder",
     "composite": "core.composite",
+    "export_program": "exporting",
     "hookimpl": "core.hooks",
     "lower": "api",
     "lowering": "core.config",

@@ -15,7 +15,8 @@ from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
-from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.core.errors import InputError, LoweringError, unknown
+from xnnconfigs.core.text import printable
 from xnnconfigs.options import Options
 from xnnconfigs.partition.run import Partition, partitioned
 from xnnconfigs.plan.prefixes import shared_slices
@@ -102,6 +103,7 @@ class Job:
         self._prepared = []
         self._dynamic_inputs.check(program)
         self._check_request(program)
+        _refuse_while_loops(program)
         require_results_apart(program)
         result = partitioned(program, options.selection, options.per_op, options.split_weights)
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
@@ -136,6 +138,7 @@ class Job:
         return {*(writes or ()), *shared_slices(writes or (), inside)}
 
     def _copied(self, program: ExportedProgram) -> ExportedProgram:
+        _refuse_while_loops(program)
         self._strictness.learn_names(program.graph)
         for node in program.graph.nodes:
             self._size_names.update(map(str, node.meta.get("unbacked_bindings") or ()))
@@ -177,6 +180,18 @@ class Job:
         if isinstance(bounds, Mapping) and (missing := set(bounds) - self._size_names):
             known = ", ".join(sorted(self._size_names)) or "none"
             raise InputError(f"{unknown('size', min(missing), ())} The program's are: {known}.")
+
+
+def _refuse_while_loops(program: ExportedProgram) -> None:
+    for graph in fx.graphs(program):
+        for loop in graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop):
+            raise LoweringError(
+                printable(
+                    f"ExecuTorch cannot run the while_loop at {fx.source_line(loop) or loop}. "
+                )
+                + "Export its body as a method and loop in the app, or write it as a scan over "
+                "the most rounds that it can take."
+            )
 
 
 def require_program(program: object) -> None:

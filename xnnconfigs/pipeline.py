@@ -73,7 +73,8 @@ class Pipeline:
             )
         self.progress("lowering again, since the file came out too large")
         unforeseen = round((size - job.plan.estimated_bytes) * _SIZE_MARGIN)
-        return replace(self, reserved_bytes=unforeseen).run()
+        del manager, job
+        return replace(self, reserved_bytes=self.reserved_bytes + unforeseen).run()
 
     def delegated(self) -> EdgeProgramManager:
         job = start_job(self.partitioner, self.options, self.holds_out_samples, self.progress)

@@ -21,9 +21,8 @@ def stores_channels_last(graph: Facts, member: Node) -> bool:
 
     def is_stored_so(node: Node) -> bool:
         layout = node.kwargs.get("memory_format")
-        return layout == torch.channels_last or (
-            node.op == "placeholder" and is_channels_last(node)
-        )
+        is_given_so = node.op == "placeholder" and is_channels_last(node)
+        return is_given_so or layout is torch.channels_last
 
     return graph.once("channels last", lambda: any(map(is_stored_so, member.graph.nodes)))
 

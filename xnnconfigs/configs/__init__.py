@@ -4,9 +4,13 @@ import xnnconfigs
 from xnnconfigs.configs import cost_rule
 from xnnconfigs.configs.attention import lowerings, sdpa
 from xnnconfigs.configs.decompositions import (
+    embedding_bag,
     fft,
+    nms,
     pad_roll,
+    planes,
     rnn,
+    sampling,
     searchsorted,
     sliding_windows,
     sort,
@@ -68,6 +72,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         moe.experts,  # It reads the sort and the histc that `sorting` replaces.
         sort.sorting,
         rnn.recurrent_layers,
+        embedding_bag.embedding_bag,
         flattening.flattened_linear,
         # Fold.
         constant_folding.constant_folding,  # The others need their scales as constants.
@@ -103,6 +108,10 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         index_folding.index_folding,  # A stored mask would no longer show its limits.
         # Decompose.
         fft.stft,
+        planes.complex_arithmetic,  # It takes what `stft` has left.
+        nms.nms,
+        sampling.multinomial,
+        sort.order_statistics,
         sliding_windows.image_patches,
         pad_roll.fixed_moves,
         static_gather.fixed_indices,

@@ -21,6 +21,7 @@ from xnnconfigs.support.verdicts import Denial
 
 aten = torch.ops.aten
 T = TypeVar("T")
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
 class GraphEditor:
@@ -38,8 +39,42 @@ class GraphEditor:
 
         Within one rewrite, the same call gives the same node, so layers share their work.
         """
-        key = (op, repr(args), repr(kwargs))
-        return self.once(key, partial(self._space.add_call, op, args, kwargs))
+        add = partial(self._space.add_call, op, args, kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        return add() if is_random else self.once((op, repr(args), repr(kwargs)), add)
+
+    def scan(
+        self,
+        step: Callable[..., Sequence[torch.Tensor]],
+        carry: Sequence[Node],
+        inputs: Sequence[Node],
+        shared: Sequence[Node] = (),
+    ) -> list[Node]:
+        """Adds a loop over the first axis of `inputs`, which must not be empty.
+
+        `step(*carry, *rows, *shared)` is a PyTorch function. It returns the next carry, and then
+        any further results, which are stacked. The runtime needs fixed shapes for both.
+        """
+        operands = (  # They must not share memory.
+            [
+                self._space.add_call(aten.clone.default, (node,), _CONTIGUOUS)
+                if fx.op(node)
+                else node
+                for node in part
+            ]
+            for part in (carry, inputs, shared)
+        )
+        carry, inputs, shared = operands
+        examples = [
+            *(node.meta["val"] for node in carry),
+            *(node.meta["val"].new_empty(node.meta["val"].shape[1:]) for node in inputs),
+            *(node.meta["val"] for node in shared),
+        ]
+        body = self._space.add_function(step, examples)
+        loop = self.call(
+            torch.ops.higher_order.scan, body, list(carry), list(inputs), tuple(shared)
+        )
+        return [self.call(operator.getitem, loop, at) for at in range(len(fx.tensors(loop)))]
 
     def fuse(self, composite: Composite, *args: Any, **kwargs: Any) -> Node:
         """Adds a call to a composite op, or raises the Refusal of its lowering."""

@@ -17,6 +17,7 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_arg
 
@@ -106,6 +107,20 @@ class Workspace:
             node = self.graph.call_function(op, (earlier, *args))
         self.on_refusal(partial(self._erase, node))
         node.meta["val"] = None
+        return node
+
+    def add_function(self, function: Callable[..., Any], examples: list[torch.Tensor]) -> Node:
+        """Traces the body of a loop."""
+        with self._mode:
+            fresh = [torch.empty(example.shape, dtype=example.dtype) for example in examples]
+        body = make_fx(lambda *tensors: function(*tensors), tracing_mode="symbolic")(*fresh)
+        owner = self.program.graph_module
+        name = next(n for i in count() if not hasattr(owner, n := f"loop_body_{i}"))
+        owner.add_submodule(name, body)
+        self.on_refusal(partial(owner.delete_submodule, name))
+        with self.graph.inserting_before(self.anchor):
+            node = self.graph.get_attr(name)
+        self.on_refusal(partial(self._erase, node))
         return node
 
     def add_constant(self, data: torch.Tensor, file: str | None) -> Node:

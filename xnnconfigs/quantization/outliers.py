@@ -94,9 +94,15 @@ class _Estimate:
 
 
 def remedy_for(
-    weights: Sequence[Weight], statistics: Statistics, smoothing: Smoothing
+    weights: Sequence[Weight],
+    statistics: Statistics,
+    smoothing: Smoothing,
+    makes_massive: bool = False,
 ) -> Remedy | None:
-    """For the weights that read one input. None if no remedy is worth its cost."""
+    """For the weights that read one input. None if no remedy is worth its cost.
+
+    With `makes_massive`, a massive token is computed from their results.
+    """
     if statistics.count < _LEAST_ROWS:
         return None
     estimate, peaks = _Estimate(weights, statistics), statistics.rows.float().abs().amax(0)
@@ -122,9 +128,11 @@ def remedy_for(
         best = candidate
     counts = [n for n in _FLOAT_CHANNELS if n * _CHANNELS_PER_FLOAT_CHANNEL <= len(peaks)]
     if counts and not any(weight.has(Kind.EMBEDDING) for weight in weights):
-        ranked = peaks.argsort(descending=True, stable=True)
+        # After a norm, that token has no large peak, but a few channels make up most of it.
+        shares = F.normalize(statistics.rows.float(), dim=1).abs().amax(0)
+        ranked = (shares if makes_massive else peaks).argsort(descending=True, stable=True)
         most = smoothed(ranked[: counts[-1]])
-        if _has_massive_rows(statistics) and most.error < best.error:
+        if makes_massive or (has_massive_rows(statistics) and most.error < best.error):
             best = most
         elif earns(most, best, _FLOAT_GAIN) or most.error * _DECISIVE_GAIN < best.error:
             fewer = (smoothed(ranked[:count]) for count in counts)
@@ -132,7 +140,7 @@ def remedy_for(
     return None if best is unchanged else best.remedy
 
 
-def _has_massive_rows(statistics: Statistics) -> bool:
+def has_massive_rows(statistics: Statistics) -> bool:
     """Such a token becomes the sink of every later attention, so its error reaches all others.
 
     The estimate cannot see that. Few layers have one, so they can afford the whole remedy.

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.axes import is_elementwise
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.quantization import budget, gptq, outliers, rounding, sensitivity, smoothing, static
@@ -90,6 +92,14 @@ class Planner:
         self.used[static.plan_static] += sum(layer.is_static for layer in layers)
 
     def _choose_remedies(self, groups: list[_Group], layers: dict[torch.fx.Node, Layer]) -> None:
+        before_massive = {
+            layers[node].weight
+            for group in groups
+            if group.statistics.count and outliers.has_massive_rows(group.statistics)
+            for layer in group.layers
+            for node in behind(layer.x, lambda n: n.all_input_nodes if is_elementwise(n) else ())
+            if node in layers
+        }
         for number, group in enumerate(groups, 1):
             if not group.statistics.count:
                 continue
@@ -104,7 +114,8 @@ class Planner:
                 cost = Smoothing.FREE_IN_POWERS_OF_TWO
             else:
                 cost = Smoothing.FREE
-            remedy = outliers.remedy_for(group.weights, group.statistics, cost)
+            makes_massive = not before_massive.isdisjoint(group.weights)
+            remedy = outliers.remedy_for(group.weights, group.statistics, cost, makes_massive)
             if not remedy:
                 continue
             self.used[outliers.remedy_for] += 1

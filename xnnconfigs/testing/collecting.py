@@ -59,6 +59,7 @@ def tests_for(subjects: Iterable[Any]) -> Callable[..., None]:
         subject = (
             config if trap != "data-dependent-batch" or not isinstance(config, Rewrite) else None
         )
-        running.check(replace(case, options=options), subject, "transform_and_lower", {})
+        for flow in ("transform_and_lower",) if trap else ("transform_and_lower", "lower"):
+            running.check(replace(case, options=options), subject, flow, {})
 
     return test

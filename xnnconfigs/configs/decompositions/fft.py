@@ -11,23 +11,13 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.constants import contents
+from xnnconfigs.configs.decompositions import planes
+from xnnconfigs.configs.decompositions.planes import Planes
 from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A product's time grows with the window's square.
-_MOVES = (*RESHAPES, *PERMUTES, aten.slice.Tensor, aten.select.int, aten.clone.default)
-_SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
-_ENDINGS = (aten.abs.default, aten.view_as_real.default, aten.real.default, aten.imag.default)
-
-
-@dataclass(frozen=True)
-class _Planes:
-    """A complex tensor as two real ones."""
-
-    real: Node
-    imaginary: Node
 
 
 @dataclass(frozen=True)
@@ -41,58 +31,36 @@ class _Transform:
 
 
 @rewrite(
-    aten.stft.default, aten.pow.Tensor_Scalar, aten.square.default, *_ENDINGS, phase=Phase.DECOMPOSE
+    aten.stft.default,
+    aten.pow.Tensor_Scalar,
+    aten.square.default,
+    *planes.ENDINGS,
+    phase=Phase.DECOMPOSE,
 )
 def stft(graph: GraphEditor, node: Node) -> Node | None:
     """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
 
     With a dynamic length, the window may be 400 long. The magnitude overflows from 1e19 on.
+    If something else needs the complex result, the FFT stays and serves all readers.
     """
-    op, call = fx.op(node), graph.call
     if fx.dtype(node) != torch.float32 or not node.all_input_nodes:
         return None
-    energies: dict[Node, Node] = graph.once("energies", dict)  # The square of each magnitude.
     if power := match.power(node):
-        return energies.get(power.base) if power.exponent == 2 else None
-    if op is aten.stft.default:
-        planes = _transformed(graph, node)
-    elif op in _ENDINGS:
-        planes = _planes(graph, node.all_input_nodes[0])
+        return planes.energies(graph).get(power.base) if power.exponent == 2 else None
+    if fx.op(node) is aten.stft.default:
+        found = _transformed(graph, node)
+    elif fx.op(node) in planes.ENDINGS:
+        spectra = [
+            n for n in planes.sources(node.all_input_nodes[0]) if fx.op(n) is aten.stft.default
+        ]
+        known = {n: _transformed(graph, n) for n in spectra if planes.ends_in_reals(n)}
+        found = planes.of(graph, node.all_input_nodes[0], known) if any(known.values()) else None
     else:
         return None
-    if not planes:
-        return None
-    if op in (aten.real.default, aten.imag.default):
-        return planes.real if op is aten.real.default else planes.imaginary
-    if op is not aten.abs.default:
-        return call(aten.stack.default, [planes.real, planes.imaginary], -1)
-    squares = (call(aten.mul.Tensor, part, part) for part in (planes.real, planes.imaginary))
-    energy = call(aten.add.Tensor, *squares)
-    magnitude = call(aten.sqrt.default, energy)
-    energies[magnitude] = energy
-    return magnitude
+    return planes.ending(graph, node, found) if found else None
 
 
-def _planes(graph: GraphEditor, x: Node) -> _Planes | None:
-    if fx.dtype(x) != torch.complex64:
-        return None
-    if fx.op(x) is aten.stft.default:
-        return _transformed(graph, x)
-    is_scaling = fx.op(x) in _SCALINGS and _is_real(x.args[1])
-    source = _planes(graph, x.all_input_nodes[0]) if is_scaling or fx.op(x) in _MOVES else None
-    if not source:
-        return None
-    parts = (source.real, source.imaginary)
-    return _Planes(*(graph.call(fx.op(x), part, *x.args[1:], **x.kwargs) for part in parts))
-
-
-def _is_real(operand: object) -> bool:
-    if isinstance(operand, Node):
-        return fx.dtype(operand) == torch.float32
-    return isinstance(operand, int | float)
-
-
-def _transformed(graph: GraphEditor, node: Node) -> _Planes | None:
+def _transformed(graph: GraphEditor, node: Node) -> Planes | None:
     named = fx.arguments(node)
     signal, size = named["self"], named["n_fft"]
     if fx.dtype(signal) != torch.float32 or named["align_to_window"]:
@@ -106,7 +74,7 @@ def _transformed(graph: GraphEditor, node: Node) -> _Planes | None:
     form = _convolved if is_dynamic else _folded if size > _LONGEST_WHOLE else _multiplied
     both = graph.once(("spectrum", node), lambda: form(graph, transform))
     starts = 0, fx.shape(both)[-2] // 2
-    return _Planes(*(graph.call(aten.slice.Tensor, both, -2, at, at + bins) for at in starts))
+    return Planes(*(graph.call(aten.slice.Tensor, both, -2, at, at + bins) for at in starts))
 
 
 def _convolved(graph: GraphEditor, t: _Transform) -> Node:

@@ -4,26 +4,31 @@ ExecuTorch would decompose them later, when it is too late to quantize their wei
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn, randn
+from torch import Tensor, nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.dtypes import is_float
+from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.configs.editing import replace_results
+from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
+_MOST_UNROLLED = 64
 Call = Callable[..., Node]
 Cell = Callable[[Call, Node, Node, Sequence[Node]], list[Node]]
 """Gets the input's and the hidden state's share of the gates, and the state. Gives the next."""
 
 
 def _gates(call: Call, x: Node, count: int) -> list[Node]:
-    width = fx.shape(x)[-1] // count
+    # In a loop's body, `call` works on tensors.
+    width = (x.shape if isinstance(x, Tensor) else fx.shape(x))[-1] // count
     return [call(aten.slice.Tensor, x, -1, at * width, (at + 1) * width) for at in range(count)]
 
 
@@ -56,7 +61,7 @@ _CELLS: dict[object, Cell] = {
     aten.rnn_tanh_cell.default: _TANH,
     aten.rnn_relu_cell.default: _RELU,
 }
-_LAYERS: dict[object, Cell] = {
+_LAYERS: dict[OpOverload, Cell] = {
     aten.lstm.input: _lstm,
     aten.gru.input: _gru,
     aten.rnn_tanh.input: _TANH,
@@ -80,17 +85,49 @@ class Direction:
         h, *rest = self.cell(
             call, x, call(aten.linear.default, state[0], self.w_hh, self.b_hh), state
         )
-        return [call(aten.linear.default, h, self.w_hr) if self.w_hr else h, *rest]
+        return [call(aten.linear.default, h, self.w_hr) if self.w_hr is not None else h, *rest]
 
 
-@rewrite(*_CELLS, *_LAYERS, phase=Phase.EXPOSE)
+_FUNCTIONS = {op.overloadpacket.__name__: op for op in _LAYERS}
+
+
+@torch.library.custom_op("xnnconfigs::recurrent", mutates_args=())
+def recurrent(
+    kind: str,
+    input: Tensor,
+    hx: Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    """torch.lstm and its like. Tracing those would fix the length, and tracing this does not."""
+    state = list(hx) if kind == "lstm" else hx[0]
+    settings = has_biases, num_layers, 0.0, False, bidirectional, batch_first
+    return [x.contiguous() for x in _FUNCTIONS[kind](input, state, list(params), *settings)]
+
+
+@recurrent.register_fake
+def _like_recurrent(kind: str, x: Tensor, hx: Sequence[Tensor], *settings: object) -> list[Tensor]:
+    width = hx[0].shape[-1] * (2 if settings[-2] else 1)
+    return [x.new_empty((*x.shape[:-1], width)), *(state.new_empty(state.shape) for state in hx)]
+
+
+_RECURRENT = torch.ops.xnnconfigs.recurrent.default
+
+
+@rewrite(*_CELLS, *_LAYERS, _RECURRENT, phase=Phase.EXPOSE)
 def recurrent_layers(graph: GraphEditor, node: Node) -> Node | None:
-    """nn.LSTM, nn.GRU, nn.RNN and their cells. The input's matmul is done once for all steps."""
+    """nn.LSTM, nn.GRU, nn.RNN and their cells. The input's matmul is done once for all steps.
+
+    Up to 64 steps are unrolled. More, or a dynamic number, become a loop.
+    """
     named = fx.arguments(node)
     x, state = named["input"], named["hx"] if isinstance(named["hx"], list) else [named["hx"]]
     if not is_float(x):
         return None
-    if fx.op(node) in _LAYERS:
+    if fx.op(node) not in _CELLS:
         return replace_results(graph, node, _layers(graph, node, x, state))
     weights = Direction(_CELLS[fx.op(node)], *(named[n] for n in ("w_ih", "w_hh", "b_ih", "b_hh")))
     x = graph.call(aten.linear.default, x, weights.w_ih, weights.b_ih)
@@ -99,8 +136,9 @@ def recurrent_layers(graph: GraphEditor, node: Node) -> Node | None:
 
 def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[Node]:
     call, named = graph.call, fx.arguments(node)
-    if named["train"] and named["dropout"]:
+    if named.get("train") and named["dropout"]:
         raise Refusal("it has dropout", advice="Call eval() before exporting.")
+    cell = _LAYERS[_FUNCTIONS.get(named.get("kind", ""), fx.op(node))]
     sides, finals = 1 + named["bidirectional"], []
     count = len(named["params"]) // (named["num_layers"] * sides)
     x = call(aten.transpose.int, x, 0, 1) if named["batch_first"] else x
@@ -109,10 +147,14 @@ def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[
         for number in range(layer * sides, (layer + 1) * sides):
             w_ih, w_hh, *rest = named["params"][number * count : (number + 1) * count]
             biases = [] if named["has_biases"] else [None, None]
-            weights = Direction(_LAYERS[fx.op(node)], w_ih, w_hh, *biases, *rest)
+            weights = Direction(cell, w_ih, w_hh, *biases, *rest)
             inputs = call(aten.linear.default, x, w_ih, weights.b_ih)
             state = [call(aten.select.int, part, 0, number) for part in first]
-            hidden, state = _unrolled(graph, weights, inputs, state, number % sides == 1)
+            length = fx.shape(inputs)[0]
+            is_short = not fx.is_dynamic(length) and length <= _MOST_UNROLLED
+            hidden, state = (_unrolled if is_short else _looped)(
+                graph, weights, inputs, state, number % sides == 1
+            )
             results.append(hidden)
             finals.append(state)
         x = call(aten.cat.default, results, -1) if sides > 1 else results[0]
@@ -131,6 +173,50 @@ def _unrolled(
     return graph.call(aten.stack.default, [hidden[at] for at in sorted(hidden)]), state
 
 
+def _looped(
+    graph: GraphEditor, weights: Direction, inputs: Node, state: list[Node], is_backward: bool
+) -> tuple[Node, list[Node]]:
+    """As `_unrolled`. A loop's state must have a fixed shape, so a batch is padded to its bound."""
+    call, batch = graph.call, fx.shape(inputs)[1]
+    held = {name: getattr(weights, name) for name in ("w_hh", "b_hh", "w_hr")}
+    held = {name: _at_run_time(graph, node) for name, node in held.items() if node}
+
+    def step(*tensors: Any) -> list[Any]:
+        own = replace(weights, **dict(zip(held, tensors[len(state) + 1 :], strict=True)))
+        after = own.step(lambda op, *args: op(*args), tensors[len(state)], tensors[: len(state)])
+        return [*after, aten.clone.default(after[0])]
+
+    def in_order(x: Node) -> Node:
+        return call(aten.flip.default, x, [0]) if is_backward else x
+
+    if not fx.is_dynamic(batch):
+        *last, hidden = graph.scan(step, state, [in_order(inputs)], list(held.values()))
+        return in_order(hidden), last
+    most, count = fx.size_range(inputs, batch)[1], graph.size(inputs, 1)
+    if most is None:
+        raise LoweringError("Cannot plan a recurrent layer: give its batch axis a maximum.")
+    rows = call(aten.remainder.Scalar, call(aten.arange.default, most), count)
+    padded = [call(aten.index_select.default, x, -2, rows) for x in (*state, in_order(inputs))]
+    results = graph.scan(step, padded[:-1], padded[-1:], list(held.values()))
+    *last, hidden = (
+        call(aten.index_select.default, x, -2, call(aten.arange.default, count)) for x in results
+    )
+    return in_order(hidden), last
+
+
+def _at_run_time(graph: GraphEditor, weight: Node) -> Node:
+    """A loop takes only float weights. As a lookup, one can be stored quantized all the same."""
+    if len(fx.shape(weight)) < 2 or not graph.requested_quantization(next(iter(weight.users))):
+        return weight
+    count = fx.shape(weight)[0]
+    # No rewrite folds what is computed from `empty`.
+    zeros = graph.call(
+        aten.mul.Tensor, graph.call(aten.empty.memory_format, [count], dtype=torch.int64), 0
+    )
+    rows = graph.call(aten.add.Tensor, zeros, graph.call(aten.arange.default, count))
+    return graph.call(aten.embedding.default, weight, rows)
+
+
 # Cases.
 
 
@@ -142,3 +228,5 @@ def _recurrent_layers() -> Iterator[Case]:
     yield Case(nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), x, traps=False)
     yield Case(nn.GRU(4, 5, bias=False, bidirectional=True), x, traps=False)
     yield Case(nn.RNN(4, 5, 2, "relu"), x, traps=False)
+    looped = nn.LSTM(4, 5, 2, bidirectional=True, proj_size=3)
+    yield Case(looped, randn(70, 2, 4), delegates=None, nodes={"Tanh": 8}, traps=False)

@@ -1,5 +1,6 @@
-"""Sorting and counting whole numbers, as routers do. The runtime has no kernels for these."""
+"""Sorting, counting and medians. The runtime has no kernels for these."""
 
+import math
 import operator
 from collections.abc import Iterator
 
@@ -10,7 +11,8 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.positions import INTEGERS
-from xnnconfigs.configs.editing import replace_results
+from xnnconfigs.configs.editing import cast, replace_results
+from xnnconfigs.core.dtypes import FLOATS
 from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
@@ -21,44 +23,77 @@ _MOST_BINS = 1024
 
 @rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase=Phase.EXPOSE)
 def sorting(graph: GraphEditor, node: Node) -> Node | None:
-    """sort, argsort and histc of a list of whole numbers. Undoing a sort copies whole rows."""
+    """sort and argsort, and histc of integers. Undoing a sort copies whole rows."""
     if fx.op(node) is aten.histc.default:
         return _counts(graph, node)
     if fx.op(node) is aten.index_copy.default:
         return _unsorted(graph, node)
     named = fx.arguments(node)
-    if len(fx.shape(named["self"])) != 1 or fx.dtype(named["self"]) not in INTEGERS:
-        return None
     x = named["self"]
-    may_be_empty = fx.size_range(x, fx.shape(x)[0])[0] == 0
-    results = (_sorted_if_any if may_be_empty else _sorted)(graph, x, named["descending"])
+    if not fx.shape(x) or fx.dtype(x) not in (*INTEGERS, *FLOATS):
+        return None
+    dim = named["dim"] % len(fx.shape(x))
+    if fx.size_range(x, fx.shape(x)[dim])[0] > 0 or len(fx.shape(x)) > 1:
+        results = stably_sorted(graph, x, dim, named["descending"])
+    else:
+        results = stably_sorted(
+            graph, with_last(graph, x, named["descending"]), 0, named["descending"]
+        )
+        indices = graph.call(aten.arange.default, graph.size(x, 0))
+        results = [graph.call(aten.index_select.default, part, 0, indices) for part in results]
     graph.once("orders", set[Node]).add(results[1])
     return results[1] if fx.op(node) in _ARGSORTS else replace_results(graph, node, results)
 
 
-def _sorted(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
+def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> list[Node]:
     """topk leaves equal numbers in any order, so a second one puts them in a stable one."""
     call = graph.call
-    count = graph.size(x, 0) or call(aten.sym_size.int, x, 0)
-    first = call(aten.topk.default, x, count, 0, descending)
-    values, places = (call(operator.getitem, first, index) for index in range(2))
+    count = graph.size(x, dim) or call(aten.sym_size.int, x, dim)
+    first = call(aten.topk.default, x, count, dim, descending)
+    values, indices = (call(operator.getitem, first, index) for index in range(2))
     earlier = call(
         aten.clamp.default, call(aten.sub.Scalar, call(aten.arange.default, count), 1), 0
     )
-    is_new = call(aten.ne.Tensor, values, call(aten.index_select.default, values, 0, earlier))
-    ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, 0), 2**32)
-    second = call(aten.topk.default, call(aten.add.Tensor, ranks, places), count, 0, False)
+    is_new = call(aten.ne.Tensor, values, call(aten.index_select.default, values, dim, earlier))
+    ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, dim), 2**32)
+    second = call(aten.topk.default, call(aten.add.Tensor, ranks, indices), count, dim, False)
     return [values, call(aten.bitwise_and.Scalar, call(operator.getitem, second, 0), 2**32 - 1)]
 
 
-def _sorted_if_any(graph: GraphEditor, x: Node, descending: bool) -> list[Node]:
-    """The runtime's topk and index_select fail on an empty list, so it gets one more element."""
+def with_last(graph: GraphEditor, x: Node, descending: bool) -> Node:
+    """A list, and one more element that sorts last. The runtime's topk fails on an empty one."""
     dtype = fx.tensors(x)[0].dtype
-    last = torch.iinfo(dtype).min if descending else torch.iinfo(dtype).max
-    longer = graph.call(aten.cat.default, [x, graph.constant(torch.tensor([last], dtype=dtype))])
-    indices = graph.call(aten.arange.default, graph.size(x, 0))
-    results = _sorted(graph, longer, descending)
-    return [graph.call(aten.index_select.default, result, 0, indices) for result in results]
+    if dtype.is_floating_point:
+        last = -math.inf if descending else math.nan
+    else:
+        last = torch.iinfo(dtype).min if descending else torch.iinfo(dtype).max
+    return graph.call(aten.cat.default, [x, graph.constant(torch.tensor([last], dtype=dtype))])
+
+
+@rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase=Phase.DECOMPOSE)
+def order_statistics(graph: GraphEditor, node: Node) -> Node | None:
+    """median and kthvalue, as the last of the k smallest elements."""
+    call, named = graph.call, fx.arguments(node)
+    x, dim = named["self"], named.get("dim", 0)
+    if "dim" not in named or not fx.shape(x):
+        x = call(aten.reshape.default, x, [-1])
+    count = graph.size(x, dim) or call(aten.sym_size.int, x, dim)
+    half: int | Node
+    if isinstance(count, Node):
+        half = call(operator.floordiv, call(operator.add, count, 1), 2)
+    else:
+        half = (count + 1) // 2
+    smallest = call(aten.topk.default, x, named.get("k", half), dim, False)
+    results = [call(aten.select.int, call(operator.getitem, smallest, n), dim, -1) for n in (0, 1)]
+    if "k" not in named and fx.dtype(x) in FLOATS:  # A median is the first NaN, if there is one.
+        is_nan = call(aten.isnan.default, x)
+        has_nan = call(aten.any.dim, is_nan, dim)
+        first = call(aten.argmax.default, cast(graph, is_nan, torch.uint8), dim)
+        values = call(aten.masked_fill.Scalar, results[0], has_nan, math.nan)
+        results = [values, call(aten.where.self, has_nan, first, results[1])]
+    if named.get("keepdim") and fx.shape(named["self"]):
+        results = [call(aten.unsqueeze.default, result, dim) for result in results]
+    return replace_results(graph, node, results)
 
 
 def _counts(graph: GraphEditor, node: Node) -> Node | None:
@@ -105,3 +140,28 @@ def _sorting() -> Iterator[Case]:
     first, *more = ((randn(n, 4), torch.randint(-1, 6, (n,))) for n in (5, 40, 2))
     rows = {0: Dim("rows", max=40)}
     yield Case(route, first, more=more, dynamic=[rows, rows], traps=False)
+    yield Case(
+        lambda x: x.sort(dim=0, descending=True, stable=True),
+        randn(9, 3).round(),
+        may_stay=["topk"],
+        delegates=0,
+        traps=False,
+    )
+
+
+@order_statistics.cases
+def _order_statistics() -> Iterator[Case]:
+    def picked(x: torch.Tensor) -> list[torch.Tensor]:
+        return [*x.median(1, True), x.median() * 2, *x.kthvalue(2, 0)]
+
+    holed = randn(3, 7)
+    holed[1, 4] = math.nan
+    yield Case(
+        picked,
+        randn(3, 4),
+        more=[holed],
+        dynamic={1: Dim("n", min=4, max=9)},
+        may_stay=None,
+        delegates=None,
+        traps=False,
+    )

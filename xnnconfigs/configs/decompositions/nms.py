@@ -1,0 +1,114 @@
+"""Non-maximum suppression, for which the runtime has no kernel."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.decompositions.sort import stably_sorted, with_last
+from xnnconfigs.configs.editing import cast
+from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.core.phases import Phase
+
+aten = torch.ops.aten
+_TINY = 1e-37
+_FIRST_BOXES, _GROWTH = 128, 4
+_LEAST_BOUND = 3  # Planning would take a lower one as fixed.
+
+
+@rewrite(phase=Phase.DECOMPOSE)
+def nms(graph: GraphEditor, node: Node) -> Node | None:
+    """torchvision's nms and batched_nms, as a loop with one step for each box.
+
+    Select the boxes by a score threshold first, and the cost follows the number that pass.
+    """
+    if str(fx.op(node)) != "torchvision.nms.default":  # torchvision may not be installed.
+        return None
+    call, (boxes, scores, threshold) = graph.call, fx.arguments(node).values()
+    most = fx.size_range(scores, fx.shape(scores)[0])[1]
+    if most is None:
+        raise LoweringError(
+            "Cannot plan nms: the number of its boxes has no bound. Give that axis a maximum, "
+            "or pass size_bounds."
+        )
+    # A last box with no area is added, since the runtime's topk and scan fail on nothing.
+    _, order = stably_sorted(graph, with_last(graph, scores, True), 0, True)
+    padded = call(
+        aten.cat.default, [cast(graph, boxes, torch.float32), graph.constant(torch.zeros(1, 4))]
+    )
+    count = call(aten.sym_size.int, order, 0) if fx.is_dynamic(fx.shape(order)[0]) else most + 1
+    kept = _kept(
+        graph, call(aten.index_select.default, padded, 0, order), count, most + 1, threshold
+    )
+    flags = call(aten.index_select.default, kept, 0, call(aten.arange.default, count))
+    is_real = call(aten.lt.Scalar, order, graph.size(scores, 0))
+    found = call(aten.nonzero.default, call(aten.logical_and.default, flags, is_real))
+    found.meta.setdefault("custom", node.meta.get("custom", {}))
+    return call(aten.index_select.default, order, 0, call(aten.reshape.default, found, [-1]))
+
+
+def _kept(graph: GraphEditor, ranked: Node, count: int | Node, most: int, threshold: float) -> Node:
+    """1 for each box that is kept, else 0, in a list of fixed length.
+
+    A loop's operands must have fixed sizes. So that few boxes cost little, there is one loop for
+    the first 128, one for those up to 512, and so on. Each takes one step at least.
+    """
+    call, start, kept = graph.call, 0, graph.constant(torch.zeros(1))
+    total = call(aten.scalar_tensor.default, count, dtype=torch.int64)
+    while start < most:
+        end = max(min(max(_GROWTH * start, _FIRST_BOXES), most), start + _LEAST_BOUND)
+        slots = call(
+            aten.minimum.default, call(aten.arange.default, end), call(aten.sub.Tensor, total, 1)
+        )
+        boxes = call(aten.index_select.default, ranked, 0, slots)
+        steps: int | Node = end - start
+        if isinstance(count, Node):
+            left = call(aten.clamp.default, call(aten.sub.Tensor, total, start), 1, end - start)
+            graph.promise(steps := call(aten.item.default, left), 1, end - start)
+        ranks = call(aten.add.Tensor, call(aten.arange.default, steps), start)
+        kept = call(aten.constant_pad_nd.default, kept, [0, end - fx.shape(kept)[0]])
+        sides = [call(aten.select.int, boxes, 1, side) for side in range(4)]
+        (kept,) = graph.scan(partial(_step, threshold), [kept], [ranks], [boxes, *sides])
+        start = end
+    return kept
+
+
+def _step(
+    threshold: float, kept: Tensor, rank: Tensor, boxes: Tensor, *sides: Tensor
+) -> list[Tensor]:
+    """Keeps one box unless it overlaps one that was kept before."""
+    left, top, right, bottom = sides
+    box = boxes.index_select(0, rank.view(1))[0]
+    widths = (right.minimum(box[2]) - left.maximum(box[0])).clamp(min=0)
+    heights = (bottom.minimum(box[3]) - top.maximum(box[1])).clamp(min=0)
+    shared, area = widths * heights, (box[2] - box[0]) * (box[3] - box[1])
+    unions = (area + (right - left) * (bottom - top) - shared).clamp(min=_TINY)
+    overlaps = (shared / unions - threshold).clamp(0, 1).ceil()
+    rivals = (overlaps * kept).sum(0, True)
+    return [kept.index_put([rank.view(1)], 1 - rivals.clamp(max=1))]
+
+
+# Cases.
+
+
+@nms.cases
+def _nms() -> Iterator[Case]:
+    from torchvision import ops
+
+    def scene(least_score: float) -> tuple[Tensor, Tensor]:
+        corners = torch.rand(140, 2) * 10
+        boxes = torch.cat([corners, corners + 3 + torch.rand(140, 2) * 4], 1)
+        return boxes, (torch.rand(140) * 8).round() / 8 + least_score
+
+    def above_threshold(boxes: Tensor, scores: Tensor) -> Tensor:
+        return ops.nms(boxes[scores > 0.5], scores[scores > 0.5], 0.3)
+
+    def by_class(boxes: Tensor, scores: Tensor) -> Tensor:
+        return ops.batched_nms(boxes, scores, torch.arange(140) % 3, 0.3)
+
+    for model in (above_threshold, by_class):
+        more = [scene(-1), scene(1), scene(-0.4)]
+        yield Case(model, scene(0), more=more, may_stay=None, delegates=None, traps=False)

@@ -1,0 +1,230 @@
+"""Complex arithmetic on real and imaginary planes. The runtime has few complex kernels."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import randn
+from torch.fx import Node
+
+from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
+from xnnconfigs.analysis.graph import behind, is_result
+from xnnconfigs.configs.editing import cast
+from xnnconfigs.core.phases import Phase
+
+aten = torch.ops.aten
+ENDINGS = (
+    *(aten.abs.default, aten.angle.default, aten.view_as_real.default),
+    *(aten.real.default, aten.imag.default),
+)
+_MOVES = (
+    *RESHAPES,
+    *PERMUTES,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.clone.default,
+    aten.neg.default,
+)
+_CONJUGATES = (aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)  # noqa: SLF001
+_BINARY = (aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar, aten.mul.Tensor, aten.div.Tensor)
+_MAKERS = (aten.polar.default, aten.complex.default, aten.view_as_complex.default)
+_STEPS = (*_MOVES, *_CONJUGATES, *_BINARY, *_MAKERS, aten.exp.default)
+Operand = Node | float
+
+
+@dataclass(frozen=True)
+class Planes:
+    """A complex tensor as two real ones."""
+
+    real: Node
+    imaginary: Node
+
+
+def _is_step(node: Node) -> bool:
+    is_plain = fx.op(node) not in _BINARY or (len(node.args) == 2 and not node.kwargs)
+    return fx.dtype(node) == torch.complex64 and fx.op(node) in _STEPS and is_plain
+
+
+def sources(x: Node) -> list[Node]:
+    """The complex tensors behind x, up to those whose op has no form on planes."""
+
+    def operands(node: Node) -> list[Node]:
+        return [
+            n for n in node.all_input_nodes if _is_step(node) and fx.dtype(n) == torch.complex64
+        ]
+
+    return behind(x, operands) if fx.dtype(x) == torch.complex64 else []
+
+
+def ends_in_reals(x: Node) -> bool:
+    """Whether nothing needs it, or what is computed from it, as a complex tensor."""
+    readers = behind(x, lambda node: node.users if node is x or _is_step(node) else ())
+    return all(_is_step(node) or fx.op(node) in ENDINGS for node in readers[1:])
+
+
+def of(graph: GraphEditor, x: Node, given: Mapping[Node, Planes | None]) -> Planes:
+    known: dict[Node, Planes] = {}
+    for node in sources(x):
+        make = (
+            partial(_computed, graph, node, known)
+            if _is_step(node)
+            else partial(_split, graph, node)
+        )
+        known[node] = given.get(node) or graph.once(("planes", node), make)
+    return known[x]
+
+
+def _split(graph: GraphEditor, x: Node) -> Planes:
+    if (data := graph.value(x)) is not None:
+        return Planes(graph.constant(data.real), graph.constant(data.resolve_conj().imag))
+    return _unstacked(graph, graph.call(aten.view_as_real.default, x))
+
+
+def _unstacked(graph: GraphEditor, pairs: Node) -> Planes:
+    return Planes(*(graph.call(aten.select.int, pairs, -1, part) for part in (0, 1)))
+
+
+def _computed(graph: GraphEditor, node: Node, known: Mapping[Node, Planes]) -> Planes:
+    call, op, first = graph.call, fx.op(node), node.all_input_nodes[0]
+    if op is aten.view_as_complex.default:
+        return _unstacked(graph, first)
+    if op is aten.complex.default:
+        return _broadcast(graph, node, *fx.arguments(node).values())
+    if op is aten.polar.default:
+        return _polar(graph, *fx.arguments(node).values())
+    if op in _BINARY:
+        left, right = (_parts(graph, side, known) for side in node.args)
+        return _broadcast(graph, node, *_combined(graph, op, left, right))
+    real, imaginary = known[first].real, known[first].imaginary
+    if op is aten.exp.default:
+        return _polar(graph, call(aten.exp.default, real), imaginary)
+    if op in _CONJUGATES:
+        return Planes(real, call(aten.neg.default, imaginary))
+    return Planes(*(call(op, part, *node.args[1:], **node.kwargs) for part in (real, imaginary)))
+
+
+def _polar(graph: GraphEditor, radius: Node, angle: Node) -> Planes:
+    turns = (graph.call(op, angle) for op in (aten.cos.default, aten.sin.default))
+    return Planes(*(graph.call(aten.mul.Tensor, radius, turn) for turn in turns))
+
+
+def _parts(graph: GraphEditor, operand: object, known: Mapping[Node, Planes]) -> list[Operand]:
+    if not isinstance(operand, Node):
+        assert isinstance(operand, int | float | complex)
+        return [operand.real, operand.imag]
+    if operand in known:
+        return [known[operand].real, known[operand].imaginary]
+    return [cast(graph, operand, torch.float32) if fx.dtype(operand) else operand, 0]
+
+
+def _combined(
+    graph: GraphEditor, op: object, left: list[Operand], right: list[Operand]
+) -> list[Operand]:
+    def times(a: Operand, b: Operand) -> Operand:
+        if not isinstance(a, Node):
+            return times(b, a) if isinstance(b, Node) else a * b
+        return 0 if b == 0 else graph.call(aten.mul.Tensor, a, b)
+
+    def plus(a: Operand, b: Operand, sign: int = 1) -> Operand:
+        if not isinstance(a, Node):
+            return plus(times(b, sign), a) if isinstance(b, Node) else a + sign * b
+        return a if b == 0 else graph.call(aten.add.Tensor if sign > 0 else aten.sub.Tensor, a, b)
+
+    if op is aten.rsub.Scalar:
+        op, left, right = aten.sub.Tensor, right, left
+    (a, b), (c, d) = left, right
+    if op in (aten.add.Tensor, aten.sub.Tensor):
+        sign = 1 if op is aten.add.Tensor else -1
+        return [plus(a, c, sign), plus(b, d, sign)]
+    if op is aten.mul.Tensor:
+        return [plus(times(a, c), times(b, d), -1), plus(times(a, d), times(b, c))]
+    divisor = c
+    if d != 0:
+        divisor = plus(times(c, c), times(d, d))
+        a, b = _combined(graph, aten.mul.Tensor, left, [c, times(d, -1)])
+    return [0 if part == 0 else graph.call(aten.div.Tensor, part, divisor) for part in (a, b)]
+
+
+def _broadcast(graph: GraphEditor, node: Node, *parts: Operand) -> Planes:
+    """Both planes in the node's shape."""
+    sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
+
+    def whole(part: Operand) -> Node:
+        if not isinstance(part, Node):
+            return graph.call(aten.full.default, sizes, part, dtype=torch.float32)
+        return (
+            part
+            if fx.shape(part) == fx.shape(node)
+            else graph.call(aten.expand.default, part, sizes)
+        )
+
+    return Planes(*map(whole, parts))
+
+
+def energies(graph: GraphEditor) -> dict[Node, Node]:
+    """The square of each magnitude that this rewrite has made."""
+    return graph.once("energies", dict)
+
+
+def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
+    """The real result that the node takes from a complex tensor."""
+    call, op = graph.call, fx.op(node)
+    if op in (aten.real.default, aten.imag.default):
+        return planes.real if op is aten.real.default else planes.imaginary
+    if op is aten.angle.default:
+        return call(aten.atan2.default, planes.imaginary, planes.real)
+    if op is not aten.abs.default:
+        return call(aten.stack.default, [planes.real, planes.imaginary], -1)
+    squares = (call(aten.mul.Tensor, part, part) for part in (planes.real, planes.imaginary))
+    energy = call(aten.add.Tensor, *squares)
+    magnitude = call(aten.sqrt.default, energy)
+    energies(graph)[magnitude] = energy
+    return magnitude
+
+
+@rewrite(phase=Phase.DECOMPOSE)
+def complex_arithmetic(graph: GraphEditor, node: Node) -> Node | None:
+    """polar, complex, exp, conj, sums, products and quotients of complex64 run on real planes.
+
+    They are packed again for an op that needs complex numbers, such as istft.
+    """
+    is_ending = fx.op(node) in ENDINGS and fx.dtype(node) == torch.float32
+    x = node.all_input_nodes[0] if is_ending else node
+    if not _is_step(x) or all(fx.op(step) in _MOVES for step in filter(_is_step, sources(x))):
+        return None
+    if is_ending:
+        return ending(graph, node, of(graph, x, {}))
+    needy = [user for user in node.users if not _is_step(user) and fx.op(user) not in ENDINGS]
+    if not needy and not is_result(node):
+        return None
+    found, call = of(graph, x, {}), graph.call
+    # No kernel builds a complex number, but the first bin of rfft([a, -b, 0, 0]) is a + bi.
+    pairs = call(aten.stack.default, [found.real, call(aten.neg.default, found.imaginary)], -1)
+    padded = call(aten.constant_pad_nd.default, pairs, [0, 2])
+    first = call(aten.slice.Tensor, call(aten.fft_rfft.default, padded), -1, 1, 2)
+    packed = call(aten.squeeze.dim, first, -1)
+    graph.once(("planes", packed), lambda: found)
+    return packed
+
+
+# Cases.
+
+
+@complex_arithmetic.cases
+def _complex_arithmetic() -> Iterator[Case]:
+    turns, window = torch.polar(torch.ones(9, 5), randn(9, 5)), torch.hann_window(16)
+
+    def rotated(x: torch.Tensor) -> list[torch.Tensor]:
+        z = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns
+        w = (2j - z.conj()) / (z + 3)
+        return [torch.view_as_real(z), w.abs(), (torch.complex(x, x.cos()) / 2).imag]
+
+    def vocoder(size: torch.Tensor, phase: torch.Tensor) -> torch.Tensor:
+        return torch.istft(size.exp() * torch.exp(1j * phase), 16, 4, window=window)
+
+    yield Case(rotated, randn(9, 10), traps=False)
+    yield Case(
+        vocoder, (randn(2, 9, 20), randn(2, 9, 20)), may_stay=None, delegates=None, traps=False
+    )
