@@ -1,8 +1,10 @@
 """`lower` and `recipe`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir.backend.partitioner import Partitioner
 
 from xnnconfigs.checking import proof
 from xnnconfigs.checking.checker import Checker, Files, Verdict
@@ -20,11 +22,12 @@ if TYPE_CHECKING:
 
 def lower(
     program: Programs,
-    partitioner: ExtendedXnnpackPartitioner | None = None,
+    partitioner: ExtendedXnnpackPartitioner | Sequence[Partitioner] | None = None,
     *,
     constant_methods: dict[str, Any] | None = None,
     progress: Progress = lambda step: None,
     backend_config: ExecutorchBackendConfig | None = None,
+    generate_etrecord: bool = False,
     **options: Any,
 ) -> ExecutorchProgramManager:
     """Lowers a program, or one for each method, with the fastest settings.
@@ -33,11 +36,25 @@ def lower(
     new partitioner; pass one of your own to read its report. Methods share mutable buffers
     of the same name. Our settings are merged into `backend_config`. With `calibration`, the file is
     checked on the last quarter of the samples, and a ruined one is an error.
+
+    In a list of partitioners ours comes last, and lowers what the others leave.
     """
     if partitioner and options:
         raise TypeError("Pass a partitioner, or the options for one, but not both.")
-    partitioner = partitioner or ExtendedXnnpackPartitioner(**options)
-    pipeline = Pipeline(by_method(program), partitioner, constant_methods, backend_config, progress)
+    given = partitioner or ExtendedXnnpackPartitioner(**options)
+    *earlier, ours = given if isinstance(given, Sequence) else [given]
+    others_are_ours = any(isinstance(each, ExtendedXnnpackPartitioner) for each in earlier)
+    if not isinstance(ours, ExtendedXnnpackPartitioner) or others_are_ours:
+        raise TypeError("Pass one ExtendedXnnpackPartitioner, after any other partitioners.")
+    pipeline = Pipeline(
+        by_method(program),
+        ours,
+        constant_methods,
+        backend_config,
+        progress,
+        earlier_partitioners=earlier,
+        generate_etrecord=generate_etrecord,
+    )
     lowered = pipeline.run()
     if lowered.job.options.request.samples:
         with Host() as host, proof.temporary_files(lowered.manager) as files:

@@ -1,12 +1,12 @@
 """The state of one lowering, from its first rewrite until its delegates are serialized."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 import torch
-from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -24,6 +24,7 @@ from xnnconfigs.plan.writes import writes_in_place
 from xnnconfigs.prepare.dynamism import DynamicInputs
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.quantizing import Quantizer
+from xnnconfigs.prepare.reserving import reserve
 from xnnconfigs.prepare.run import Tally, rewritten
 from xnnconfigs.prepare.sharing import StateLedger, share_state
 from xnnconfigs.prepare.state import require_results_apart
@@ -83,17 +84,22 @@ class Job:
 
     def prepare(self, program: ExportedProgram, keep_whole: bool) -> ExportedProgram:
         """With `keep_whole`, the ops that stock keeps whole stay visible to other partitioners."""
-        if any(program is done for done in self._prepared):
+        if self._is_lower and self._prepared:  # An earlier partitioner may have made a copy.
             return program
         return self._rewritten({None: self._copied(program)}, keep_whole)[0]
 
     def prepare_together(
-        self, programs: Mapping[str, ExportedProgram], keep_whole: bool
+        self,
+        programs: Mapping[str, ExportedProgram],
+        keep_whole: bool,
+        earlier: Sequence[Partitioner] = (),
     ) -> dict[str, ExportedProgram]:
-        """Prepares methods that are to share their buffers."""
+        """Prepares methods that are to share their buffers, and leaves `earlier` their part."""
         self.options.request.samples.check_methods(programs)
         copies = {name: self._copied(program) for name, program in programs.items()}
         self.originals = {name: Snapshot.of(copy) for name, copy in copies.items()}
+        for copy in copies.values() if earlier else ():
+            reserve(copy, earlier)
         share_state(copies)
         self._prepared = self._rewritten(copies, keep_whole)
         return dict(zip(copies, self._prepared, strict=True))
@@ -114,6 +120,8 @@ class Job:
         records = collect.records(result.stretches, result.denials.get, spared, missing)
         leftovers = [leftover for record in records for leftover in record.leftovers]
         self.report.methods.append(records)
+        if not self._is_lower:
+            self.report.notes += collect.taken_from_earlier_partitioners(program)
         self.report.fired.update(result.fired)
         text.publish(self.report)
         if options.verbose:

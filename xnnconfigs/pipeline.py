@@ -81,14 +81,15 @@ class Pipeline:
         job.plan.reserved_bytes = self.reserved_bytes
         config = EdgeCompileConfig(_check_ir_validity=False)
         keep_whole = any(map(job.needs_ops_kept_whole, self.programs.values()))
+        keep_whole = keep_whole or bool(self.earlier_partitioners)
         self.progress("rewriting")
-        prepared = job.prepare_together(self.programs, keep_whole)
+        prepared = job.prepare_together(self.programs, keep_whole, self.earlier_partitioners)
         if keep_whole:
             self.progress("partitioning and serializing")
             return to_edge_transform_and_lower(
                 prepared,
                 None,
-                [self.partitioner],
+                [*self.earlier_partitioners, self.partitioner],
                 self.constant_methods,
                 config,
                 self.generate_etrecord,

@@ -38,6 +38,8 @@ QUANTIZED = Mark[bool]("xnnconfigs.quantized")
 """A partitioner with `quantize=` has prepared the program that this node is in."""
 READ_WHOLE = Mark[str]("xnnconfigs.read_whole")
 """Why attention reads all of this cache."""
+RESERVED = Mark[bool]("xnnconfigs.reserved")
+"""A partitioner before ours takes this call, so no rewrite may hide it."""
 SHARED_STATE = Mark[bool]("xnnconfigs.shared_state")
 """One method writes this buffer, and another only reads it."""
 SIZE_NAMES = Mark[list[str]]("xnnconfigs.sizes")

@@ -13,6 +13,7 @@ from xnnconfigs.hub import decoding, sampling, usage
 from xnnconfigs.hub.decoding import Head, Reference, Step, Window
 from xnnconfigs.hub.material import Material
 from xnnconfigs.hub.plan import Evidence, Plan, Progress, Run, Subject, tokens, traced
+from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
@@ -66,6 +67,7 @@ def planned(subject: Subject) -> Plan:
         window.constants(model),
         most_tokens=window.capacity,
         answer=partial(_answer, subject, window) if subject.tokenizer else None,
+        question=_question(subject, window) if subject.tokenizer else None,
     )
 
 
@@ -120,6 +122,21 @@ def _evidence(
         for trial in Reference("forward", head, ids[None]).held_out(each[None])
     ]
     return Evidence(texts.source, {"forward": window.calibration(texts.seen)}, held_out)
+
+
+def _question(subject: Subject, window: Window) -> Question | None:
+    """None if the file is too small for it."""
+    tokenizer, prompt = subject.tokenizer, _OPENING
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": _QUESTION}]
+        prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer(prompt).input_ids
+    room = min(window.capacity - len(ids) - 1, _ANSWER_TOKENS)
+    if room < 1 or len(tokenizer) > subject.model.get_input_embeddings().num_embeddings:
+        return None
+    adds_bos = not tokenizer.chat_template and ids[:1] == [tokenizer.bos_token_id]
+    text = _QUESTION if tokenizer.chat_template else _OPENING
+    return Question(text, prompt, adds_bos, room, tuple(tokenizer.all_special_tokens))
 
 
 def _answer(subject: Subject, window: Window, run: Run) -> str:

@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 from xnnconfigs.checking.checker import Trial
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
 Tensors = tuple[torch.Tensor, ...]
@@ -86,6 +87,8 @@ class Plan:
     most_tokens: int | None = None  # The tokenizer that is written truncates to this.
     answer: Callable[[Run], str] | None = None
     """One short answer of the file, to show."""
+    question: Question | None = None
+    """For ExecuTorch's LLM runner, which gives that answer if it can load the tokenizer."""
 
 
 class Method(torch.nn.Module):

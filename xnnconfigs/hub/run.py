@@ -30,7 +30,7 @@ try:
 except ImportError as error:
     raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
 
-from xnnconfigs.hub import encoder_inputs, seq2seq, tasks, tokenizer_files
+from xnnconfigs.hub import encoder_inputs, runner, seq2seq, tasks, tokenizer_files
 from xnnconfigs.hub.loading import Checkpoint, Loaded
 from xnnconfigs.hub.material import Material
 from xnnconfigs.hub.plan import Evidence, Plan, Progress, Sizes, Subject, weights_read
@@ -83,16 +83,17 @@ def exported(order: Order, progress: Progress) -> Exported:
     subject = _subject(order, quantizes, progress)
     progress(f"exporting for {subject.task}")
     plan = _planned(tasks.named(subject.task).planned, subject)
-    one_file = partial(_one_file, order, partitioner, material, progress)
-    result = one_file(plan, subject, order.destination)
     if not order.destination:
-        return result
-    result.weights = order.destination.weights
-    if subject.task == "speech-to-text":
-        progress("exporting for the ASR runner")
-        other = _planned(partial(seq2seq.planned, for_asr_runner=True), subject)
-        result.files += one_file(other, subject, order.destination.beside("asr")).files
-    result.folder = tokenizer_files.write(subject, plan, order.destination.program)
+        return _one_file(order, partitioner, material, progress, plan, subject, None, None)
+    one_file = partial(_one_file, order, partitioner, material, progress)
+    with tokenizer_files.saved(subject, plan) as tokenizer:
+        result = one_file(plan, subject, order.destination, tokenizer)
+        result.weights = order.destination.weights
+        if subject.task == "speech-to-text":
+            progress("exporting for the ASR runner")
+            other = _planned(partial(seq2seq.planned, for_asr_runner=True), subject)
+            result.files += one_file(other, subject, order.destination.beside("asr"), None).files
+        result.folder = tokenizer_files.write(tokenizer, order.destination.program)
     return result
 
 
@@ -148,6 +149,7 @@ def _one_file(
     plan: Plan,
     subject: Subject,
     destination: Destination | None,
+    tokenizer: tokenizer_files.Saved | None,
 ) -> Exported:
     options, evidence = options_of(partitioner), Evidence("", {}, [])
     if material.calls is not None:
@@ -185,11 +187,16 @@ def _one_file(
         if destination
         else proof.temporary_files(lowered.manager)
     )
-    with Host() as host, staged as files:
-        tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[subject.model.dtype])
-        checker = Checker(host, float_tolerance=tolerance, cpu=order.cpu)
-        verdict = _proven(checker, pipeline, lowered, files, trials)
-        answer = plan.answer(_runner(host, files)) if plan.answer else ""
+    tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[subject.model.dtype])
+    question = plan.question if tokenizer and tokenizer.loads_in_cpp else None
+    with staged as files:
+        with Host() as host:
+            checker = Checker(host, float_tolerance=tolerance, cpu=order.cpu)
+            verdict = _proven(checker, pipeline, lowered, files, trials)
+            answer = plan.answer(_runner(host, files)) if plan.answer and not question else ""
+        if question and tokenizer and not any(c.status == "skipped" for c in verdict.checks):
+            progress("asking through ExecuTorch's runner")
+            answer = runner.answer(files, tokenizer.folder, question)
     written = destination.paths if destination else []
     report = lowered.job.report
     return Exported(

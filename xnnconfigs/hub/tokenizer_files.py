@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import transformers
@@ -27,16 +30,30 @@ print(json.dumps(tokenizer.encode(sys.argv[2], 0, 0)))
 _TEXT = "The ferry leaves at seven"
 
 
-def write(subject: Subject, plan: Plan, beside: Path) -> Path | None:
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    loads_in_cpp: bool
+
+
+@contextmanager
+def saved(subject: Subject, plan: Plan) -> Iterator[Saved | None]:
+    """In a temporary folder. None if the model has no tokenizer or processor."""
+    with tempfile.TemporaryDirectory() as name:
+        yield (
+            None
+            if subject.processor is None
+            else Saved(Path(name), _save(subject, plan, Path(name)))
+        )
+
+
+def write(files: Saved | None, beside: Path) -> Path | None:
     """Returns its folder: the file's, or one named after the file if another tokenizer is there."""
-    if subject.processor is None:
+    if files is None:
         warn("The model comes with no tokenizer or processor that loads, so none was written.")
         return None
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        _save(subject, plan, scratch)
-        found = [path for path in scratch.rglob("*") if path.is_file()]
-        contents = {path.relative_to(scratch): path.read_bytes() for path in found}
+    found = [path for path in files.folder.rglob("*") if path.is_file()]
+    contents = {path.relative_to(files.folder): path.read_bytes() for path in found}
     folder = beside.parent
     if any(_holds_other(folder / name, data) for name, data in contents.items()):
         folder /= f"{beside.stem}-tokenizer"
@@ -50,7 +67,7 @@ def _holds_other(path: Path, data: bytes) -> bool:
     return path.exists() and (not path.is_file() or path.read_bytes() != data)
 
 
-def _save(subject: Subject, plan: Plan, folder: Path) -> None:
+def _save(subject: Subject, plan: Plan, folder: Path) -> bool:
     tokenizer = subject.tokenizer
     most = min(
         plan.most_tokens or 0, getattr(subject.sentence_head, "max_seq_length", None) or 2**31
@@ -67,15 +84,15 @@ def _save(subject: Subject, plan: Plan, folder: Path) -> None:
         # Saving the config itself refuses settings that many checkpoints have.
         settings = subject.model.generation_config.to_json_string(use_diff=True)
         (folder / "generation_config.json").write_text(settings, "utf-8")
-    if tokenizer and subject.task != "speech-ctc":
-        _fit_for_phones(subject, folder / _TOKENIZER)
+    has_tokens = bool(tokenizer) and subject.task != "speech-ctc"
+    return has_tokens and _fit_for_phones(subject, folder / _TOKENIZER)
 
 
-def _fit_for_phones(subject: Subject, path: Path) -> None:
+def _fit_for_phones(subject: Subject, path: Path) -> bool:
     """transformers rewrites some tokenizers as it saves them, into a form that C++ refuses."""
     wanted = subject.tokenizer(_TEXT, add_special_tokens=False).input_ids
     if _loads_in_cpp(path, wanted):
-        return
+        return True
     source = transformers.utils.cached_file(
         subject.tokenizer.name_or_path,
         _TOKENIZER,
@@ -84,13 +101,14 @@ def _fit_for_phones(subject: Subject, path: Path) -> None:
     )
     if source and _loads_in_cpp(Path(source), wanted):
         shutil.copyfile(source, path)
-        return
+        return True
     other = "Hugging Face's tokenizers library (Rust; swift-transformers on iOS, DJL on Android)"
     if not path.exists():
         other = "the library that its files are for, such as SentencePiece"
     warn(
         f"ExecuTorch's C++ tokenizer cannot run this tokenizer. On the phone, load it with {other}."
     )
+    return False
 
 
 def _loads_in_cpp(path: Path, wanted: list[int]) -> bool:

@@ -97,9 +97,7 @@ def seq2seq(subject: Subject, capacity: int) -> str:
         'cross = program.load_method("encoder").execute([source])',
         'decoder = program.load_method("text_decoder")',
         f"def rules(first):\n    return [{', '.join(_rules(model, capacity))}]",
-        _DECODE.format(length=capacity, ends=decoding.end_tokens(model)).replace(
-            "transcribe", "generate"
-        ),
+        _DECODE.format(length=capacity, ends=decoding.end_tokens(model)),
     ]
     if getattr(settings, "is_multilingual", False) and getattr(settings, "lang_to_id", None):
         lines.append(_LANGUAGE.format(start=prompt[0]))

@@ -12,7 +12,7 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.compat.names import assert_scalar
 from xnnconfigs.core import marks
-from xnnconfigs.core.composite import Composite
+from xnnconfigs.core.composite import DEFINITIONS, Composite
 from xnnconfigs.core.sizes import Size, size_of
 from xnnconfigs.prepare.request import Request
 from xnnconfigs.prepare.workspace import Workspace
@@ -219,6 +219,12 @@ class GraphEditor:
         """
         self._space.thresholds.append(position)
         self._space.on_refusal(self._space.thresholds.pop)
+
+    def name_helpers(self, name: str) -> None:
+        """The report and `strict=` know the calls added so far by this name, composites aside."""
+        for node in self._space.added:
+            if fx.op(node) not in DEFINITIONS:
+                node.meta["torch_fn"] = (name, f"function.{name}")
 
     def allow_in_place(self, write: Node) -> Node:
         """Lets `lower` run an index_put in place: it has one 1-D index, never negative."""

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_view
+from xnnconfigs.core import marks
 from xnnconfigs.core.config import Rewrite, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
@@ -94,7 +95,7 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
     for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue
-        if _gives_way(config, space, node):
+        if marks.RESERVED.of(node) or _gives_way(config, space, node):
             continue
         try:
             with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
@@ -172,7 +173,7 @@ def _shield(space: Workspace, unshielded: Collection[OpOverload]) -> None:
     for node in space.graph.nodes:
         op = fx.op(node)
         quantized = op in _QUANTIZED_UPSTREAM and any(map(fx.is_quantization, node.all_input_nodes))
-        if quantized or not needs_twin(op):
+        if quantized or marks.RESERVED.of(node) or not needs_twin(op):
             continue
         verdict = space.judge.lowering_for(node)
         if isinstance(verdict, Denial):

@@ -54,6 +54,7 @@ class Workspace:
         self.anchor: Node = self.graph.output_node()
         self.memo: dict[Hashable, Any] = {}  # What the current rewrite has made so far.
         self.made: set[Node] = set()
+        self.added: list[Node] = []  # By the current attempt.
         self.thresholds: list[int] = []
         self.sizes_are_stale = False
         fakes = [node.meta.get("val") for node in self.graph.nodes]
@@ -64,7 +65,7 @@ class Workspace:
     def attempt(self, node: Node) -> Iterator[None]:
         """One call of a rewrite. If an exception ends it, the graph is as it was."""
         self.anchor = node
-        self._undo = []
+        self._undo, self.added = [], []
         known = len(self.memo)
         for near in (node, *node.all_input_nodes, *node.users):  # It may edit these by hand.
             self.save(near)
@@ -98,6 +99,7 @@ class Workspace:
         node.meta |= {key: self.anchor.meta[key] for key in _PROVENANCE if key in self.anchor.meta}
         self.infer(node)
         self.made.add(node)
+        self.added.append(node)
         self.sizes_are_stale |= _BINDINGS in node.meta
         return node
 

@@ -11,6 +11,7 @@ from xnnconfigs import fx
 from xnnconfigs.analysis.axes import permutation
 from xnnconfigs.analysis.graph import Facts
 from xnnconfigs.analysis.layers import convolution_of, linear_of
+from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import FLOATS
 from xnnconfigs.core.widened import plain, rows_per_block
 from xnnconfigs.quantization import signal_processing
@@ -107,6 +108,9 @@ def choose_format(weight: Weight, recipe: Recipe) -> None:
         weight.why_float = (
             "it is tied to a layer that stays float" if formats else "you asked for it"
         )
+        return
+    if any(marks.RESERVED.of(layer.node) for layer in weight.layers):
+        weight.why_float = "an earlier partitioner takes its layer"
         return
     wanted = max(formats, key=FORMATS.index)
     weight.why_float = _obstacle(weight, wanted)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, is_elementwise
 from xnnconfigs.analysis.graph import Facts
+from xnnconfigs.core import marks
 from xnnconfigs.core.disjoint import merged
 
 aten = torch.ops.aten
@@ -81,6 +82,8 @@ def placed(facts: Facts, candidates: Collection[Node], wide: Collection[Node]) -
 def _role(facts: Facts, node: Node, candidates: Collection[Node]) -> _Role | None:
     op, results = fx.op(node), fx.tensors(node)
     if not op or not results or results[0].dtype != torch.float32 or fx.data_sizes(node):
+        return None
+    if marks.RESERVED.of(node):
         return None
     if node in candidates:
         return _Role.CONVOLUTION

@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from executorch.exir.delegate import executorch_call_delegate
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.graph import behind
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import OpOverload
+from xnnconfigs.core.composite import DEFINITIONS
 from xnnconfigs.core.dtypes import dtype_name
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import data_symbols, size_of
@@ -82,6 +84,20 @@ def _stretch(run: Run, leftovers: Mapping[Node, Leftover]) -> Stretch:
     costs = [estimate(node, True) for node in nodes] if run.delegated else [n.cost_us for n in own]
     ops = dict(Counter(map(fx.op_name, nodes)))
     return Stretch(run.delegated, sum(costs), ops, [node.name for node in nodes], own)
+
+
+def taken_from_earlier_partitioners(program: ExportedProgram) -> list[str]:
+    """A note, if another backend has delegates here and our rewrites hid calls from it."""
+    children = program.graph_module.children()
+    backends = sorted({str(each.backend_id) for each in children if hasattr(each, "backend_id")})
+    ours = (n for n in program.graph.nodes if fx.is_twin(n) or fx.op(n) in DEFINITIONS)
+    hidden = sorted({origin_of(node).function for node in ours})
+    if not backends or not hidden:
+        return []
+    return [
+        f"Our rewrites ran before the partitioner of {' and '.join(backends)}, and took from it "
+        f"{', '.join(hidden)}. To let it choose first, call xnnconfigs.lower(program, [it, ours])."
+    ]
 
 
 def near_miss(node: Node, denial: Denial) -> NearMiss:

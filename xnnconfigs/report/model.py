@@ -118,6 +118,7 @@ class Report:
     caches: list[Cache] = field(default_factory=list)
     footprint: Footprint | None = None
     weights: list[StoredWeight] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -138,6 +139,7 @@ class Report:
         """The JSON form, which docs/report.md describes."""
         return {
             "partitioner": self.partitioner,
+            "notes": self.notes,
             "costs": "measured" if self.measured else "estimated",
             "delegates": self.delegates,
             "methods": [[asdict(stretch) for stretch in method] for method in self.methods],

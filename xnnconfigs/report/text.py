@@ -106,6 +106,7 @@ def render(report: Report, everything: bool = False) -> str:
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
     lines += cache_lines(report.caches, everything)
     lines += _near_misses(report)
+    lines += [f"note: {note}" for note in dict.fromkeys(report.notes)]
     if fired := Counter(dict((+report.fired).most_common())):
         lines.append(f"fired: {counted(fired, len(fired))}")
     lines.append(

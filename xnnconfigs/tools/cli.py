@@ -1,11 +1,10 @@
 """The `xnnconfigs` command. Each subcommand imports torch only once it needs it."""
 
-import importlib
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -17,8 +16,34 @@ from xnnconfigs.core.text import printable
 from xnnconfigs.report import text
 from xnnconfigs.report.model import FORMAT_VERSION
 from xnnconfigs.report.page import page
-from xnnconfigs.runtime.cpus import CPUS
 from xnnconfigs.tools import files
+from xnnconfigs.tools.arguments import (
+    Bounds,
+    Calibration,
+    Cpu,
+    Disable,
+    Enable,
+    Imports,
+    Json,
+    KeepFloat,
+    MaxLoss,
+    MaxSize,
+    Model,
+    Names,
+    NoAutoload,
+    Page,
+    Profile,
+    Quantize,
+    Skip,
+    Strict,
+    Weights,
+    constant_method,
+    image_size_of,
+    load,
+    many,
+    options_of,
+    registry_of,
+)
 from xnnconfigs.tools.console import Exit, fail, working
 
 app = typer.Typer(
@@ -29,45 +54,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _many(*flags: str, metavar: str, help: str) -> Any:
-    return Option(*flags, metavar=metavar, help=f"{help} Repeatable.", show_default=False)
-
-
-Model = Annotated[
-    Path, Argument(metavar="MODEL.pt2", help="From torch.export.save.", readable=False)
-]
-Names = list[str] | None
-Enable = Annotated[Names, _many(metavar="CONFIG", help="Switch a config on.")]
-Disable = Annotated[Names, _many(metavar="CONFIG", help="Switch a config off.")]
-Skip = Annotated[Names, _many("--disable-plugin", metavar="PLUGIN", help="Skip a plugin.")]
-NoAutoload = Annotated[bool, Option("--no-autoload", help="Skip all installed plugins.")]
-Bounds = Annotated[
-    Names, _many("--size-bound", metavar="[NAME=]N", help="Bound a data-dependent size.")
-]
-Imports = Annotated[
-    Names, _many("--import", metavar="MODULE", help="Import custom ops or types first.")
-]
-Strict = Annotated[Names, _many(metavar="OP|MODULE", help="Fail if it stays outside the delegate.")]
-Quantize = Annotated[
-    Names, _many(metavar="[MODULE=]int8|int4|float16", help="Quantize all layers, or the named.")
-]
-Calibration = Annotated[
-    Path | None, Option(metavar="SAMPLES.pt", help="torch.save of a list of calls' inputs.")
-]
-MaxSize = Annotated[
-    str | None, Option(metavar="SIZE", help="Such as 92MB. What 4 bits leave is spent on 8 bits.")
-]
-MaxLoss = Annotated[
-    float | None, Option(help="The loss of accuracy from which a file counts as ruined.")
-]
-Weights = Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")]
-Cpu = Annotated[str | None, Option(metavar="|".join(CPUS), help="Check on this emulated Arm.")]
-Page = Annotated[Path | None, Option("--html", help="Also write the report as a page.")]
-Profile = Annotated[bool, Option("--profile", help="Measure the report's costs with ETDump.")]
-KeepFloat = Annotated[Names, _many(metavar="MODULE", help="Leave a layer out of --quantize.")]
-Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 
 
 def _version(asked: bool) -> None:
@@ -83,79 +69,8 @@ def _root(
     """Holds the options that come before a command."""
 
 
-def _registry(skip: Names, no_autoload: bool) -> "xnnconfigs.Registry":
-    return xnnconfigs.Registry(autoload=False if no_autoload else None, disable=skip or ())
-
-
-def _size_bounds(given: Names) -> int | dict[str, int] | None:
-    pairs = [bound.rpartition("=")[::2] for bound in given or ()]
-    if not all(number.isdecimal() and (name or len(pairs) == 1) for name, number in pairs):
-        raise InputError("--size-bound takes one number, or NAME=NUMBER for each size")
-    bounds = {name: int(number) for name, number in pairs}
-    return bounds.get("", bounds or None)
-
-
-def _formats(given: Names) -> dict[str, str] | None:
-    """One without a name is for all layers that no other names, wherever it stands."""
-    pairs = [entry.rpartition("=")[::2] for entry in given or ()]
-    return {name or "*": value for name, value in sorted(pairs, key=lambda p: bool(p[0]))} or None
-
-
-def _image_size(given: str | None) -> tuple[int, int] | None:
-    if given is None:
-        return None
-    sizes = given.lower().split("x")
-    if len(sizes) > 2 or not all(size.isdecimal() for size in sizes):
-        raise InputError(f"--image-size takes HEIGHTxWIDTH, as in 480x640, not {given}")
-    return int(sizes[0]), int(sizes[-1])
-
-
 def _print_json(**entries: object) -> None:
     print(json.dumps({"format_version": FORMAT_VERSION, **entries}, indent=2))
-
-
-def _constant_method(given: str) -> tuple[str, object]:
-    name, _, value = given.partition("=")
-    try:
-        parsed = json.loads(value)
-    except ValueError as error:
-        raise InputError(
-            f"--constant takes NAME=JSON, as in get_eos_ids=[2], not {given}"
-        ) from error
-    entries = parsed if isinstance(parsed, list) else [parsed]
-    if name in ("", "forward") or not all(isinstance(e, int | float | str) for e in entries):
-        raise InputError(f"--constant {given} needs a name of its own, and numbers or strings")
-    return name, parsed
-
-
-def _load(given: dict[str, Any]) -> tuple[Any, "xnnconfigs.ExtendedXnnpackPartitioner"]:
-    """The program and the partitioner, from the parameters that commands share."""
-    files.check_pt2(given["model"])
-    sys.path.append(os.getcwd())
-    for module in given["imports"] or ():
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise InputError(f"cannot import {module}: {error}") from error
-    options = _options(given)
-    if given["calibration"]:
-        options["calibration"] = files.load_samples(given["calibration"])
-    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
-    return files.load_program(given["model"]), partitioner
-
-
-def _options(given: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "size_bounds": _size_bounds(given.get("size_bound")),
-        "registry": _registry(given["skip"], given["no_autoload"]),
-        "enable": given["enable"],
-        "disable": given["disable"],
-        "quantize": _formats(given["quantize"]),
-        "max_size": given["max_size"],
-        "max_loss": given["max_loss"],
-        "keep_float": given["keep_float"],
-        "strict": given.get("strict") or False,
-    }
 
 
 @app.command()
@@ -168,7 +83,7 @@ def lower(
     ] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not walk the file first.")] = False,
     constant: Annotated[
-        Names, _many(metavar="NAME=JSON", help="Add a method that returns this.")
+        Names, many(metavar="NAME=JSON", help="Add a method that returns this.")
     ] = None,
     enable: Enable = None,
     disable: Disable = None,
@@ -190,8 +105,8 @@ def lower(
         sources = [model, calibration] if calibration else [model]
         for path in filter(None, (output, weights, etrecord)):
             check_writable(path, *sources)
-        constants = dict(map(_constant_method, constant or ()))
-        program, partitioner = _load(given)
+        constants = dict(map(constant_method, constant or ()))
+        program, partitioner = load(given)
         from xnnconfigs.tools.lowering import lower_to_files
 
         lines = lower_to_files(
@@ -248,11 +163,11 @@ def export(
         from xnnconfigs.hub.run import Destination, Order, Sizes, exported  # isort: skip
         from xnnconfigs.hub import summary
 
-        sizes = Sizes(capacity, chunk, batch, seconds, _image_size(image_size))
+        sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size))
         is_saved = calibration and calibration.suffix in (".pt", ".pth")
         samples = files.load_samples(calibration) if calibration and is_saved else calibration
         options, destination = (
-            _options(given) | {"calibration": samples},
+            options_of(given) | {"calibration": samples},
             Destination(output, weights),
         )
         order = Order(
@@ -296,7 +211,7 @@ def explain(
     with working() as say:
         if html:
             check_writable(html, model)
-        program, partitioner = _load(given)
+        program, partitioner = load(given)
         from xnnconfigs.tools.explain import explained
 
         ours = partitioner if both or not stock else None
@@ -317,7 +232,7 @@ def explain(
 def verify(
     model: Model,
     inputs: Annotated[
-        list[Path] | None, _many(metavar="FILE.pt", help="torch.save of one call's inputs.")
+        list[Path] | None, many(metavar="FILE.pt", help="torch.save of one call's inputs.")
     ] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="As a share of the largest output.")
@@ -339,7 +254,7 @@ def verify(
     """Compare the lowered program with eager PyTorch."""
     given = dict(locals())
     with working() as say:
-        program, partitioner = _load(given)
+        program, partitioner = load(given)
         calls = [files.load_inputs(path) for path in inputs or ()]
         from xnnconfigs.tools.verify import verified
 
@@ -377,7 +292,7 @@ def inspect(
 def plugins(as_json: Json = False, skip: Skip = None, no_autoload: NoAutoload = False) -> None:
     """List the plugins and their configs."""
     with working():
-        registry = _registry(skip, no_autoload)
+        registry = registry_of(skip, no_autoload)
         from xnnconfigs.tools import catalog
     if as_json:
         _print_json(plugins=catalog.entries(registry))

@@ -120,7 +120,9 @@ def attend(graph: GraphEditor, call: Call) -> Node:
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
     if fx.op(node) is not SDPA:
         result = matmuls.as_result(graph, node, result)
-    return cast(graph, result, fx.dtype(node))
+    result = cast(graph, result, fx.dtype(node))
+    graph.name_helpers("attention_mask")
+    return result
 
 
 @rewrite(*ENDINGS, requires=["tiled_attention"], phase=Phase.FUSE)
