@@ -17,6 +17,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from rich.filesize import decimal
 from torch.export import ExportedProgram
 
+from xnnconfigs.compat.edge import to_edge_quickly
 from xnnconfigs.compat.segments import file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.refusal import Cause
@@ -95,7 +96,10 @@ class Pipeline:
                 self.generate_etrecord,
             )
         self.progress("converting to the edge dialect")
-        edge = to_edge(prepared, self.constant_methods, config, self.generate_etrecord)
+        if self.generate_etrecord:
+            edge = to_edge(prepared, self.constant_methods, config, True)
+        else:
+            edge = to_edge_quickly(prepared, self.constant_methods, config)
         self.progress("partitioning and serializing")
         return edge.to_backend(self.partitioner)
 

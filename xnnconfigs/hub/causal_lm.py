@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from xnnconfigs import fx
 from xnnconfigs.checking import comparison
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import cache as caches
@@ -33,6 +34,12 @@ def _with_mask(capacity: int, model: Any, cache: Any, ids: torch.Tensor) -> torc
     )
 
 
+def _is_unbounded(node: torch.fx.Node) -> bool:
+    """As a mask whose length is read from the cache. The sizes of experts have no bound yet."""
+    makes_mask = fx.base_name(node) in ("ones", "full")
+    return makes_mask and any(fx.size_range(node, n)[1] is None for n in fx.data_sizes(node))
+
+
 def planned(subject: Subject) -> Plan:
     model, head, window = subject.model, Head.of(subject), Window.of(subject)
     filled = _filled_cache(model)
@@ -46,6 +53,8 @@ def planned(subject: Subject) -> Plan:
     try:
         program = program_for(_by_cache)
     except (RuntimeError, TypeError):
+        program = None
+    if program is None or any(map(_is_unbounded, program.graph.nodes)):
         program = program_for(partial(_with_mask, window.capacity))
 
     cache, other = caches.growing_cache(model), tokens(model, 1, _AGAIN, seed=1)

@@ -11,7 +11,7 @@ import torch
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub import images, material
 from xnnconfigs.hub.material import Material
-from xnnconfigs.hub.plan import Subject, known_positions, tokens
+from xnnconfigs.hub.plan import Subject, known_positions, noise, tokens
 from xnnconfigs.hub.sounds import Listener
 
 Inputs = dict[str, torch.Tensor]
@@ -19,6 +19,8 @@ _LENGTH, _IMAGES = 512, 4
 _LARGE_IMAGE = 512 * 512
 _SHORTEST_SECONDS, _CHECKED_SECONDS = 0.1, 8
 _SEEN, _UNSEEN = 64, 16
+_DENSE = ("detection", "segmentation", "estimation")
+_ANY_SIDE = 32, 512  # For a model of those tasks that names no size.
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ def twin(model: Any) -> Any:
 
 
 def pictures(subject: Subject) -> Modality:
-    _, height, width = images.shape_of(subject)
+    channels, height, width = images.shape_of(subject)
     batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else _IMAGES)
 
     def real(given: Material) -> Real:
@@ -149,7 +151,13 @@ def pictures(subject: Subject) -> Modality:
     counts = dict.fromkeys((min(batch, 2), 1, batch))
     examples = [{"pixel_values": images.example(subject, count)} for count in counts]
     limits = {"get_image_height": height, "get_image_width": width, "get_max_batch_size": batch}
-    return Modality(examples, {0: batch}, real, limits)
+    if not subject.task.endswith(_DENSE) or not images.has_no_size(subject):
+        return Modality(examples, {0: batch}, real, limits)
+    least, most = _ANY_SIDE
+    shapes = (min(batch, 2), 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
+    examples = [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
+    limits |= {"get_image_height": most, "get_image_width": most}
+    return Modality(examples, {0: batch, 2: most, 3: most}, real, limits, least)
 
 
 def sound(subject: Subject) -> Modality:

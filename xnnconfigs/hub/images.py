@@ -30,6 +30,13 @@ def shape_of(subject: Subject) -> list[int]:
     return [shape[0], *(subject.sizes.image_size or shape[1:])]
 
 
+def has_no_size(subject: Subject) -> bool:
+    """Whether nothing says how large its images are."""
+    config = getattr(subject.model.config, "vision_config", subject.model.config)
+    is_named = any(getattr(config, name, None) for name in ("image_size", "pretrained_cfg"))
+    return not (is_named or subject.sizes.image_size or processor_of(subject))
+
+
 def example(subject: Subject, count: int) -> torch.Tensor:
     return noise(subject.model, count, *shape_of(subject))
 

@@ -64,8 +64,9 @@ class Checkpoint:
         task = task or _task_of(config)
         is_quantized = getattr(config, "quantization_config", None) is not None
         dtype = "auto" if stays_mapped and not is_quantized else torch.float32
+        loader = next(filter(tasks.is_one_tower, config.architectures or ()), task.loader)
         try:
-            model, notes = getattr(transformers, task.loader).from_pretrained(
+            model, notes = getattr(transformers, loader).from_pretrained(
                 self.name, dtype=dtype, output_loading_info=True, **self._settings
             )
         except Exception as error:  # Each format of weights has errors of its own.

@@ -22,9 +22,14 @@ _SEEN, _UNSEEN, _WRITTEN_TOKENS = 24, 4, 24
 _SHORTEST_SECONDS = 0.1
 
 
+@dataclass
+class _Encoded(BaseModelOutput):
+    attention_mask = None  # Some speech encoders return one, for their shorter states.
+
+
 def _filled(model: Any, source: torch.Tensor) -> Any:
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-    states = BaseModelOutput(last_hidden_state=model.get_encoder()(source)[0])
+    states = _Encoded(last_hidden_state=model.get_encoder()(source)[0])
     first = torch.zeros(1, 1, dtype=torch.long)
     caches.logits_of(model, cache, decoder_input_ids=first, encoder_outputs=states)
     return cache
@@ -46,7 +51,7 @@ class _Parts:
         cross = cross[0].split(1) if self.is_stacked else cross
         unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
         cache = EncoderDecoderCache(own, caches.cache_of(cross))
-        states = BaseModelOutput(last_hidden_state=unread)
+        states = _Encoded(last_hidden_state=unread)
         return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
 
 
@@ -94,7 +99,7 @@ def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
     def run(span: range) -> torch.Tensor:
-        states, new = BaseModelOutput(last_hidden_state=hidden[0]), ids[:, span.start : span.stop]
+        states, new = _Encoded(last_hidden_state=hidden[0]), ids[:, span.start : span.stop]
         return caches.logits_of(model, cache, decoder_input_ids=new, encoder_outputs=states)
 
     walk = Reference("text_decoder", head, ids, cross)
@@ -121,7 +126,7 @@ def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
 
 
 def _logits(model: Any, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    encoded = BaseModelOutput(last_hidden_state=states)
+    encoded = _Encoded(last_hidden_state=states)
     return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False).logits
 
 
@@ -172,7 +177,7 @@ def _evidence(
 
 def _greedy(model: Any, states: torch.Tensor, length: int) -> torch.Tensor:
     ids, ends = [usage.start_token(model)], decoding.end_tokens(model)
-    cache, encoded = EncoderDecoderCache(DynamicCache(), DynamicCache()), BaseModelOutput(states)
+    cache, encoded = EncoderDecoderCache(DynamicCache(), DynamicCache()), _Encoded(states)
     while len(ids) < length and (len(ids) == 1 or ids[-1] not in ends):
         last = torch.tensor([ids[-1:]])
         logits = caches.logits_of(model, cache, decoder_input_ids=last, encoder_outputs=encoded)

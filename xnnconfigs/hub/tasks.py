@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+import transformers
 from transformers.models.auto import modeling_auto
 
 from xnnconfigs.core.errors import InputError, unknown
@@ -78,8 +79,15 @@ def of(classes: list[str]) -> Task:
             raise InputError(f"a {classes[0]} is for {task.name}, which is not exported")
         if task.knows(classes):
             return task
+    if any(map(is_one_tower, classes)):
+        return TASKS[-1]
     what = f"a {classes[0]} is for none of the tasks" if classes else "name the model's task, from"
     raise InputError(f"{what} that can be exported: {', '.join(task.name for task in TASKS)}")
+
+
+def is_one_tower(name: str) -> bool:
+    """Such a class gives a two-tower model's embedding, and no Auto class loads it."""
+    return name.endswith("WithProjection") and hasattr(transformers, name)
 
 
 def of_model_type(model_type: str, has_labels: bool) -> Task:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.checker import Trial
@@ -73,7 +74,7 @@ def planned(subject: Subject) -> Plan:
     text, step = ids[:, -window.example :], Step(model, parts.decode, filled, window.capacity, head)
     example = embeddings[:, : window.example], torch.arange(window.example)
     programs = {
-        "vision_encoder": traced(Method(model, parts.see), (examples,), [{0: slots}]),
+        "vision_encoder": _vision_encoder(subject, parts, examples, slots),
         "token_embedding": traced(Method(model, parts.embed), (text,), window.bounds[:1]),
         "text_decoder": traced(step, example, window.bounds),
     }
@@ -100,6 +101,19 @@ def planned(subject: Subject) -> Plan:
     return Plan(
         programs, trials, evidence, code, window.constants(model), most_tokens=window.capacity
     )
+
+
+def _vision_encoder(
+    subject: Subject, parts: _Parts, examples: torch.Tensor, slots: int
+) -> ExportedProgram:
+    """A model that loops over its images in Python takes one in each call."""
+    method = Method(subject.model, parts.see)
+    try:
+        return traced(method, (examples,), [{0: slots}])
+    except RuntimeError:
+        if subject.sizes.batch:
+            raise
+        return traced(method, (examples[:1],), [{}])
 
 
 def _takes_samples(model: Any, pixels: torch.Tensor) -> bool:

@@ -1,0 +1,129 @@
+"""Each family's file beside eager transformers, on other inputs than the export's check."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.runtime import Runtime
+
+from tests.hub.families import FAMILIES, GROUPED, TEXT, VISION, Family
+from xnnconfigs import hub
+from xnnconfigs.errors import InputError
+
+pytestmark = pytest.mark.slow
+CAPACITY = 32
+NAMES = [n for n, f in FAMILIES.items() if f.in_ci or os.environ.get("XNNCONFIGS_FAMILIES")]
+
+
+def methods_of(model, path, **options):
+    manager = hub.export(model, path, **options)
+    assert any(plan.delegates for plan in manager.executorch_program.execution_plan)
+    program = Runtime.get().load_program(path)
+    return lambda name, *inputs: program.load_method(name).execute([x.contiguous() for x in inputs])
+
+
+def close(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3 * float(wanted.abs().max()))
+
+
+def check_decoder(model, run):
+    (chunk,) = run("get_max_seq_len")
+    for length in (CAPACITY, 5):  # The second text starts over the state of the first.
+        ids = torch.randint(3, 300, (1, length))
+        wanted = model(ids, use_cache=False).logits
+        for at in torch.arange(length).split(min(chunk, 3)):
+            close(run("forward", ids[:, at], at)[0], wanted[:, at[-1:]])
+
+
+def check_text(model, run):
+    (length,) = run("get_max_seq_len")
+    ids = F.pad(torch.randint(3, 300, (2, length - 1)), (0, 1), value=2)
+    close(run("forward", ids, torch.ones_like(ids))[0], model(ids)[0])
+
+
+def check_speech(model, run):
+    for length in (4000, 23456):
+        sound = torch.randn(1, length)
+        close(run("forward", sound)[0], model(sound).logits)
+
+
+def check_towers(model, run):
+    ids, pixels = F.pad(torch.randint(3, 300, (2, 9)), (0, 1), value=2), torch.randn(3, 3, 32, 32)
+    wanted = model(ids, pixels)
+    close(run("text_encoder", ids, torch.ones_like(ids))[0], wanted.text_embeds)
+    close(run("vision_encoder", pixels)[0], wanted.image_embeds)
+
+
+def check_detector(model, run):
+    pixels = torch.randn(2, 3, 32, 32)
+    close(run("forward", pixels)[1], model(pixels).pred_boxes)
+
+
+def check_image_text(model, run):
+    ids, pixels = torch.tensor([[5, 6, 299, 299, 299, 299, 7]]), torch.randn(1, 3, 32, 32)
+    wanted = model(ids, pixel_values=pixels, token_type_ids=(ids == 299).long()).logits
+    parts = [run("token_embedding", ids[:, :2]), run("vision_encoder", pixels)]
+    parts = [part[0].clone() for part in parts] + run("token_embedding", ids[:, 6:])
+    for part, at in zip(parts, torch.arange(7).split([2, 4, 1]), strict=True):
+        close(run("text_decoder", part, at)[0], wanted[:, at[-1:]])
+
+
+CHECKS = {
+    "decoders with attention": check_decoder,
+    "decoders with recurrent state": check_decoder,
+    "text encoders": check_text,
+    "CTC speech": check_speech,
+    "two towers": check_towers,
+    "detection, segmentation and depth": check_detector,
+    "image-text decoders": check_image_text,
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_family_agrees_with_eager(name, tmp_path):
+    family, model = FAMILIES[name], FAMILIES[name].built()
+    if projector := getattr(model.base_model, "multi_modal_projector", None):
+        torch.nn.init.normal_(projector.mm_input_projection_weight)
+    options = {"capacity": CAPACITY} if "decoders" in family.kind else {}
+    CHECKS[family.kind](model, methods_of(model, tmp_path / "a.pte", **options))
+
+
+def test_token_classification_takes_token_types(tmp_path):
+    model = Family("", "BertForTokenClassification", TEXT).built()
+    ids, types = torch.randint(300, (1, 9)), (torch.arange(9) > 4).long()[None]
+    got = methods_of(model, tmp_path / "a.pte")("forward_pair", ids, torch.ones_like(ids), types)
+    close(got[0], model(ids, token_type_ids=types).logits)
+
+
+def test_a_cross_encoder_without_a_tokenizer_takes_token_types(tmp_path):
+    model = Family("", "BertForSequenceClassification", TEXT).built(num_labels=1)
+    ids, types = torch.randint(300, (1, 9)), (torch.arange(9) > 4).long()[None]
+    got = methods_of(model, tmp_path / "a.pte")("forward", ids, torch.ones_like(ids), types)
+    close(got[0], model(ids, token_type_ids=types).logits)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+REFUSED = {
+    "--capacity 16 or less": Family(
+        "",
+        "Phi3ForCausalLM",
+        GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
+    ),
+    "does not mask it": Family(
+        "", "MoshiForCausalLM", GROUPED | {"ffn_dim": 64, "sliding_window": 8}
+    ),
+    "attends both ways": Family(
+        "",
+        "PaliGemmaForConditionalGeneration",
+        {"text_config": GROUPED, "vision_config": VISION, "image_token_index": 299}
+        | {"projection_dim": 32, "hidden_size": 32, "vocab_size": 300},
+    ),
+    "attention": Family("", "BigBirdModel", TEXT | {"block_size": 2, "num_random_blocks": 1}),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_would_be_wrong_is_refused_with_its_reason(reason):
+    with pytest.raises(InputError, match=reason):
+        hub.export(REFUSED[reason].built(), capacity=CAPACITY)
