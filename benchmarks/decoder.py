@@ -54,11 +54,11 @@ _NAMES = {
 }
 
 
-def _model(layers: int = 30) -> Any:
+def _model(layers: int = 30, name: str = NAME) -> Any:
     import transformers
 
     load = transformers.AutoModelForCausalLM.from_pretrained
-    return load(NAME, dtype=torch.float32, num_hidden_layers=layers)
+    return load(name, dtype=torch.float32, num_hidden_layers=layers)
 
 
 def _save_checkpoint(path: Path) -> None:
@@ -71,14 +71,15 @@ def _save_checkpoint(path: Path) -> None:
 
 def _build(path: Path, engine: str, options: Namespace) -> Figures:
     if engine == "llama.cpp":
-        return llama_cpp.build(path, _model(options.layers))
+        return llama_cpp.build(path, _model(options.layers, options.model))
     if engine.startswith("hub"):
         from xnnconfigs import hub
 
         settings: dict[str, Any] = {"capacity": options.capacity}
         settings["quantize"] = None if options.fp32 else "int4"
+        settings |= {} if options.fp32 else {"max_loss": 1e9}  # A few layers make no model.
         settings["enable"] = ["half_cache"] if engine == "hub-half" else []
-        return saved(path, lambda: hub.export(_model(options.layers), **settings))
+        return saved(path, lambda: hub.export(_model(options.layers, options.model), **settings))
     if not (checkpoint := options.folder / "smollm2.pth").exists():
         _save_checkpoint(checkpoint)
     return _by_exporter(path, engine, options)
@@ -128,6 +129,7 @@ def _start(engine: str, path: Path, options: Namespace) -> Worker:
 
 def main() -> None:
     parser = arguments(__doc__, ENGINES, has_baseline=True)
+    parser.add_argument("--model", default=NAME, help="for hub and llama.cpp")
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--capacity", type=int, default=2048)
     parser.add_argument("--fp32", action="store_true", help="instead of 4 bits, but for llama.cpp")
@@ -146,7 +148,7 @@ def main() -> None:
     if options.build_only:
         return show([{"engine": e, **f} for e, f in figures.items()])
     if options.baseline:
-        paths["baseline"] = options.baseline / f"{stem}-ours.pte"
+        paths["baseline"] = options.baseline / paths[options.engines[0]].name
         figures["baseline"] = {"file MB": paths["baseline"].stat().st_size / 1e6}
 
     workers = {engine: _start(engine, path, options) for engine, path in paths.items()}
@@ -175,6 +177,11 @@ def main() -> None:
     filled = sorted(options.filled)
     decode = {e: [rates[f"decode at {n}"][e] for n in filled] for e in workers}
     _plot(options.folder / f"{stem}.png", filled, decode)
+    if options.instructions:
+        from benchmarks.instructions import show_counts
+
+        decoding = {name: step for name, step in steps.items() if name.startswith("decode")}
+        show_counts(paths, decoding, options.instructions)
     if options.profile:
         show_profile(paths[first], steps)
 

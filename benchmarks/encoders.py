@@ -41,6 +41,12 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
     )
     for worker, _ in entrants.values():
         worker.close()
+    if options.instructions:
+        from benchmarks.instructions import show_counts
+
+        ours = engines.file_of("ours", name, options)
+        paths = {"ours": ours} | ({"baseline": path} if options.baseline else {})
+        show_counts(paths, {name: model.inputs}, options.instructions)
     if options.profile:
         show_profile(engines.file_of("ours", name, options), {"forward": model.inputs})
     return ratios

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from benchmarks import litert
 from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved
 
 if TYPE_CHECKING:
     from benchmarks.models import Model
 
-ENGINES = ("ours", "stock", "tuned", "onnxruntime", "eager")
+ENGINES = ("ours", "stock", "tuned", "litert", "onnxruntime", "eager")
 Recipe = Callable[[str], "Model"]
 
 
@@ -70,6 +71,13 @@ def load_onnx(threads: int, path: Path) -> Run:
     return run
 
 
+LOADERS: dict[str, Callable[..., Run]] = {
+    ".onnx": load_onnx,
+    ".pte": load_pte,
+    ".tflite": litert.load,
+}
+
+
 def _load_eager(threads: int, recipe: Recipe) -> Run:
     torch.set_num_threads(threads)
     module = recipe("sdpa").module
@@ -79,6 +87,9 @@ def _load_eager(threads: int, recipe: Recipe) -> Run:
 def build(engine: str, name: str, recipe: Recipe, options: Namespace) -> Figures:
     if engine == "eager":
         return {}
+    if engine == "litert":
+        path, reuse = file_of(engine, name, options), engine in options.reuse
+        return dict(built(path, reuse, litert.build, name, "float32", options.litert_python))
     builder: Any = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}.get(
         engine
     )
@@ -89,9 +100,10 @@ def build(engine: str, name: str, recipe: Recipe, options: Namespace) -> Figures
 def start(engine: str, name: str, recipe: Recipe, options: Namespace) -> Worker:
     if engine == "eager":
         return Worker(_load_eager, options.threads, recipe)
-    load = load_onnx if engine == "onnxruntime" else load_pte
-    return Worker(load, options.threads, file_of(engine, name, options))
+    path = file_of(engine, name, options)
+    return Worker(LOADERS[path.suffix], options.threads, path)
 
 
 def file_of(engine: str, name: str, options: Namespace) -> Path:
-    return Path(options.folder, f"{name}-{engine}.{'onnx' if engine == 'onnxruntime' else 'pte'}")
+    suffix = {"onnxruntime": "onnx", "litert": "tflite"}.get(engine, "pte")
+    return Path(options.folder, f"{name}-{engine}.{suffix}")

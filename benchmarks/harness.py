@@ -43,6 +43,13 @@ def arguments(
         parser.add_argument(
             "--baseline", type=Path, metavar="FOLDER", help="also race the files of another commit"
         )
+    if "litert" in engines:
+        parser.add_argument(
+            "--litert-python", default=sys.executable, help="see benchmarks/litert.py"
+        )
+    parser.add_argument(
+        "--instructions", metavar="CPU", help="also count them on this emulated Arm"
+    )
     parser.add_argument("--build-only", action="store_true")
     return parser
 

@@ -7,7 +7,7 @@ the processor's caches. It needs a C compiler, and what `verify --cpu` needs.
 import argparse
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import Figures, built, saved, show
-from benchmarks.models import Call as Module
 from xnnconfigs.runtime import arm, toolchain
 from xnnconfigs.runtime.calls import Call
 
@@ -38,6 +37,7 @@ def _decoder(window: int | None = None) -> object:
 
 def _long_attention() -> object:
     import xnnconfigs
+    from benchmarks.models import Call as Module
 
     module = Module(None, lambda _, x: F.scaled_dot_product_attention(x, x, x))
     return xnnconfigs.lower(torch.export.export(module, (torch.zeros(1, 1, 2600, 16),)))
@@ -97,6 +97,24 @@ def _install_counter(folder: Path) -> None:
     flags = ["-O2", "-shared", "-fPIC", f"-DAPI_VERSION={version}"]
     subprocess.run(["cc", *flags, source, "-o", library], check=True)
     os.environ.update(QEMU_PLUGIN=str(library), COUNT_FILE=str(folder / "count.txt"))
+
+
+def show_counts(
+    paths: Mapping[str, Path], steps: Mapping[str, Sequence[torch.Tensor]], cpu: str
+) -> None:
+    """For another benchmark: the instructions of one call of our file and of the baseline."""
+    _install_counter(next(iter(paths.values())).parent.resolve())
+    files = {name: path for name, path in paths.items() if name in ("ours", "hub", "baseline")}
+    show(
+        [
+            {"millions of instructions": label}
+            | {
+                name: _counted(path, [Call(list(inputs))] * 2, cpu) / 1e6
+                for name, path in files.items()
+            }
+            for label, inputs in steps.items()
+        ]
+    )
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """llama.cpp as a peer: the gguf package writes the model, and llama-cpp-python runs it."""
 
+import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +12,11 @@ import torch
 from benchmarks.harness import Figures, Run, start_loading
 
 
-def build(path: Path, model: Any) -> Figures:
-    """A transformers Llama in Q4_0, its tied table included, with no tokenizer."""
+def build(path: Path, model: Any, format: str = "Q4_0", tokenizer: Any = None) -> Figures:
+    """A transformers Llama, its tied table included. A tokenizer must be like SmolLM's."""
     import gguf
 
-    start, config, kind = time.perf_counter(), model.config, gguf.GGMLQuantizationType.Q4_0
+    start, config, kind = time.perf_counter(), model.config, gguf.GGMLQuantizationType[format]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -26,7 +27,12 @@ def build(path: Path, model: Any) -> Figures:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
+    if tokenizer:
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         weight, theirs = parameter.detach(), names.get_name(name, try_suffixes=[".weight"])
@@ -44,6 +50,21 @@ def build(path: Path, model: Any) -> Figures:
     writer.write_tensors_to_file()
     writer.close()
     return {"file MB": path.stat().st_size / 1e6, "lowering s": time.perf_counter() - start}
+
+
+def load_weights(model: Any, path: Path) -> None:
+    """Gives the model the file's weights, dequantized."""
+    import gguf
+
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        tensor = stored[str(names.get_name(name, try_suffixes=[".weight"]))]
+        weight = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            pairs = weight.unflatten(0, (-1, model.config.head_dim // 2, 2))
+            weight = pairs.transpose(1, 2).flatten(0, 2)
+        parameter.data = weight
 
 
 def load(threads: int, path: Path, capacity: int) -> Run:

@@ -72,24 +72,6 @@ def dinov2(attention: str) -> Model:
     return Model(Call(model, lambda m, x: m(x)[0]), (torch.randn(1, 3, 224, 224),))
 
 
-def resnet18(attention: str) -> Model:
-    return _classifier("resnet18")
-
-
-def mobilenet_v3(attention: str) -> Model:
-    return _classifier("mobilenet_v3_large")
-
-
-def _classifier(name: str) -> Model:
-    """Random weights, with batch norms that have seen the input, so that nothing vanishes."""
-    import torchvision
-
-    torch.manual_seed(0)
-    model, x = torchvision.models.get_model(name), torch.randn(4, 3, 224, 224)
-    torch.optim.swa_utils.update_bn([x], model)
-    return Model(Call(model, lambda m, x: m(x)), (x[:1].clone(),))
-
-
 def images(slots: int, real: int) -> torch.Tensor:
     """SmolVLM's input: an all-zero image is padding."""
     pixels = torch.rand(1, slots, 3, 512, 512, generator=torch.Generator().manual_seed(0)) * 2 - 1

@@ -1,7 +1,7 @@
-"""Models in int8, through xnnconfigs, stock and ONNX Runtime.
+"""Models in int8, through xnnconfigs, stock, LiteRT and ONNX Runtime.
 
-Transformers quantize their inputs as they run. "ours" is `quantize="int8"`. "torchao" and "stock"
-lower the model that torchao's quantize_ gives. The two CNNs are quantized statically.
+"ours" is `quantize="int8"`: dynamic for the transformers, and calibrated and static for the CNNs.
+"torchao" and "stock" lower the model that torchao gives, by quantize_ or by XNNPACKQuantizer.
 """
 
 import argparse
@@ -15,22 +15,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from benchmarks import engines
-from benchmarks.harness import Figures, Worker, arguments, built, load_pte, race, saved, show
+from benchmarks import engines, litert
+from benchmarks.harness import Figures, Worker, arguments, built, race, saved, show
 from benchmarks.profile import show_profile
 
 if TYPE_CHECKING:
     from benchmarks.models import Model
 
-ENGINES = ("ours", "float32", "torchao", "stock", "onnxruntime")
+ENGINES = ("ours", "float32", "torchao", "stock", "litert", "onnxruntime")
 DYNAMIC = ("minilm", "whisper", "dinov2")
-STATIC = ("resnet18", "mobilenet_v3")
+STATIC = ("efficientnet", "mobilenet", "resnet18", "detector")
 
 
 def _model(name: str, attention: str = "sdpa") -> "Model":
-    from benchmarks import models  # Here, so that workers do not load transformers.
+    from benchmarks import models, vision  # Here, so that workers do not load transformers.
 
-    return getattr(models, name)(attention)
+    return (models.ENCODERS | vision.CAMERA)[name](attention)
 
 
 def _with_torchao(model: "Model") -> torch.export.ExportedProgram:
@@ -44,9 +44,12 @@ def _calibrated(model: "Model") -> torch.export.ExportedProgram:
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+    from benchmarks import vision
+
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     observed = prepare_pt2e(model.export().module(), xnnpack.XNNPACKQuantizer().set_global(config))
-    observed(*model.inputs)
+    for sample in vision.samples(model):
+        observed(*sample)
     return torch.export.export(convert_pt2e(observed), model.inputs)
 
 
@@ -55,12 +58,17 @@ def _build_pte(path: Path, name: str, engine: str) -> Figures:
     from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     import xnnconfigs
+    from benchmarks import vision
 
     model, lower = _model(name), xnnconfigs.lower
     if engine == "float32":
         return saved(path, partial(lower, model.export()))
-    if engine == "ours" and name in DYNAMIC:
-        return saved(path, partial(lower, model.export(), quantize="int8"))
+    if engine == "ours":
+        samples = None if name in DYNAMIC else vision.samples(model)
+        # A CNN with random weights is chaotic, and no peer guards its accuracy.
+        return saved(
+            path, partial(lower, model.export(), quantize="int8", calibration=samples, max_loss=1e9)
+        )
     program = _with_torchao(model) if name in DYNAMIC else _calibrated(model)
     if engine != "stock":
         return saved(path, lambda: lower(program))
@@ -103,25 +111,28 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, float]:
     paths: dict[str, Path] = {}
     figures: dict[str, Figures] = {}
 
-    def add(label: str, suffix: str, build: Callable[..., Figures], argument: str) -> None:
+    def add(label: str, suffix: str, build: Callable[..., Figures], *given: str) -> None:
         paths[label] = options.folder / f"{name}-int8-{label}.{suffix}"
         reuse = label.partition("-")[0] in options.reuse
-        figures[label] = built(paths[label], reuse, build, name, argument)
+        figures[label] = built(paths[label], reuse, build, name, *given)
 
     for engine in options.engines:
         if engine == "onnxruntime" and name in DYNAMIC:
             for variant in ("sdpa", "eager"):  # Its optimizer knows some spellings better.
                 add(f"onnxruntime-{variant}", "onnx", _build_onnx, variant)
-        elif name in DYNAMIC or engine in ("ours", "float32", "stock"):
+        elif engine == "litert":
+            form = "dynamic" if name in DYNAMIC else "static"
+            add(engine, "tflite", litert.build, form, options.litert_python)
+        elif engine != "onnxruntime":
             add(engine, "pte", _build_pte, engine)
     if options.build_only:
         return {}
-    if options.baseline and name in DYNAMIC:  # An older commit has only torchao's route.
-        paths["baseline"], figures["baseline"] = options.baseline / f"{name}-int8-torchao.pte", {}
+    if options.baseline:
+        engine = "ours" if name in DYNAMIC else "torchao"
+        paths["baseline"], figures["baseline"] = options.baseline / f"{name}-int8-{engine}.pte", {}
     model = _model(name)
     wanted = model.module(*model.inputs).numpy()
-    loaders = {".onnx": engines.load_onnx, ".pte": load_pte}
-    workers = {e: Worker(loaders[p.suffix], options.threads, p) for e, p in paths.items()}
+    workers = {e: Worker(engines.LOADERS[p.suffix], options.threads, p) for e, p in paths.items()}
     seconds = race({e: (worker, model.inputs) for e, worker in workers.items()}, options.rounds)
     ratios = {e: seconds[e] / seconds["ours"] for e in workers}
     rows = [
@@ -132,6 +143,10 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, float]:
     show(rows)
     for worker in workers.values():
         worker.close()
+    if options.instructions:
+        from benchmarks.instructions import show_counts
+
+        show_counts(paths, {name: model.inputs}, options.instructions)
     if options.profile:
         show_profile(paths["ours"], {"forward": model.inputs})
     if variants := [ratios.pop(e) for e in workers if e.startswith("onnxruntime")]:

@@ -35,6 +35,20 @@ def mobilenet(attention: str) -> Model:
     return _from_torchvision("mobilenet_v3_large")
 
 
+def efficientnet(attention: str) -> Model:
+    return _from_torchvision("efficientnet_b0")
+
+
+def resnet18(attention: str) -> Model:
+    return _from_torchvision("resnet18")
+
+
+def samples(model: Model) -> list[tuple[torch.Tensor]]:
+    """For calibration."""
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(model.inputs[0].shape, generator=generator),) for _ in range(4)]
+
+
 def _unit(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.SiLU())
@@ -134,5 +148,7 @@ def conformer(attention: str) -> Model:
 
 
 MODELS: dict[str, Callable[[str], Model]] = {
-    build.__name__: build for build in (convnext, swin, mobilenet, detector, unet, conformer)
+    build.__name__: build
+    for build in (convnext, swin, mobilenet, efficientnet, detector, unet, conformer)
 }
+CAMERA = {build.__name__: build for build in (efficientnet, mobilenet, resnet18, detector)}

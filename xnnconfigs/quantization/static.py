@@ -126,7 +126,8 @@ def _harmful(
     sizes = outputs.vocabularies([method.float_model])
     meanings = {outputs.meaning_of(result, sizes) for result in method.float_model.results}
     budget = _BUDGET_OF_LOGITS if outputs.Meaning.LOGITS in meanings else _BUDGET
-    budget = min(budget, (max_loss or math.inf) / 2)
+    if max_loss:  # It goes with the user's limit as it does with ours.
+        budget = max_loss / 3
     # A head may hold boxes beside scores, whose error is small only next to the boxes.
     wide = {
         node
