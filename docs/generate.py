@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import torch
@@ -139,7 +140,22 @@ makes the [writes run in place](caches.md).
 """
 
 
-PAGES = {"configs.md": catalog.markdown, "reference.md": reference, "stages.md": stages}
+def hub():
+    """The page is written by hand, but for its table of families."""
+    families = runpy.run_path(str(Path(__file__).parents[1] / "tests/hub/families.py"))["FAMILIES"]
+    rows = ["<!-- families -->", "| Kind | Families |", "|---|---|"]
+    for kind in dict.fromkeys(family.kind for family in families.values()):
+        rows.append(f"| {kind} | {', '.join(n for n, f in families.items() if f.kind == kind)} |")
+    text = Path(__file__).with_name("hub.md").read_text()
+    return re.sub(r"(?s)<!-- families -->.*(?=\n<!-- end)", "\n".join(rows), text)
+
+
+PAGES = {
+    "configs.md": catalog.markdown,
+    "hub.md": hub,
+    "reference.md": reference,
+    "stages.md": stages,
+}
 
 if __name__ == "__main__":
     for name, write in PAGES.items():

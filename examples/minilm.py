@@ -20,8 +20,8 @@ program, tokenizer = (
     Runtime.get().load_program(PATH),
     transformers.AutoTokenizer.from_pretrained(NAME),
 )
-method, embeddings = program.load_method("forward"), []
+method, embeddings = program.load_method("sentence_embedding"), []
 for sentence in SENTENCES:
     inputs = tokenizer(sentence, return_tensors="pt")
-    embeddings.append(method.execute([inputs.input_ids, inputs.attention_mask])[0].mean(1))
+    embeddings.append(method.execute([inputs.input_ids, inputs.attention_mask])[0].clone())
     print(f"{torch.cosine_similarity(embeddings[0], embeddings[-1]).item():5.2f}  {sentence}")

@@ -14,7 +14,7 @@ from xnnconfigs.testing import tests_for
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["configs.md", "reference.md", "stages.md"])
+@pytest.mark.parametrize("page", generate.PAGES)
 def test_a_generated_page_is_current(page):
     write = generate.PAGES[page]
     assert (ROOT / "docs" / page).read_text() == write()

@@ -26,15 +26,20 @@ for block in Inspector(etdump_path=sys.argv[1], etrecord=sys.argv[2]).event_bloc
 """
 
 
-def block(m, x):
-    q, k, v = m.qkv(x).view(1, 8, 3, 4, 8).permute(2, 0, 3, 1, 4)
-    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    return m.out(mixed.transpose(1, 2).flatten(2)).cumsum(1)
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).view(1, 8, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2)).cumsum(1)
 
 
 @pytest.fixture
 def program():
-    return export(Net(block, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32)), randn(1, 8, 32))
+    return export(Block(), randn(1, 8, 32))
 
 
 def backends(manager):

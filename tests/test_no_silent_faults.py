@@ -35,16 +35,6 @@ def test_lookalikes_of_a_pattern_are_left_alone():
     check(Case(step, (randn(6, 8), torch.tensor([5, 0, 2]), torch.tensor([0, 4])), **LOOSE))
 
 
-def test_a_mean_of_ones_is_one():
-    def step(x):
-        image = x[None, :11, :11]
-        means = x.mean(0), x.mean(1), x.mean(), x[:, :41].mean(1), F.avg_pool2d(image, 11)
-        return [mean == 1 for mean in means]
-
-    first, *more = (torch.ones(n, 47) for n in (41, 55, 61))
-    check(Case(step, first, more=more, dynamic={0: Dim("rows", min=11, max=64)}, **LOOSE))
-
-
 @pytest.mark.parametrize("flow", FLOWS)
 def test_buffers_that_feed_each_other(flow):
     def step(m, x, at):

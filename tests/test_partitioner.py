@@ -138,7 +138,7 @@ def test_a_quantized_network_with_float_ops_between():
     model, partitioner = pt2e(nn.Sequential(*layers), (x,)), ExtendedXnnpackPartitioner()
     got = runner(xnnconfigs.lower(torch.export.export(model, (x,)), partitioner).buffer)(x)[0]
     assert (got - model(x)).abs().max() < 0.03 * model(x).abs().max()
-    assert (partitioner.report.delegates, partitioner.report.fired["ConvolutionConfig"]) == (1, 2)
+    assert (partitioner.report.delegates, partitioner.report.fired["static_convolution"]) == (1, 2)
 
 
 @pytest.mark.parametrize(("split", "delegates"), [(True, 3), (False, 1)])

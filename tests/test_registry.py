@@ -88,7 +88,6 @@ class NoVisitor(SigmoidConfig):
         (plugin(SigmoidConfig), "is not a config"),
         (plugin(lowering("aten.sofplus.default")(lambda b, x: x)), "no op aten.sofplus"),
         (plugin(xnnconfigs.upstream_pair(NoVisitor, None)), "no NodeVisitor"),
-        (plugin(tan("linear")), "'builtin' and 'mine' both claim the config name"),
     ],
 )
 def test_a_broken_plugin_is_named_and_leaves_no_trace(broken, words):
@@ -175,7 +174,8 @@ def test_every_builtin_is_documented_has_cases_and_is_tested():
     for config in Registry().configs:
         if config.plugin == BUILTIN:
             assert config.doc and config.case_makers, config.name
-            assert re.search(rf"tests_for\([^)]*\.{config.name}\b", tests), config.name
+            folder = config.body.__module__.split(".")[2]
+            assert f'tests_for(*configs_in("{folder}"))' in tests, config.name
 
 
 def test_every_hook_is_documented():
@@ -186,12 +186,18 @@ def test_every_hook_is_documented():
         assert name in (ROOT / "docs/plugins.md").read_text()
 
 
-@pytest.mark.parametrize("folder", ["xnnconfigs/configs", "plugins"])
-def test_configs_import_only_the_public_api(folder):
+@pytest.mark.parametrize(
+    ("folder", "internal"),
+    [
+        ("xnnconfigs/configs", "analysis builder compat configs core quantization testing"),
+        ("plugins", "testing"),
+    ],
+)
+def test_configs_use_no_private_name_and_plugins_only_the_public_api(folder, internal):
     for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("xnnconfigs."):
-                assert node.module.split(".")[1] in ("configs", "testing"), path
+                assert node.module.split(".")[1] in internal.split(), path
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in (
                 "b",
                 "graph",

@@ -30,7 +30,7 @@ from xnnconfigs.prepare.sharing import StateLedger, share_state
 from xnnconfigs.prepare.state import require_results_apart
 from xnnconfigs.report import caches, collect, origins, text, weights
 from xnnconfigs.report.model import Report
-from xnnconfigs.report.quantization import fail_on_stray_quantization
+from xnnconfigs.report.quantization import fail_on_stray_quantization, warn_of_float8
 from xnnconfigs.report.strict import Strictness
 from xnnconfigs.serialize.backend import delegation_spec
 from xnnconfigs.support.constants import Constants
@@ -161,6 +161,7 @@ class Job:
         selection, request, tally = self.options.selection, self.options.request, Tally()
         unshielded = selection.kept_whole() if keep_whole else []
         for program in functional.values():
+            warn_of_float8(program)
             self._ledger.before_rewrites(program)
         results = rewritten(functional, selection, request, self._quantizer, unshielded, tally)
         for program in results:

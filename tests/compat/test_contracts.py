@@ -92,7 +92,7 @@ def test_an_unsupported_version_is_named(monkeypatch):
 def test_we_know_each_option_that_stocks_configs_read():
     kinds = {base for config in stock.ALL_PARTITIONER_CONFIGS for base in config.__mro__[:-2]}
     source = "".join(map(inspect.getsource, kinds))
-    assert set(re.findall(r'kwargs\.get\(\s*"(\w+)"', source)) == set(STOCK_OPTIONS)
+    assert set(re.findall(r'(?<!\.)kwargs\.get\(\s*"(\w+)"', source)) == set(STOCK_OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import pytest
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from torch import nn, randn
+from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
 import xnnconfigs
 from tests.helpers import Net, export, runner
 from xnnconfigs import ExtendedXnnpackPartitioner
-from xnnconfigs.errors import CheckError, InputError
+from xnnconfigs.errors import CheckError, InputError, LoweringWarning
 
 
 def mlp():
@@ -144,3 +145,11 @@ def test_a_plan_that_cannot_be_met_is_an_error():
     partitioner.prepare(export(torch.sin, randn(2)))
     with pytest.raises(InputError, match="prepare"):
         to_edge(torch.export.export(mlp(), (randn(2, 128),))).to_backend(partitioner)
+
+
+def test_float8_weights_are_right_and_their_size_is_no_surprise():
+    model, x = nn.Sequential(nn.Linear(64, 64)), randn(3, 64)
+    quantize_(model, Float8WeightOnlyConfig())
+    with pytest.warns(LoweringWarning, match="1 such weight.* stored in float32"):
+        manager = xnnconfigs.lower(torch.export.export(model, (x,)))
+    torch.testing.assert_close(runner(manager.buffer)(x)[0], model(x))

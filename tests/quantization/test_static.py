@@ -113,7 +113,7 @@ def test_a_depthwise_convolution_with_outliers_is_left_wider():
     model[2].weight.data[:, 0] /= 300
     buffer, report = static(model)
     assert (outputs(buffer, x)[0] - model(x)).norm() < 0.1 * model(x).norm()
-    assert "left wider" in str(report)
+    assert "static int8 would cost too much accuracy" in str(report)
 
 
 @pytest.mark.parametrize("name", ["squeeze and excite", "neck"])

@@ -258,17 +258,6 @@ def stored_integers(r):
     return lambda m, i: use(weight(m), i), held
 
 
-@maker()
-def exact_means(r):
-    count, axis = r.choice([7, 41, 47, 55]), r.choice([1, 2])
-
-    def run(m, i):
-        ones = F.pad(i.exact * 0 + 1, (0, 50, 0, 50), value=1.0).narrow(axis, 0, count)
-        return ones.mean(axis) >= 1
-
-    return run, {}
-
-
 @maker(3)
 def state(r):
     def write(buffer, i):

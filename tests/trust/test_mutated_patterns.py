@@ -28,7 +28,10 @@ REWRITES = [config for config in configs.xnnconfigs_configs() if isinstance(conf
 
 
 def results(program, case):
-    module = copy.deepcopy(program.module(check_guards=False))
+    module = program.module(check_guards=False)
+    for name, buffer in module.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer.clone())
     calls = [as_tuple(inputs) for inputs in (case.inputs, *case.more)]
     with torch.no_grad():
         return [x.clone() for call in calls for x in tree_leaves(module(*copy.deepcopy(call)))]

@@ -104,11 +104,25 @@ class Graph:
         clamp: tuple[float, float] | None = None,
         **attributes: Any,
     ) -> Tensor:
-        key = (kind, *inputs, clamp, output.dtype, id(output.declaration), repr(attributes))
+        key = self._key(kind, inputs, output, clamp, attributes)
         if key not in self._made:
             self._made[key] = output
             self.connect(kind, inputs, [output], attributes, clamp)
         return self._made[key]
+
+    def has(self, kind: str, inputs: Sequence[Tensor], like: Tensor, **attributes: Any) -> bool:
+        """Whether `add` has made this op, with a result of the type of `like`."""
+        return self._key(kind, inputs, like, None, attributes) in self._made
+
+    @staticmethod
+    def _key(
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        output: Tensor,
+        clamp: tuple[float, float] | None,
+        attributes: dict[str, Any],
+    ) -> tuple[object, ...]:
+        return kind, *inputs, clamp, output.dtype, id(output.declaration), repr(attributes)
 
     def connect(
         self,

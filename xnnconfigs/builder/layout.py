@@ -126,6 +126,12 @@ class Layout:
             return self.reshaped(x.tensor, shape)
         return self.transposed(x.tensor, moves)
 
+    def is_at_hand(self, x: View, order: Sequence[int]) -> bool:
+        """Whether `dense` would find the transpose that it needs in the graph."""
+        moves = [x.axes[dim] for dim in order]
+        attributes = {"num_dims": len(moves), "perm": moves}
+        return self.graph.has("StaticTranspose", [x.tensor], x.tensor, **attributes)
+
     def transposed(self, tensor: Tensor, moves: Sequence[int]) -> Tensor:
         moves = list(moves)
         if moves == sorted(moves):

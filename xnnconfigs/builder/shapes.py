@@ -223,7 +223,13 @@ class Shapes(Core):
         computed = [v for v in values if not v.is_constant] or values
         weights = [product(map(self.upper_bound, v.shape)) for v in computed]
         largest = [v for v, weight in zip(computed, weights, strict=True) if weight == max(weights)]
-        return plain if any(v.order == plain for v in largest) else largest[0].order
+        if all(v.order != plain for v in largest):
+            return largest[0].order
+        # A block's input is often at hand in the layout of its result already.
+        for order in (v.order for v in largest if v.order != plain):
+            if all(v.order == order or self._layout.is_at_hand(v, order) for v in largest):
+                return order
+        return plain
 
     def _cut(self, x: Value, dim: int, start: int, most: int, length: Size) -> Value:
         tensor, axis = x.tensor, x.axes[dim]

@@ -95,7 +95,7 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
     for node in list(space.graph.nodes):
         if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
             continue
-        if marks.RESERVED.of(node) or _gives_way(config, space, node):
+        if marks.RESERVED.of(node) or _feeds_a_loop(node) or _gives_way(config, space, node):
             continue
         try:
             with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
@@ -109,6 +109,12 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
             remember_denial(node, denial)
             tally.near_misses.append((node, denial))
     space.tidy()
+
+
+def _feeds_a_loop(node: Node) -> bool:
+    """A loop's operands must not share memory, so their copies stay."""
+    is_copy = fx.op(node) is aten.clone.default
+    return is_copy and any(user.target is torch.ops.higher_order.scan for user in node.users)
 
 
 def _gives_way(config: Rewrite, space: Workspace, node: Node) -> bool:

@@ -11,6 +11,8 @@ from xnnconfigs.quantization.rounding import stored_bytes
 
 # The program's own share of a file, fitted to decoders, encoders and CNNs.
 _FILE_BYTES, _NODE_BYTES, _CACHE_HEAD_BYTES = 3000, 450, 5000
+SPARE = 0.005
+"""The share of `max_size` that is not spent, since a file that is too large is lowered again."""
 
 
 def estimated_size(plan: Plan, shares_tied_tables: bool) -> int:

@@ -162,7 +162,8 @@ class Planner:
         calls = {method: method.calls or method.example for method in plan.methods}
         losses = sensitivity.losses(plan, calls, self.progress)
         least = budget.estimated_size(plan, shares)
-        chosen = budget.upgrades({w: losses[w] for w in weights}, max_size - least, shares)
+        left = int(max_size * (1 - budget.SPARE)) - least
+        chosen = budget.upgrades({w: losses[w] for w in weights}, left, shares)
         for weight in chosen:
             weight.format = "int8"
         plan.estimated_bytes = budget.estimated_size(plan, shares)

@@ -97,9 +97,16 @@ def _grids(method: Method, found: Placement, progress: Callable[[str], object]) 
     grids: dict[Node, Grid] = {}
     for number, group in enumerate(found.groups, 1):
         progress(f"choosing ranges: tensor {number} of {len(found.groups)}")
-        scale, zero_point = observers[group[0].name].calculate_qparams()
-        grids |= dict.fromkeys(group, Grid(scale.item(), int(zero_point)))
+        grids |= dict.fromkeys(group, _grid_of(observers[group[0].name]))
     return grids
+
+
+def _grid_of(observer: HistogramObserver) -> Grid:
+    scale, zero_point = observer.calculate_qparams()
+    whole = Grid.between(observer.min_val.item(), observer.max_val.item())
+    # The histogram cannot tell its last bin from the limit, where a clamp puts many values.
+    is_whole = math.isclose(whole.scale, scale.item(), rel_tol=2 / _BINS)
+    return whole if is_whole else Grid(scale.item(), int(zero_point))
 
 
 def _harmful(

@@ -1,11 +1,23 @@
-"""The error for a quantized layer that neither XNNPACK nor a fallback kernel can run."""
+"""What the user is told of quantized layers that XNNPACK has no kernel for."""
 
-from xnnconfigs.core.errors import LoweringError
+from torch.export import ExportedProgram
+
+from xnnconfigs import fx
+from xnnconfigs.core.errors import LoweringError, warn
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover, NearMiss
 
 _OPS = ("torchao.", "quantized_decomposed.")
+
+
+def warn_of_float8(program: ExportedProgram) -> None:
+    held = [x for node in program.graph.find_nodes(op="placeholder") for x in fx.tensors(node)]
+    if count := sum(x.is_floating_point() and x.dtype.itemsize == 1 for x in held):
+        warn(
+            f"XNNPACK has no 8-bit floats, so {count} such weight(s) are stored in float32, at "
+            'four times their size. For a small file, lower the float model with quantize="int8".'
+        )
 
 
 def stray_quantization(leftovers: list[Leftover]) -> list[Leftover]:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from xnnconfigs.core.config import Config, Lowering
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.registry.order import STOCK
+from xnnconfigs.registry.order import BUILTIN, STOCK
 from xnnconfigs.support.verdicts import Claim, Denial
 
 Answer = Sequence[Node] | Refusal
@@ -43,7 +43,12 @@ def _is_distrusted(turn: Turn, denials: list[Denial]) -> bool:
 
 
 def _blame(turns: Sequence[Turn], denials: list[Denial]) -> Denial:
-    """A switch is to blame if flipping it would help, or if there is no other reason."""
+    """A switch is to blame if flipping it would help, or if there is no other reason.
+
+    A plugin that lowers the op comes first here too, so its reason stands.
+    """
+    if denials and not turns[0].barred and turns[0].config.plugin not in (BUILTIN, STOCK):
+        return denials[0]
     for turn in turns:
         if not turn.barred:
             continue

@@ -60,7 +60,8 @@ def test_a_size_with_no_bound_names_its_symbol_its_line_and_the_cure():
     program = export(Ramp(), randn(4), torch.tensor(3))
     xnnconfigs.lower(program, size_bounds={"u0": 5})  # It must leave no bound behind.
     with pytest.raises(
-        xnnconfigs.LoweringError, match=r"u0.*test_unbacked.py:\d+: count = n.item.*torch._check"
+        xnnconfigs.LoweringError,
+        match=r"u0.*test_data_dependent.py:\d+: count = n.item.*torch._check",
     ):
         xnnconfigs.lower(program)
 

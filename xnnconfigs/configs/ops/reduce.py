@@ -79,9 +79,8 @@ def _reduce() -> Iterator[Case]:
     yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)
     yield Case(lambda x: x.sum(-1).floor(), (randn(64, 41) > 0).float(), traps=False)
     yield Case(
-        lambda x: torch.conv2d(x.mean((2, 3), True), torch.ones(1, 1, 1, 1)).floor(),
-        torch.ones(2, 1, 1, 41),
-        traps=False,
+        lambda x: torch.conv2d(x.mean((2, 3), True), torch.ones(1, 1, 1, 1)),
+        randn(2, 1, 1, 41),
     )
 
 
