@@ -81,6 +81,10 @@ def workspace(program, *configs):
     return space
 
 
+def folder_of(config):
+    """The folder or file of xnnconfigs/configs that declares a built-in's cases."""
+    return config.case_makers[0].__module__.split(".")[2]
+
+
 def configs_in(folder):
-    """The built-ins that are defined in this folder or file of xnnconfigs/configs."""
-    return [c for c in configs.xnnconfigs_configs() if c.body.__module__.split(".")[2] == folder]
+    return [config for config in configs.xnnconfigs_configs() if folder_of(config) == folder]

@@ -8,7 +8,7 @@ from executorch.backends.xnnpack.partition.config import SigmoidConfig
 from torch import randn
 
 import xnnconfigs
-from tests.helpers import export, plugin, registry
+from tests.helpers import export, folder_of, plugin, registry
 from xnnconfigs import PluginError, Registry, lowering, rewrite
 from xnnconfigs.core import hooks
 from xnnconfigs.registry.order import BUILTIN
@@ -174,8 +174,7 @@ def test_every_builtin_is_documented_has_cases_and_is_tested():
     for config in Registry().configs:
         if config.plugin == BUILTIN:
             assert config.doc and config.case_makers, config.name
-            folder = config.body.__module__.split(".")[2]
-            assert f'tests_for(*configs_in("{folder}"))' in tests, config.name
+            assert f'tests_for(*configs_in("{folder_of(config)}"))' in tests, config.name
 
 
 def test_every_hook_is_documented():
@@ -204,4 +203,5 @@ def test_configs_use_no_private_name_and_plugins_only_the_public_api(folder, int
                 "fx",
             ):
                 assert not node.attr.startswith("_"), path
-                assert node.value.id != "fx" or node.attr in xnnconfigs.fx.__all__, path
+                is_public = node.value.id != "fx" or node.attr in xnnconfigs.fx.__all__
+                assert is_public or folder != "plugins", path

@@ -12,7 +12,7 @@ VISION = {**TEXT, "image_size": 16, "patch_size": 4}
 
 def tokenizer():
     """Each token is ASCII, since the runners hand over their text token by token."""
-    letters = ["<end>", *string.ascii_letters]
+    letters = ["<end>", *string.ascii_letters, *string.digits, *"Ġ.,?!'"]
     letters += [f"<{n}>" for n in range(TEXT["vocab_size"] - len(letters))]
     inner = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()

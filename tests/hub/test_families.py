@@ -86,6 +86,7 @@ def test_a_family_agrees_with_eager(name, tmp_path):
     if projector := getattr(model.base_model, "multi_modal_projector", None):
         torch.nn.init.normal_(projector.mm_input_projection_weight)
     options = {"capacity": CAPACITY} if "decoders" in family.kind else {}
+    options |= {"batch": 3} if family.kind in ("text encoders", "two towers") else {}
     CHECKS[family.kind](model, methods_of(model, tmp_path / "a.pte", **options))
 
 

@@ -80,9 +80,8 @@ def planned(subject: Subject) -> Plan:
         encoders.append(Encoder("forward_pair", pairs, run))
     if head := subject.sentence_head:
         encoders.append(Encoder("sentence_embedding", modality, partial(_pooled, head), head))
-        names = ["embeddings"]
-    shown = encoders[-1]
-    return _plan(subject, encoders, usage.encoder(subject, shown.name, shown.inputs, names))
+    shown, results = encoders[-1], ["embeddings"] if head else names
+    return _plan(subject, encoders, usage.encoder(subject, shown.name, shown.inputs, results))
 
 
 def _is_for_pairs(subject: Subject) -> bool:

@@ -73,6 +73,8 @@ class Checkpoint:
             raise self._refusal(error) from error
         if dtype == "auto" and model.dtype != torch.float32:
             widen_lazily(model)
+        if is_quantized:  # Tracing fails on integers that ask for a gradient.
+            model.requires_grad_(False)
         self._refuse_lost_layers(model, notes["unexpected_keys"])
         return Loaded(model, task, set(notes["missing_keys"]))
 

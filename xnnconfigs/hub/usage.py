@@ -174,7 +174,9 @@ def two_towers(subject: Subject) -> str:
     return f"""{_LOAD}
 words = processor(text=text, padding={padding}, truncation=True, return_tensors="pt")
 mask = words.get("attention_mask", torch.ones_like(words["input_ids"]))
-text_embeds, = program.load_method("text_encoder").execute([words["input_ids"], mask])
+encoder = program.load_method("text_encoder")
+texts = zip(words["input_ids"][:, None], mask[:, None])
+text_embeds = torch.cat([encoder.execute(list(one))[0].clone() for one in texts])
 {_pixels(subject)}
 image_embeds, = program.load_method("vision_encoder").execute([inputs["pixel_values"].contiguous()])
 similarity = text_embeds @ image_embeds.T"""

@@ -132,12 +132,14 @@ def _token_types(model: Any, ids: torch.Tensor, pixels: torch.Tensor) -> str | N
     if name is None:
         return None
     is_image = (ids == model.config.image_token_id).long()
-    causal, all_text, with_image = (
-        model(input_ids=ids, pixel_values=pixels, use_cache=False, **types).logits
-        for types in ({}, {name: is_image * 0}, {name: is_image})
+    other_end = torch.cat([ids[:, :-1], torch.where(ids[:, -1:] == 3, 4, 3)], 1)
+    as_text = is_image * 0
+    causal, ends_otherwise, with_image = (
+        model(input_ids=given, pixel_values=pixels, use_cache=False, **{name: types}).logits
+        for given, types in ((ids, as_text), (other_end, as_text), (ids, is_image))
     )
     tolerance = 8 * torch.finfo(model.dtype).eps * causal.abs().max()
-    if (all_text - causal).abs().max() > tolerance:
+    if (ends_otherwise - causal)[:, :-1].abs().max() > tolerance:
         raise InputError(
             "its whole prompt attends both ways, and ExecuTorch's runner feeds a prompt in parts"
         )
