@@ -135,3 +135,20 @@ def test_strict():
             ours(program, strict=named)
     with pytest.raises(ValueError, match="Did you mean 'head'"):
         ours(program, strict=["haed"])
+
+
+@pytest.mark.parametrize(
+    ("resize", "advice"),
+    [
+        (lambda x: F.interpolate(x.float(), 5, mode="bilinear", antialias=True), "antialias"),
+        (lambda x: F.interpolate(x, 5, mode="bilinear").float(), "on their way to float32"),
+    ],
+)
+def test_a_frame_s_resize_gets_advice_that_delegates_it(resize, advice):
+    frame, partitioner = torch.ones(1, 3, 16, 16, dtype=torch.uint8), ExtendedXnnpackPartitioner()
+    xnnconfigs.lower(export(resize, frame), partitioner)
+    (leftover,) = partitioner.report.leftovers
+    assert advice in leftover.advice
+    advised = export(lambda x: F.interpolate(x.float(), 5, mode="bilinear"), frame)
+    xnnconfigs.lower(advised, partitioner)
+    assert not partitioner.report.leftovers

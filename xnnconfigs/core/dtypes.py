@@ -10,6 +10,10 @@ MAX_RANK = 6
 SMALL_CONSTANT_BYTES = 4096
 READABLE_ELEMENTS = 64
 """A lowering may read a constant of at most this many elements."""
+_ADVICE_FOR_BYTES = (
+    "Bytes are delegated only on their way to float32. Convert them right after any crop, "
+    "and leave the way back to bytes to the app."
+)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -17,9 +21,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_refusal(dtype: torch.dtype) -> Refusal:
-    return Refusal(
-        f"it works on {dtype_name(dtype)}, not on float32, float16 or bfloat16", Cause.DTYPE
-    )
+    reason = f"it works on {dtype_name(dtype)}, not on float32, float16 or bfloat16"
+    return Refusal(reason, Cause.DTYPE, _ADVICE_FOR_BYTES if dtype == torch.uint8 else "")
 
 
 def rank_refusal(rank: int) -> Refusal:
