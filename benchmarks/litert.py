@@ -29,7 +29,7 @@ def load(threads: int, path: Path) -> Callable[[Sequence[torch.Tensor]], torch.T
 
     def run(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         for slot, x in zip(slots, inputs, strict=True):
-            interpreter.set_tensor(slot["index"], x.numpy())
+            interpreter.set_tensor(slot["index"], x.numpy().astype(slot["dtype"], copy=False))
         interpreter.invoke()
         return torch.from_numpy(interpreter.get_tensor(output))
 
