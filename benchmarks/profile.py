@@ -15,7 +15,7 @@ from benchmarks.harness import show
 _RUNS = 9
 _KINDS = {
     "linears": "Fully Connected|Convolution",
-    "attention products": "Batch Matrix Multiply|Dynamic Fully Connected",
+    "attention matmuls": "Batch Matrix Multiply|Dynamic Fully Connected",
     "softmax": "Softmax",
     "copies": "Copy|Transpose|Slice|Concat|Constant Pad",
     "other nodes": "",

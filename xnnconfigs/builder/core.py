@@ -60,7 +60,7 @@ class Core:
     def assuming_positive(self, *sizes: Size) -> Iterator[None]:
         """Within it, the inputs' axes behind these sizes count as never 0, whatever their Dim says.
 
-        That saves the spare row with which products step around an empty tensor.
+        That saves the spare row with which matmuls step around an empty tensor.
         """
         before = self._ranges.from_zero
         symbols = {s for size in sizes if is_dynamic(size) for s in size.free_symbols}

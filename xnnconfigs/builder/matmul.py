@@ -1,4 +1,4 @@
-"""Matrix products. XNNPACK's batched product fails on an empty side, so such a side is padded."""
+"""Matmuls. XNNPACK's batched matmul fails on an empty side, so such a side is padded."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def _check_depth(left: Value, right: Value, dim: int) -> None:
     check(a == b or is_dynamic(a) or is_dynamic(b), problem)
 
 
-class Products(Elementwise):
+class Matmuls(Elementwise):
     def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
         """As F.linear. A constant weight is packed once, at load."""
         self._floats(x, weight, bias)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from xnnconfigs.builder.core import axis_of
-from xnnconfigs.builder.matmul import Products
+from xnnconfigs.builder.matmul import Matmuls
 from xnnconfigs.builder.value import Value
 from xnnconfigs.core.sizes import dynamic_count, is_dynamic, product
 
@@ -25,7 +25,7 @@ def _is_pooled_as_it_lies(x: Value, dims: list[int]) -> bool:
     return x.ndim > 3 and dims == [x.ndim - 3, x.ndim - 2] and list(x.order) == sorted(x.order)
 
 
-class Reductions(Products):
+class Reductions(Matmuls):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
         """The mean over some axes, accumulated in float32."""
         self._floats(x)

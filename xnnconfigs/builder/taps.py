@@ -1,6 +1,6 @@
 """Cuts a wide depthwise filter into parts that XNNPACK has fast kernels for.
 
-Beyond 25 taps it runs one tiny matrix product for each channel. A part takes evenly spaced taps
+Beyond 25 taps it runs one tiny matmul for each channel. A part takes evenly spaced taps
 around the middle, so that its dilation and padding line it up, and the input need not be copied.
 """
 

@@ -34,7 +34,7 @@ def run(
     runner, cores = toolchain.runner(), cores or os.cpu_count() or 1
     if cpu == "sme" and (version := toolchain.qemu_version()) < _QEMU_FOR_SME:
         warn(
-            f"qemu {version} has no SME2, and may get SME's int8 products wrong. "
+            f"qemu {version} has no SME2, and may get SME's int8 matmuls wrong. "
             f"Name qemu {_QEMU_FOR_SME} or later in XNNCONFIGS_QEMU."
         )
     with tempfile.TemporaryDirectory() as name:

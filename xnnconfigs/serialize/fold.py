@@ -1,4 +1,4 @@
-"""Moves constant scales and offsets into the float32 weights of a neighbouring product.
+"""Moves constant scales and offsets into the float32 weights of a neighbouring matmul.
 
 Each one folded saves a pass over an activation: attention's scale, a norm's weight and bias,
 a layer scale, a batch norm after a convolution.
@@ -15,7 +15,7 @@ from xnnconfigs.builder.graph import Op, Tensor, ops_behind
 _CHANNEL_AXIS = {"FullyConnected": 0, "Conv2d": 0, "ConvTranspose2d": 0, "DepthwiseConv2d": 3}
 # Beyond these, a folded scale could overflow or vanish where the original order does not.
 _LEAST_SCALE, _MOST_SCALE = 1e-20, 1e4
-# A product's sum starts at its bias, so each term is rounded to the bias's digits.
+# A matmul's sum starts at its bias, so each term is rounded to the bias's digits.
 _MOST_OFFSET = 64
 
 
@@ -50,18 +50,18 @@ class _Folder:
 
     def fold_backward(self, op: Op) -> bool:
         affine = _affine(op)
-        product = self._product_before(affine) if affine else None
-        if not affine or not product:
+        matmul = self._matmul_before(affine) if affine else None
+        if not affine or not matmul:
             return False
-        weight, bias = _parameters(product)
-        if _is_quantized(product):
-            _fold_into_quantized(product, affine, bias)
+        weight, bias = _parameters(matmul)
+        if _is_quantized(matmul):
+            _fold_into_quantized(matmul, affine, bias)
         elif affine.scales:
             along = [1] * weight.dim()
-            along[_CHANNEL_AXIS[product.kind]] = -1
-            _store(product, weight * affine.constant.reshape(along), bias * affine.constant)
+            along[_CHANNEL_AXIS[matmul.kind]] = -1
+            _store(matmul, weight * affine.constant.reshape(along), bias * affine.constant)
         else:
-            _store(product, weight, bias + affine.constant)
+            _store(matmul, weight, bias + affine.constant)
         last = affine.operand.producer
         assert last
         last.outputs = op.outputs
@@ -70,21 +70,21 @@ class _Folder:
 
     def fold_forward(self, op: Op) -> None:
         affine = _affine(op)
-        products = self._products_after(op.outputs[0], affine.scales) if affine else None
-        if not affine or not products:
+        matmuls = self._matmuls_after(op.outputs[0], affine.scales) if affine else None
+        if not affine or not matmuls:
             return
-        # An offset may cancel its operand, which must happen before the product rounds it.
+        # An offset may cancel its operand, which must happen before the matmul rounds it.
         if not affine.scales and not _follows_a_norm(affine.operand):
             return
-        for product in products:
-            weight, bias = _parameters(product)
+        for matmul in matmuls:
+            weight, bias = _parameters(matmul)
             if affine.scales:
-                _store(product, weight * affine.constant, bias)
+                _store(matmul, weight * affine.constant, bias)
             else:
-                _store(product, weight, bias + weight @ affine.constant.expand(weight.shape[1]))
+                _store(matmul, weight, bias + weight @ affine.constant.expand(weight.shape[1]))
         self._bypass(affine)
 
-    def _product_before(self, affine: _Affine) -> Op | None:
+    def _matmul_before(self, affine: _Affine) -> Op | None:
         source: Tensor | None = affine.operand
         while source and source.producer and len(self._readers[source]) == 1:
             maker = source.producer
@@ -96,12 +96,12 @@ class _Folder:
             source = maker.inputs[0]
         return None
 
-    def _products_after(self, tensor: Tensor, scales: bool) -> list[Op] | None:
-        """All readers of a tensor, if each is a product over its last axis."""
+    def _matmuls_after(self, tensor: Tensor, scales: bool) -> list[Op] | None:
+        """All readers of a tensor, if each is a matmul over its last axis."""
         found: list[Op] = []
         for reader in self._readers[tensor]:
             if reader and _keeps_rows(reader):
-                further = self._products_after(reader.outputs[0], scales)
+                further = self._matmuls_after(reader.outputs[0], scales)
                 if further is None:
                     return None
                 found += further
@@ -165,8 +165,8 @@ def _follows_a_norm(tensor: Tensor) -> bool:
     return tensor.normalized
 
 
-def _is_quantized(product: Op) -> bool:
-    return any(tensor and tensor.quantization for tensor in product.inputs)
+def _is_quantized(matmul: Op) -> bool:
+    return any(tensor and tensor.quantization for tensor in matmul.inputs)
 
 
 def _takes_quantized(op: Op, affine: _Affine) -> bool:
@@ -191,10 +191,10 @@ def _fold_into_quantized(op: Op, affine: _Affine, bias: torch.Tensor) -> None:
         op.inputs[2] = Tensor(tuple(bias.shape), bias.dtype, is_constant=True, data=bias)
 
 
-def _absorbs(product: Op, scales: bool) -> bool:
+def _absorbs(matmul: Op, scales: bool) -> bool:
     """A convolution's padding gets no offset, so it can take in only a scale."""
-    is_plain_convolution = product.kind == "Conv2d" and product.attributes["groups"] == 1
-    return product.kind == "FullyConnected" or (scales and is_plain_convolution)
+    is_plain_convolution = matmul.kind == "Conv2d" and matmul.attributes["groups"] == 1
+    return matmul.kind == "FullyConnected" or (scales and is_plain_convolution)
 
 
 def _keeps_rows(op: Op) -> bool:

@@ -3,7 +3,7 @@
 Where XNNPACK has no 16-bit kernel, as on a Cortex-A53, it widens such a weight at load. It then
 calls a function that the cache leaves uninitialized. A delegate with no named constant does not
 use the cache. Packed weights can lie in its own blob, but others cannot, since the blob is freed
-after load. So each of those becomes the weight of a product with the number 1.
+after load. So each of those becomes the weight of a matmul with the number 1.
 
 That cannot be done for weights in a .ptd, or beside stock's 8-bit constants. There the filters are
 stored in float32.

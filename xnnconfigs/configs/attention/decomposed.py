@@ -1,4 +1,4 @@
-"""Finds attention that is spelled as two products with a softmax between them."""
+"""Finds attention that is spelled as two matmuls with a softmax between them."""
 
 import math
 import operator
@@ -25,7 +25,7 @@ _MOST_STEPS = 24
 
 @dataclass
 class _Scores:
-    """What is known of the scores, from their product up to some node."""
+    """What is known of the scores, from their matmul up to some node."""
 
     q: Node
     k: Node
@@ -41,7 +41,7 @@ class _Scores:
 
 
 def parsed(graph: GraphEditor, node: Node) -> Call | None:
-    """The attention that ends in this product, in the axes of its scores."""
+    """The attention that ends in this matmul, in the axes of its scores."""
     last = matmuls.operands(node)
     if not last or not _is_matrix(node) or graph.value(last.right) is not None:
         return None
@@ -110,7 +110,7 @@ def _column_factor(node: Node) -> Node | None:
 
 
 def _weights(node: Node) -> list[Node] | None:
-    """The nodes from a product's left side back to its softmax."""
+    """The nodes from a matmul's left side back to its softmax."""
     path = [node]
     while fx.op(node) not in _SOFTMAX:
         if not (_unchanged(node) or _drops_last_column(node) or _column_factor(node)):
@@ -126,7 +126,7 @@ def _scores(graph: GraphEditor, node: object, steps: int) -> _Scores | None:
     if not isinstance(node, Node) or not _is_matrix(node) or not steps:
         return None
     if matmuls.operands(node):
-        return _first_product(graph, node)
+        return _first_matmul(graph, node)
     for apply in (_copied, _scaled, _capped, _filled, _biased, _with_sinks, _less_the_largest):
         if found := apply(graph, node, steps - 1):
             found.path.append(node)
@@ -142,12 +142,12 @@ def _of_same_shape(graph: GraphEditor, operand: object, node: Node, steps: int) 
     return found if found and not found.sinks else None
 
 
-def _first_product(graph: GraphEditor, node: Node) -> _Scores | None:
-    product = matmuls.operands(node)
-    if not product or not matmuls.gives_rows_by_columns(product):
+def _first_matmul(graph: GraphEditor, node: Node) -> _Scores | None:
+    matmul = matmuls.operands(node)
+    if not matmul or not matmuls.gives_rows_by_columns(matmul):
         return None
-    k = matmuls.transposed(graph, matmuls.right_side(graph, product))
-    scores = _Scores(matmuls.left_side(graph, product), k, [node])
+    k = matmuls.transposed(graph, matmuls.right_side(graph, matmul))
+    scores = _Scores(matmuls.left_side(graph, matmul), k, [node])
     if named := match.call(node, aten.baddbmm.default):
         if not all(isinstance(named[name], int | float) for name in ("alpha", "beta")):
             return None
@@ -286,7 +286,7 @@ def _less_the_largest(graph: GraphEditor, node: Node, steps: int) -> _Scores | N
 
 
 def _in_common_axes(graph: GraphEditor, call: Call, path: list[Node]) -> Call | None:
-    """Models that use bmm merge batch and heads for the products, and part them for a mask."""
+    """Models that use bmm merge batch and heads for the matmuls, and part them for a mask."""
     leads = {fx.shape(step)[:-2] for step in path if fx.dtype(step) and _is_matrix(step)}
     if len(leads) == 1:
         return call

@@ -76,7 +76,7 @@ def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object)
 
 @dataclass(frozen=True)
 class _Weighing:
-    """What lies between the two products."""
+    """What lies between the two matmuls."""
 
     terms: Sequence[Value]
     steps: str
@@ -177,7 +177,7 @@ def cached_attention(
 ) -> Value:
     """Serializes what `kv_cache` makes: each key head's visible rows, read where they lie.
 
-    The queries of a group are rows of one product, so each key is read once.
+    The queries of a group are rows of one matmul, so each key is read once.
     """
     q *= scale  # Queries, terms and the result are [batch, tokens, heads, width].
     keys, values = _each_head(keys), _each_head(values)

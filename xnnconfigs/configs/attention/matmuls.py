@@ -15,29 +15,29 @@ ENDINGS = (*_PLAIN, aten.einsum.default)
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """`left @ right`, once each side is in the order of its axes. None keeps the order."""
 
     left: Node
     right: Node
     left_axes: list[int] | None = None
     right_axes: list[int] | None = None
-    result_axes: list[int] | None = None  # Applied to the product.
+    result_axes: list[int] | None = None  # Applied to the matmul.
 
 
-def operands(node: Node) -> Product | None:
+def operands(node: Node) -> Matmul | None:
     if fx.op(node) in _PLAIN:
         left, right = fx.arguments(node).values()
-        return Product(left, right) if min(len(fx.shape(left)), len(fx.shape(right))) > 1 else None
+        return Matmul(left, right) if min(len(fx.shape(left)), len(fx.shape(right))) > 1 else None
     if named := match.call(node, aten.baddbmm.default):
-        return Product(named["batch1"], named["batch2"])
+        return Matmul(named["batch1"], named["batch2"])
     named = match.call(node, aten.einsum.default)
     if not named or len(named["tensors"]) != 2 or "->" not in named["equation"]:
         return None
     return _einsum(node, named["equation"], *named["tensors"])
 
 
-def _einsum(node: Node, equation: str, left: Node, right: Node) -> Product | None:
+def _einsum(node: Node, equation: str, left: Node, right: Node) -> Matmul | None:
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
     spelled = equation.replace(" ", "").replace("->", ",").split(",")
     first, second, result = (
@@ -57,7 +57,7 @@ def _einsum(node: Node, equation: str, left: Node, right: Node) -> Product | Non
     right_axes = [second.index(letter) for letter in (*batch, *depth, *columns)]
     if fx.shape(left)[left_axes[-1]] != fx.shape(right)[right_axes[-2]]:
         return None  # einsum would broadcast.
-    return Product(left, right, left_axes, right_axes, [order.index(n) for n in result])
+    return Matmul(left, right, left_axes, right_axes, [order.index(n) for n in result])
 
 
 def _is_plain(order: list[int] | None) -> bool:
@@ -68,29 +68,29 @@ def _permuted(graph: GraphEditor, x: Node, order: list[int] | None) -> Node:
     return x if _is_plain(order) else graph.call(aten.permute.default, x, order)
 
 
-def left_side(graph: GraphEditor, product: Product) -> Node:
-    return _permuted(graph, product.left, product.left_axes)
+def left_side(graph: GraphEditor, matmul: Matmul) -> Node:
+    return _permuted(graph, matmul.left, matmul.left_axes)
 
 
-def right_side(graph: GraphEditor, product: Product) -> Node:
-    return _permuted(graph, product.right, product.right_axes)
+def right_side(graph: GraphEditor, matmul: Matmul) -> Node:
+    return _permuted(graph, matmul.right, matmul.right_axes)
 
 
-def gives_rows_by_columns(product: Product) -> bool:
-    return _is_plain(product.result_axes)
+def gives_rows_by_columns(matmul: Matmul) -> bool:
+    return _is_plain(matmul.result_axes)
 
 
-def takes_rows_by_columns(product: Product) -> bool:
-    return _is_plain(product.left_axes)
+def takes_rows_by_columns(matmul: Matmul) -> bool:
+    return _is_plain(matmul.left_axes)
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    """A product of matrices, in the axes that the node gives."""
-    product = operands(node)
-    assert product
+    """A matmul of matrices, in the axes that the node gives."""
+    matmul = operands(node)
+    assert matmul
     if len(fx.shape(result)) > len(fx.shape(node)):
         result = graph.call(aten.flatten.using_ints, result, 0, 1)
-    return _permuted(graph, result, product.result_axes)
+    return _permuted(graph, result, matmul.result_axes)
 
 
 def transposed(graph: GraphEditor, x: Node) -> Node:

@@ -127,7 +127,7 @@ def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
 
 @rewrite(*ENDINGS, requires=["tiled_attention"], phase=Phase.FUSE)
 def attention(graph: GraphEditor, node: Node) -> Node | None:
-    """SDPA, or two products and a softmax, with any mask, and grouped heads however spelled.
+    """SDPA, or two matmuls and a softmax, with any mask, and grouped heads however spelled.
 
     The spelled form may have scales, a soft cap, biases, masked_fill or where, sinks and
     upcasts. Layers share their mask work. Dropout stays outside.

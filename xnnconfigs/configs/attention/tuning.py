@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Tuning:
     tile_scores: int = 3_200_000
-    """The scores of one tile should stay in the processor's cache between the two products."""
+    """The scores of one tile should stay in the processor's cache between the two matmuls."""
     least_tile_rows: int = 256
     """With fewer, packing the keys costs more than the tile saves."""
     length_step: int = 16

@@ -21,7 +21,7 @@ _ON_THE_WAY = (*PERMUTES, aten.narrow.default, aten.repeat_interleave.self_int)
 def half_cache(graph: GraphEditor, node: Node) -> Node | None:
     """Stores a float32 KV cache in float16, which halves its memory. Off by default.
 
-    The products still sum in float32. A key or value beyond 65,504 becomes infinite.
+    The matmuls still sum in float32. A key or value beyond 65,504 becomes infinite.
     """
     cache = fx.skip_copies(node.all_input_nodes[0])
     if not graph.is_state(cache) or fx.dtype(cache) != torch.float32 or not _feeds_attention(node):
@@ -53,7 +53,7 @@ def _feeds_attention(write: Node) -> bool:
         for user in reader.users:
             if fx.op(user) is sdpa.SDPA and reader in user.args[1:3]:
                 return True
-            if (product := matmuls.operands(user)) and reader is product.right:
+            if (matmul := matmuls.operands(user)) and reader is matmul.right:
                 return True
             if fx.op(user) in _ON_THE_WAY or fx.moves_data(user):
                 readers.append(user)

@@ -17,15 +17,15 @@ aten = torch.ops.aten
 @rewrite(aten.reshape.default, phase=Phase.EXPOSE)
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear between a flattening and its undoing runs on the axes as they were."""
-    product = node.all_input_nodes[0]
-    is_linear = fx.op(product) in (aten.linear.default, aten.addmm.default)
-    linear = linear_of(product) if is_linear else None
+    matmul = node.all_input_nodes[0]
+    is_linear = fx.op(matmul) in (aten.linear.default, aten.addmm.default)
+    linear = linear_of(matmul) if is_linear else None
     if not linear:
         return None
     flat, bias, weight = linear.x, linear.bias, linear.weight
-    if fx.op(flat) is not aten.reshape.default or len(product.users) > 1:
+    if fx.op(flat) is not aten.reshape.default or len(matmul.users) > 1:
         return None
-    x, rows, outputs = flat.all_input_nodes[0], fx.shape(node)[:-1], fx.shape(product)[-1:]
+    x, rows, outputs = flat.all_input_nodes[0], fx.shape(node)[:-1], fx.shape(matmul)[-1:]
     if fx.shape(x) != (*rows, fx.shape(flat)[-1]) or fx.shape(node)[-1:] != outputs:
         return None
     if bias and fx.shape(bias) != outputs:
