@@ -69,6 +69,8 @@ def test_a_sentence_transformer_gives_its_own_embedding(tmp_path):
     parts = [modules.Transformer(str(encoder)), modules.Pooling(32), modules.Dense(32, 8)]
     model = SentenceTransformer(modules=[*parts, modules.Normalize()], device="cpu").eval()
     model.save(str(tmp_path / "whole"))
+    config = tmp_path / "whole/config.json"  # As in all-mpnet-base-v2.
+    config.write_text(config.read_text().replace("BertModel", "BertForMaskedLM"))
     run = runner(hub.export(tmp_path / "whole").buffer, "sentence_embedding")
     wanted = model({"input_ids": IDS, "attention_mask": MASK})["sentence_embedding"]
     torch.testing.assert_close(run(IDS, MASK)[0], wanted, rtol=1e-4, atol=1e-4)

@@ -153,3 +153,11 @@ def test_float8_weights_are_right_and_their_size_is_no_surprise():
     with pytest.warns(LoweringWarning, match="1 such weight.* stored in float32"):
         manager = xnnconfigs.lower(torch.export.export(model, (x,)))
     torch.testing.assert_close(runner(manager.buffer)(x)[0], model(x))
+
+
+def test_the_quiet_part_of_a_sound_survives_its_front_end():
+    model = nn.Conv1d(64, 64, 3, stride=2, bias=False)
+    x = torch.cat([randn(1, 64, 50) * 1000, randn(1, 64, 50)], -1)
+    buffer, _ = lowered(model, x, quantize="int8")
+    got, wanted = runner(buffer)(x)[0][..., 30:], model(x)[..., 30:]
+    assert (got - wanted).norm() < 0.01 * wanted.norm() and len(buffer) < 0.6 * model.weight.nbytes

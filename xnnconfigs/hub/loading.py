@@ -38,6 +38,13 @@ class Checkpoint:
         except (OSError, ValueError):
             return False
 
+    def _pools(self) -> bool:
+        """Whether sentence-transformers saved it. Its config may still name an earlier head."""
+        if not self._has("modules.json"):
+            return False
+        path = transformers.utils.cached_file(self.name, "modules.json", revision=self.revision)
+        return b'.Pooling"' in Path(path).read_bytes()
+
     def adapted_base(self) -> "Checkpoint | None":
         """The base model, if this is a LoRA adapter or another of peft's."""
         if self._has("config.json") or not self._has("adapter_config.json"):
@@ -61,7 +68,7 @@ class Checkpoint:
         if base := self.adapted_base():
             return self._merged_into(base, task)
         config = self._config()
-        task = task or _task_of(config)
+        task = task or (tasks.named("feature-extraction") if self._pools() else _task_of(config))
         is_quantized = getattr(config, "quantization_config", None) is not None
         dtype = "auto" if stays_mapped and not is_quantized else torch.float32
         loader = next(filter(tasks.is_one_tower, config.architectures or ()), task.loader)

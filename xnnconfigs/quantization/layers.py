@@ -113,12 +113,20 @@ def choose_format(weight: Weight, recipe: Recipe) -> None:
         weight.why_float = "an earlier partitioner takes its layer"
         return
     wanted = max(formats, key=FORMATS.index)
+    if not weight.is_named and any(map(_downsamples_a_signal, weight.layers)):
+        wanted = "float16"
     weight.why_float = _obstacle(weight, wanted)
     if weight.why_float:
         weight.format = None
         return
     has_groups = weight.matrix.shape[1] % GROUP_SIZE == 0 and not weight.has(Kind.CONVOLUTION)
     weight.format = "int8" if wanted == "int4" and not has_groups else wanted
+
+
+def _downsamples_a_signal(layer: Layer) -> bool:
+    """A waveform's front end. One scale for a whole sound would erase its quiet parts."""
+    found = None if layer.is_static else convolution_of(layer.node)
+    return bool(found and len(found.stride) == 1 and found.stride[0] > 1 and not found.transposed)
 
 
 def _obstacle(weight: Weight, wanted: str) -> str:
