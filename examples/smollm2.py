@@ -9,7 +9,11 @@ from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 from xnnconfigs import hub
 
 NAME, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", Path("smollm2")
-TURNS = sys.argv[1:] or ["My name is Ada.", "Why is the sky blue?", "What is my name?"]
+TURNS = sys.argv[1:] or [
+    "Hello! My dog is called Biscuit.",
+    "What is the capital of France?",
+    "What is my dog called?",
+]
 
 if not (FOLDER / "model.pte").exists():
     FOLDER.mkdir(exist_ok=True)
