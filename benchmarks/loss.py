@@ -1,6 +1,6 @@
 """KL divergence against file size: our settings, and llama.cpp's quantizers with an imatrix.
 
-It needs the llama-cpp extra, and llama-imatrix and llama-quantize (conda-forge's llama.cpp). Our
+It needs the gguf package, and llama-imatrix and llama-quantize (conda-forge's llama.cpp). Our
 files run on the runtime. llama.cpp's weights are dequantized and run in eager PyTorch, on the same
 text. Its imatrix is made from other pages of Python's documentation.
 """
@@ -19,8 +19,8 @@ from benchmarks.harness import Figures, built, load_pte, show
 
 OURS: dict[str, dict[str, Any]] = {
     "int4": {"quantize": "int4"},
-    "int4, gptq": {"quantize": "int4", "enable": ["gptq"]},
-    "gptq, 92MB": {"quantize": "int4", "enable": ["gptq"], "max_size": "92MB"},
+    "gptq": {"quantize": "int4", "enable": ["gptq"]},
+    "gptq-92MB": {"quantize": "int4", "enable": ["gptq"], "max_size": "92MB"},
     "int8": {"quantize": "int8"},
 }
 THEIRS = ("Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0")
@@ -82,15 +82,16 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--reuse", action="store_true", help="keep our built files")
+    parser.add_argument("--settings", nargs="+", choices=OURS, default=list(OURS))
     options, rows = parser.parse_args(), []
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     chat = [{"role": "user", "content": " ".join(topics[_SCORED].split())}]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt").input_ids[:, :_TOKENS]
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     wanted = model(ids).logits[0]
-    for number, (setting, settings) in enumerate(OURS.items()):
-        path = options.folder / f"loss-{number}.pte"
-        built(path, options.reuse, _export, options.model, settings)
+    for setting in options.settings:
+        path = options.folder / f"loss-{setting}.pte"
+        built(path, options.reuse, _export, options.model, OURS[setting])
         run = load_pte(2, path)
         steps = ([ids[:, at : at + 1].clone(), torch.tensor([at])] for at in range(ids.shape[1]))
         got = torch.stack([run(step).flatten().clone() for step in steps])

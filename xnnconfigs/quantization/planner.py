@@ -11,7 +11,16 @@ from xnnconfigs.analysis.axes import is_elementwise
 from xnnconfigs.analysis.graph import behind
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.quantization import budget, gptq, outliers, rounding, sensitivity, smoothing, static
+from xnnconfigs.quantization import (
+    budget,
+    gptq,
+    heap,
+    outliers,
+    rounding,
+    sensitivity,
+    smoothing,
+    static,
+)
 from xnnconfigs.quantization.calibration import Hessian, Statistics, gather_inputs
 from xnnconfigs.quantization.layers import choose_format
 from xnnconfigs.quantization.outliers import Smoothing
@@ -71,6 +80,7 @@ class Planner:
             if not any(method.calls for method in self.plan.methods):
                 raise InputError("gptq needs samples. Give them with calibration= (--calibration).")
             self._round_with_feedback(groups)
+            heap.trim()
         statistics = {weight: group.statistics for group in groups for weight in group.weights}
         self._round([weight for weight in weights if not weight.rounded], statistics)
         if self.recipe.max_size:

@@ -18,7 +18,7 @@ from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.evaluation import Evaluator
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.core.widened import plain
-from xnnconfigs.quantization import rounding
+from xnnconfigs.quantization import heap, rounding
 from xnnconfigs.quantization.calibration import input_of
 from xnnconfigs.quantization.plan import Kind, Layer, Method, Plan, Weight
 from xnnconfigs.quantization.samples import Calls
@@ -93,17 +93,23 @@ class _Probe:
             progress(f"weighing the layers: call {made}")
             with torch.enable_grad():
                 self._evaluator.call(call)
-            results = {n: r for n, r in self._results.items() if r.requires_grad and r.numel()}
-            gradients = [self._gradient(r.detach(), self._meanings[n]) for n, r in results.items()]
             try:
-                torch.autograd.backward(list(results.values()), gradients)
+                rows += self._backward()
             except RuntimeError:  # An op has no derivative. Each layer's own error must do.
                 self._by_gradient.clear()
                 break
-            rows += sum(result.shape[:-1].numel() for result in results.values())
+            heap.trim()
             if rows >= _ENOUGH_ROWS:
                 break
         return {layer: loss / made for layer, loss in (self._by_gradient or self._by_layer).items()}
+
+    def _backward(self) -> int:
+        """Gives the results' number of rows, and lets go of all that the last call kept."""
+        results = {n: r for n, r in self._results.items() if r.requires_grad and r.numel()}
+        self._results = {}
+        gradients = [self._gradient(r.detach(), self._meanings[n]) for n, r in results.items()]
+        torch.autograd.backward(list(results.values()), gradients)
+        return sum(result.shape[:-1].numel() for result in results.values())
 
     def _gradient(self, result: torch.Tensor, meaning: outputs.Meaning | None) -> torch.Tensor:
         signs = torch.randint(2, result.shape, generator=self._generator) * 2.0 - 1

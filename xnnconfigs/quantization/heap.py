@@ -1,0 +1,10 @@
+"""Gives freed memory back to the system."""
+
+import ctypes
+import platform
+
+
+def trim() -> None:
+    """glibc keeps the gaps between a backward pass's tensors, which add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
