@@ -81,7 +81,7 @@ def test_strict_attention_passes_though_its_mask_has_integer_helpers():
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(strict=strict)
     xnnconfigs.lower(program, partitioner)
     called = {leftover.called for leftover in partitioner.report.leftovers}
-    assert "attention_mask" in called and called.isdisjoint(strict)
+    assert "attention_helpers" in called and called.isdisjoint(strict)
     with pytest.raises(xnnconfigs.StrictError):
         xnnconfigs.lower(program, strict=strict, disable=["attention"])
 

@@ -71,15 +71,9 @@ def to_edge_quickly(
 
 def _edge_program(program: ExportedProgram, config: EdgeCompileConfig) -> ExportedProgram:
     table = decomposition_table()
-    if any(_needs_a_trace(node, table) for node in program.graph.nodes):
+    if _needs_other_passes(program) or any(_needs_a_trace(n, table) for n in program.graph.nodes):
         program = program.run_decompositions(table)
-    has_own_passes = (
-        node.op == "get_attr" or getattr(node.target, "namespace", "") == "quantized_decomposed"
-        for node in program.graph.nodes
-    )
-    if any(has_own_passes) or program.graph.find_nodes(
-        op="call_function", target=aten.empty_like.default
-    ):
+    if _needs_other_passes(program):
         return stock._generate_edge_program(config, program)
     program = constant_order.convert_constant_dim_order_pass(
         stock.remove_unused_parameters_pass(program)
@@ -102,6 +96,16 @@ def _edge_program(program: ExportedProgram, config: EdgeCompileConfig) -> Export
         stock.lift_constant_tensor_pass(program)
     )
     return stock._transform(program, *stock.base_post_op_replace_passes)
+
+
+def _needs_other_passes(program: ExportedProgram) -> bool:
+    """ExecuTorch has passes for these that `_Passes` leaves out."""
+    return any(
+        node.op == "get_attr"
+        or node.target is aten.empty_like.default
+        or getattr(node.target, "namespace", "") == "quantized_decomposed"
+        for node in program.graph.nodes
+    )
 
 
 def _needs_a_trace(node: Node, table: Mapping[Any, Any]) -> bool:

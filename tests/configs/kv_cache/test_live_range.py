@@ -146,7 +146,7 @@ def test_the_report_costs_the_finished_program():
         shares[flow] = outside / sum(stretch.cost_us for stretch in report.stretches)
         assert ("written in place" in str(report)) == (flow == "lower")
         cutters = [leftover.called for leftover in report.leftovers if leftover.cuts]
-        reads = [] if flow == "lower" else ["scaled_dot_product_attention"]
+        reads = [] if flow == "lower" else ["attention_helpers"]
         assert cutters == ["index_copy", *reads]
     assert shares["lower"] < 0.3 < 0.8 < shares["transform_and_lower"]
 

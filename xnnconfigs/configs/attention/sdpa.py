@@ -121,7 +121,7 @@ def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
     if fx.op(node) is not SDPA:
         result = matmuls.as_result(graph, node, result)
     result = cast(graph, result, fx.dtype(node))
-    graph.name_helpers("attention_mask")
+    graph.name_helpers("attention_helpers")
     return result
 
 

@@ -172,7 +172,8 @@ def _quantize() -> Iterator[Case]:
 
 @outlier_channels.cases
 def _outlier_channels() -> Iterator[Case]:
-    layer, x = _on_grid(127)
+    layer, _ = _on_grid(127)
+    x = (torch.arange(16.0)[:, None] + torch.arange(64)) % 2  # Smoothing treats these all alike.
     x[:, [7, 40]] *= 4096
     layer.weight.data[:, [7, 40]] /= 256
     options = {"quantize": "int8", "calibration": [copy.deepcopy(x)]}
