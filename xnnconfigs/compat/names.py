@@ -26,6 +26,7 @@ from torch._export.verifier import SpecViolationError
 from torch._guards import detect_fake_mode
 from torch._library.custom_ops import OPDEFS as CUSTOM_OPS
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -52,6 +53,7 @@ __all__ = [
     "detect_fake_mode",
     "enable_python_dispatcher",
     "exir_ops",
+    "is_contiguous_or_false",
     "tree_flatten_spec",
     "tree_leaves",
     "tree_map_only",

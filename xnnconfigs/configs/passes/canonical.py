@@ -14,6 +14,7 @@ from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.dtypes import is_float, widens
 from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.strides import strides_matter
+from xnnconfigs.compat.names import is_contiguous_or_false
 from xnnconfigs.configs.editing import replace_results
 from xnnconfigs.core import marks
 from xnnconfigs.core.phases import Phase
@@ -98,7 +99,7 @@ def no_ops(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if fx.op(node) in (aten.clone.default, aten.contiguous.default, aten._to_copy.default):
         is_reshaped = any(fx.op(user) is aten.reshape.default for user in node.users)
-        may_reorder = not fx.tensors(source)[0].is_contiguous() if is_reshaped else False
+        may_reorder = is_reshaped and not is_contiguous_or_false(fx.tensors(source)[0])
         if strides_matter(graph, node) or may_reorder:
             return None
     return source
