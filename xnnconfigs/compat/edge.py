@@ -111,7 +111,7 @@ def _needs_other_passes(program: ExportedProgram) -> bool:
 def _needs_a_trace(node: Node, table: Mapping[Any, Any]) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
-        return node.op == "get_attr"
+        return False
     if op is aten.pad.default:
         return bool(node.kwargs) or node.args[2:3] not in ((), ("constant",))
     if op is aten.transpose.int:
