@@ -5,14 +5,13 @@ second with llama::custom_sdpa. "hub" is `xnnconfigs export --quantize int4`, wh
 too, and "hub-half" adds half_cache. "llama.cpp" runs Q4_0, and needs the llama-cpp extra.
 """
 
-import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import llama_cpp
+from benchmarks import exporter, llama_cpp
 from benchmarks.harness import (
     Figures,
     Worker,
@@ -86,25 +85,18 @@ def _build(path: Path, engine: str, options: Namespace) -> Figures:
 
 
 def _by_exporter(path: Path, engine: str, options: Namespace) -> Figures:
-    from executorch.examples.models.llama import export_llama_lib
-    from executorch.extension.llm.export.config.llm_config import LlmConfig
-
-    params = path.with_suffix(".params")
-    params.write_text(json.dumps({**SMOLLM2, "n_layers": options.layers}))
-    flags = ["-p", str(params), "-X", "--xnnpack-extended-ops", "-kv", "-d", "fp32"]
-    flags += ["--max_seq_length", "512", "--max_context_length", str(options.capacity)]
-    flags += ["-c", str(options.folder / "smollm2.pth"), "--output_name", str(path)]
-    flags += [] if options.fp32 else ["-qmode", "8da4w", "--group_size", "32"]
-    flags += ["--use_sdpa_with_kv_cache"] if engine == "custom-op" else []
-    config = LlmConfig.from_args(export_llama_lib.build_args_parser().parse_args(flags))
+    flags = [] if options.fp32 else [*exporter.INT4]
+    flags += [exporter.CUSTOM_SDPA] if engine == "custom-op" else []
+    shape, checkpoint = {**SMOLLM2, "n_layers": options.layers}, options.folder / "smollm2.pth"
+    config = exporter.config_for(path, shape, checkpoint, options.capacity, flags)
     if engine == "ours":
         from xnnconfigs.llama import lower_llama
 
         return saved(path, lambda: lower_llama(config))
-    return saved(path, lambda: export_llama_lib._export_llama(config).export_program)
+    return saved(path, lambda: exporter.exported(config))
 
 
-def _step(tokens: int, position: int) -> list[torch.Tensor]:
+def step(tokens: int, position: int) -> list[torch.Tensor]:
     return [torch.arange(100, 100 + tokens)[None], torch.tensor([position])]
 
 
@@ -152,17 +144,17 @@ def main() -> None:
         figures["baseline"] = {"file MB": paths["baseline"].stat().st_size / 1e6}
 
     workers = {engine: _start(engine, path, options) for engine, path in paths.items()}
-    steps = {f"prefill {n}": _step(n, 0) for n in options.prefill}
-    steps |= {f"decode at {n}": _step(1, n) for n in sorted(options.filled)}
+    steps = {f"prefill {n}": step(n, 0) for n in options.prefill}
+    steps |= {f"decode at {n}": step(1, n) for n in sorted(options.filled)}
     rates = {}
-    for name, step in steps.items():
-        seconds = race({e: (worker, step) for e, worker in workers.items()}, options.rounds)
-        rates[name] = {engine: step[0].numel() / t for engine, t in seconds.items()}
+    for name, inputs in steps.items():
+        seconds = race({e: (worker, inputs) for e, worker in workers.items()}, options.rounds)
+        rates[name] = {engine: inputs[0].numel() / t for engine, t in seconds.items()}
     show([{"tokens/s": name, **by_engine} for name, by_engine in rates.items()])
 
     first, rows = options.engines[0], []
     for engine, worker in workers.items():
-        worker.time(_step(128, 0))
+        worker.time(step(128, 0))
         row = {
             "engine": engine,
             f"differs from {first}": relative_error(worker.output, workers[first].output),
@@ -180,7 +172,7 @@ def main() -> None:
     if options.instructions:
         from benchmarks.instructions import show_counts
 
-        decoding = {name: step for name, step in steps.items() if name.startswith("decode")}
+        decoding = {name: inputs for name, inputs in steps.items() if name.startswith("decode")}
         show_counts(paths, decoding, options.instructions)
     if options.profile:
         show_profile(paths[first], steps)

@@ -19,6 +19,7 @@ from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
 _AGAIN = 6
+_CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
 
 
 def _by_cache(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -130,7 +131,10 @@ def _evidence(
         for ids, each in zip(texts.held_out, logits, strict=True)
         for trial in Reference("forward", head, ids[None]).held_out(each[None])
     ]
-    return Evidence(texts.source, {"forward": window.calibration(texts.seen)}, held_out)
+    calls = window.calibration(texts.seen)
+    if not is_thorough:  # A recurrent decoder reads all its weights for each token.
+        calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
+    return Evidence(texts.source, {"forward": calls}, held_out)
 
 
 def _question(subject: Subject, window: Window) -> Question | None:

@@ -1,0 +1,109 @@
+"""LFM2-350M and Qwen3.5-0.8B in int4, with random weights, in tokens/s.
+
+"ours" is `xnnconfigs export --quantize int4`. "custom-op" is ExecuTorch's own export of LFM2, in
+8da4w with llama::custom_sdpa.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import exporter
+from benchmarks.decoder import step
+from benchmarks.harness import Figures, Worker, arguments, built, load_pte, race, saved, show
+from benchmarks.profile import show_profile
+
+_CAPACITY, _PROMPT = 2048, 128
+_LFM2_LAYERS = ["full_attention" if n in (2, 5, 8, 10, 12, 14) else "conv" for n in range(16)]
+_SHAPES: dict[str, dict[str, Any]] = {
+    "lfm2": {
+        "vocab_size": 65536,
+        "hidden_size": 1024,
+        "intermediate_size": 6656,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "layer_types": _LFM2_LAYERS,
+    },
+    "qwen3_5_text": {
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+}
+_LFM2_FOR_EXPORTER = {
+    "dim": 1024,
+    "hidden_dim": 4608,
+    "n_heads": 16,
+    "n_kv_heads": 8,
+    "n_layers": 16,
+    "norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "vocab_size": 65536,
+    "use_hf_rope": True,
+    "use_qk_norm": True,
+    "qk_norm_before_rope": True,
+    "layer_types": _LFM2_LAYERS,
+}
+
+
+def _model(family: str) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SHAPES[family])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def _build(path: Path, family: str, engine: str) -> Figures:
+    model = _model(family)
+    if engine == "ours":
+        from xnnconfigs import hub
+
+        # Random weights give no distribution that rounding could keep.
+        return saved(
+            path, lambda: hub.export(model, capacity=_CAPACITY, quantize="int4", max_loss=1e9)
+        )
+    from executorch.examples.models.lfm2.convert_weights import lfm_2_to_meta
+
+    checkpoint, flags = path.with_suffix(".pth"), [*exporter.INT4, exporter.CUSTOM_SDPA]
+    torch.save(lfm_2_to_meta(model.state_dict()), checkpoint)
+    config = exporter.config_for(path, _LFM2_FOR_EXPORTER, checkpoint, _CAPACITY, flags)
+    return saved(path, lambda: exporter.exported(config))
+
+
+def main() -> None:
+    parser = arguments(__doc__, ("ours", "custom-op"))
+    parser.add_argument("--families", nargs="+", choices=_SHAPES, default=list(_SHAPES))
+    parser.add_argument("--profile", action="store_true", help="also our time by node")
+    options = parser.parse_args()
+    for family in options.families:
+        engines = [engine for engine in options.engines if engine == "ours" or family == "lfm2"]
+        paths = {engine: options.folder / f"{family}-{engine}.pte" for engine in engines}
+        figures = {e: built(p, e in options.reuse, _build, family, e) for e, p in paths.items()}
+        show([{family: engine, **each} for engine, each in figures.items()])
+        if options.build_only:
+            continue
+        steps = {f"decode at {n}": step(1, n) for n in (_PROMPT, 2000)}
+        if family == "lfm2":  # A delta net takes its prompt one token at a time.
+            steps[f"prefill {_PROMPT}"] = step(_PROMPT, 0)
+        workers = {e: Worker(load_pte, options.threads, p, e != "ours") for e, p in paths.items()}
+        rows = []
+        for name, inputs in steps.items():
+            seconds = race({e: (worker, inputs) for e, worker in workers.items()}, options.rounds)
+            rows.append({"tokens/s": name} | {e: inputs[0].numel() / t for e, t in seconds.items()})
+        show(rows)
+        if options.profile:
+            show_profile(paths["ours"], steps)
+
+
+if __name__ == "__main__":
+    main()
