@@ -126,6 +126,7 @@ def rewrite(
 ) -> Callable[[Body], Config]:
     """Makes a config of `body(graph, node)`, which returns a node to use instead, or None.
 
+    For an op with several results, it returns a list of nodes.
     With no ops named, the body sees every call. It runs at the end of its `phase`, or by default
     after all phases. `before` and `after` name other rewrites.
     A Refusal undoes the body's edits, and shows in the report as a near miss.

@@ -43,6 +43,21 @@ class GraphEditor:
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         return add() if is_random else self.once((op, repr(args), repr(kwargs)), add)
 
+    def cast(self, x: Node, dtype: torch.dtype | None) -> Node:
+        """Adds a cast, unless x has that dtype."""
+        return x if fx.dtype(x) == dtype else self.call(aten._to_copy.default, x, dtype=dtype)
+
+    def with_rank(self, x: Node, rank: int) -> Node:
+        """Adds leading axes of size 1, as broadcasting would."""
+        while len(fx.shape(x)) < rank:
+            x = self.call(aten.unsqueeze.default, x, 0)
+        return x
+
+    def wrap_index(self, index: Node, size: int | Node | None) -> Node:
+        """Indices from the front of an axis, for ones that may count from its end."""
+        from_front = self.call(aten.add.Scalar, index, size)
+        return self.call(aten.where.self, self.call(aten.lt.Scalar, index, 0), from_front, index)
+
     def scan(
         self,
         step: Callable[..., Sequence[torch.Tensor]],
@@ -133,6 +148,10 @@ class GraphEditor:
             if isinstance(held, torch.Tensor) and size in fx.shape(earlier):
                 return self.call(aten.sym_size.int, earlier, fx.shape(earlier).index(size))
         return None
+
+    def sizes(self, node: Node) -> list[int | Node | None]:
+        """The `size` of each axis."""
+        return [self.size(node, dim) for dim in range(len(fx.shape(node)))]
 
     def promise(
         self, node: Node, least: int | None = None, most: int | None = None, symbol: Size = None

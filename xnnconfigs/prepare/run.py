@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch.export import ExportedProgram
@@ -145,11 +146,16 @@ def _replace(config: Rewrite, graph: GraphEditor, node: Node) -> bool:
         raise result
     if result is None:
         return False
-    if not isinstance(result, Node):
+    if isinstance(result, list) and result:
+        readers = {node: 0} if fx.dtype(node) else {n: n.args[1] for n in node.users if n.users}
+        replacements = {reader: result[cast(int, index)] for reader, index in readers.items()}
+    elif isinstance(result, Node):
+        replacements = {} if result is node else {node: result}
+    else:
         raise TypeError(f"it returned {result!r}, not a node, a Refusal or None")
-    if result is not node:
-        _check_replacement(node, result)
-        graph.replace(node, result)
+    for old, new in replacements.items():
+        _check_replacement(old, new)
+        graph.replace(old, new)
     return True
 
 

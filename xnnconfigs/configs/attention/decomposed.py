@@ -14,7 +14,6 @@ from xnnconfigs.analysis.constants import scalar
 from xnnconfigs.configs.attention import matmuls
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.mask import simplify
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
@@ -208,7 +207,7 @@ def _by_tensor(
 
 def _in_float32(graph: GraphEditor, op: Callable[..., object], x: Node, factor: Node) -> Node:
     """A factor that fits the scores in 16 bits may overflow an operand."""
-    return graph.call(op, *(cast(graph, each, torch.float32) for each in (x, factor)))
+    return graph.call(op, *(graph.cast(each, torch.float32) for each in (x, factor)))
 
 
 def _capped(graph: GraphEditor, node: Node, steps: int) -> _Scores | None:

@@ -16,8 +16,6 @@ from xnnconfigs.analysis import dtypes
 from xnnconfigs.configs.attention import decomposed, lowerings, matmuls
 from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias, simplify
-from xnnconfigs.configs.editing import cast
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
@@ -81,7 +79,7 @@ def _with_fixed_scale(
     factor = graph.call(aten.scalar_tensor.default, scale or graph.size(q, -1), dtype=torch.float32)
     if scale is None:
         factor = graph.call(aten.rsqrt.default, factor)
-    return graph.call(aten.mul.Tensor, cast(graph, q, torch.float32), factor), 1.0
+    return graph.call(aten.mul.Tensor, graph.cast(q, torch.float32), factor), 1.0
 
 
 def _unrepeated(graph: GraphEditor, x: Node) -> Node:
@@ -120,12 +118,12 @@ def attend(graph: GraphEditor, call: Call) -> Node:
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
     if fx.op(node) is not SDPA:
         result = matmuls.as_result(graph, node, result)
-    result = cast(graph, result, fx.dtype(node))
+    result = graph.cast(result, fx.dtype(node))
     graph.name_helpers("attention_helpers")
     return result
 
 
-@rewrite(*ENDINGS, requires=["tiled_attention"], phase=Phase.FUSE)
+@rewrite(*ENDINGS, requires=["tiled_attention"], phase="fuse")
 def attention(graph: GraphEditor, node: Node) -> Node | None:
     """SDPA, or two matmuls and a softmax, with any mask, and grouped heads however spelled.
 

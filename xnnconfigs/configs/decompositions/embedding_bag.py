@@ -10,15 +10,13 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
-from xnnconfigs.configs.editing import cast, replace_results
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
 
 
-@rewrite(aten.embedding_bag.default, aten.embedding_bag.padding_idx, phase=Phase.EXPOSE)
-def embedding_bag(graph: GraphEditor, node: Node) -> Node | None:
+@rewrite(aten.embedding_bag.default, aten.embedding_bag.padding_idx, phase="expose")
+def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     """A lookup, which `quantize` applies to, and a sum, mean or maximum over each bag."""
     call, named = graph.call, fx.arguments(node)
     if any(user.args[1] != 0 for user in node.users if user.users):
@@ -37,9 +35,9 @@ def embedding_bag(graph: GraphEditor, node: Node) -> Node | None:
     if is_table and named.get("padding_idx") is None and not named["include_last_offset"]:
         table = call(aten.reshape.default, rows, [bags, graph.size(source, 1), width])
         reduce = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)[named["mode"]]
-        return replace_results(graph, node, [call(reduce, table, [1])] * 4)
+        return [call(reduce, table, [1])]
     members = _members(graph, node)
-    counts = call(aten.sum.dim_IntList, cast(graph, members, dtype), [1], True)
+    counts = call(aten.sum.dim_IntList, graph.cast(members, dtype), [1], True)
     if named["mode"] == _MAX:
         spread = call(
             aten.where.ScalarOther, call(aten.unsqueeze.default, members, 2), rows, -math.inf
@@ -47,10 +45,10 @@ def embedding_bag(graph: GraphEditor, node: Node) -> Node | None:
         is_empty = call(aten.eq.Scalar, counts, 0)
         result = call(aten.masked_fill.Scalar, call(aten.amax.default, spread, [1]), is_empty, 0)
     else:
-        result = call(aten.matmul.default, cast(graph, members, dtype), rows)
+        result = call(aten.matmul.default, graph.cast(members, dtype), rows)
     if named["mode"] == _MEAN:
         result = call(aten.div.Tensor, result, call(aten.clamp.default, counts, 1))
-    return replace_results(graph, node, [result] * 4)
+    return [result]
 
 
 def _members(graph: GraphEditor, node: Node) -> Node:

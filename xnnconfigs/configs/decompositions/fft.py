@@ -14,7 +14,6 @@ from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.configs.decompositions import planes
 from xnnconfigs.configs.decompositions.planes import Planes
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A product's time grows with the window's square.
@@ -35,7 +34,7 @@ class _Transform:
     aten.pow.Tensor_Scalar,
     aten.square.default,
     *planes.ENDINGS,
-    phase=Phase.DECOMPOSE,
+    phase="decompose",
 )
 def stft(graph: GraphEditor, node: Node) -> Node | None:
     """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.

@@ -9,9 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.configs.decompositions.sort import stably_sorted, with_last
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.core.errors import LoweringError
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _TINY = 1e-37
@@ -19,7 +17,7 @@ _FIRST_BOXES, _GROWTH = 128, 4
 _LEAST_BOUND = 3  # Planning would take a lower one as fixed.
 
 
-@rewrite(phase=Phase.DECOMPOSE)
+@rewrite(phase="decompose")
 def nms(graph: GraphEditor, node: Node) -> Node | None:
     """torchvision's nms and batched_nms, as a loop with one step for each box.
 
@@ -37,7 +35,7 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
     # A last box with no area is added, since the runtime's topk and scan fail on nothing.
     _, order = stably_sorted(graph, with_last(graph, scores, True), 0, True)
     padded = call(
-        aten.cat.default, [cast(graph, boxes, torch.float32), graph.constant(torch.zeros(1, 4))]
+        aten.cat.default, [graph.cast(boxes, torch.float32), graph.constant(torch.zeros(1, 4))]
     )
     count = call(aten.sym_size.int, order, 0) if fx.is_dynamic(fx.shape(order)[0]) else most + 1
     kept = _kept(

@@ -12,7 +12,6 @@ from torch.fx import Node
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.configs.decompositions.index_runs import picked
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _PADS = {
@@ -36,7 +35,7 @@ _PADS = {
 }
 
 
-@rewrite(*_PADS, aten.roll.default, aten.repeat_interleave.self_int, phase=Phase.DECOMPOSE)
+@rewrite(*_PADS, aten.roll.default, aten.repeat_interleave.self_int, phase="decompose")
 def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
     """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes."""
     named = fx.arguments(node)

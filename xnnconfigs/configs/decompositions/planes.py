@@ -11,8 +11,6 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.graph import behind, is_result
-from xnnconfigs.configs.editing import cast
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 ENDINGS = (
@@ -116,7 +114,7 @@ def _parts(graph: GraphEditor, operand: object, known: Mapping[Node, Planes]) ->
         return [operand.real, operand.imag]
     if operand in known:
         return [known[operand].real, known[operand].imaginary]
-    return [cast(graph, operand, torch.float32) if fx.dtype(operand) else operand, 0]
+    return [graph.cast(operand, torch.float32) if fx.dtype(operand) else operand, 0]
 
 
 def _combined(
@@ -149,7 +147,7 @@ def _combined(
 
 def _broadcast(graph: GraphEditor, node: Node, *parts: Operand) -> Planes:
     """Both planes in the node's shape."""
-    sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
+    sizes = graph.sizes(node)
 
     def whole(part: Operand) -> Node:
         if not isinstance(part, Node):
@@ -184,7 +182,7 @@ def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
     return magnitude
 
 
-@rewrite(phase=Phase.DECOMPOSE)
+@rewrite(phase="decompose")
 def complex_arithmetic(graph: GraphEditor, node: Node) -> Node | None:
     """polar, complex, exp, conj, sums, products and quotients of complex64 run on real planes.
 

@@ -15,9 +15,7 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.compat.names import OpOverload
-from xnnconfigs.configs.editing import replace_results
 from xnnconfigs.core.errors import LoweringError
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _MOST_UNROLLED = 64
@@ -117,8 +115,8 @@ def _like_recurrent(kind: str, x: Tensor, hx: Sequence[Tensor], *settings: objec
 _RECURRENT = torch.ops.xnnconfigs.recurrent.default
 
 
-@rewrite(*_CELLS, *_LAYERS, _RECURRENT, phase=Phase.EXPOSE)
-def recurrent_layers(graph: GraphEditor, node: Node) -> Node | None:
+@rewrite(*_CELLS, *_LAYERS, _RECURRENT, phase="expose")
+def recurrent_layers(graph: GraphEditor, node: Node) -> list[Node] | None:
     """nn.LSTM, nn.GRU, nn.RNN and their cells. The input's matmul is done once for all steps.
 
     Up to 64 steps are unrolled. More, or a dynamic number, become a loop.
@@ -128,10 +126,10 @@ def recurrent_layers(graph: GraphEditor, node: Node) -> Node | None:
     if not is_float(x):
         return None
     if fx.op(node) not in _CELLS:
-        return replace_results(graph, node, _layers(graph, node, x, state))
+        return _layers(graph, node, x, state)
     weights = Direction(_CELLS[fx.op(node)], *(named[n] for n in ("w_ih", "w_hh", "b_ih", "b_hh")))
     x = graph.call(aten.linear.default, x, weights.w_ih, weights.b_ih)
-    return replace_results(graph, node, weights.step(graph.call, x, state))
+    return weights.step(graph.call, x, state)
 
 
 def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[Node]:

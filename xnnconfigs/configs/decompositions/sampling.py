@@ -7,21 +7,19 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.editing import cast
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.multinomial.default, phase=Phase.DECOMPOSE)
+@rewrite(aten.multinomial.default, phase="decompose")
 def multinomial(graph: GraphEditor, node: Node) -> Node | None:
     """Draws by a race of exponential waiting times, with the runtime's own random numbers.
 
     multinomial(p, n)  ->  topk(p / -log(rand), n).indices
     """
     call, (weights, count, replacement, _) = graph.call, fx.arguments(node).values()
-    sizes = [graph.size(weights, dim) for dim in range(len(fx.shape(weights)))]
-    weights = cast(graph, weights, torch.float32)
+    sizes = graph.sizes(weights)
+    weights = graph.cast(weights, torch.float32)
     if replacement:
         weights, sizes = call(aten.unsqueeze.default, weights, -2), [*sizes[:-1], count, sizes[-1]]
     uniform = call(aten.clamp.default, call(aten.rand.default, sizes), 1e-30)

@@ -7,19 +7,17 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.editing import cast
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.bucketize.Tensor, phase=Phase.CANONICALIZE)
+@rewrite(aten.bucketize.Tensor, phase="canonicalize")
 def bucketize(graph: GraphEditor, node: Node) -> Node | None:
     """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach."""
     x, boundaries, _, right = fx.arguments(node).values()
     # A comparison would not widen a lone number.
     common = torch.promote_types(x.meta["val"].dtype, boundaries.meta["val"].dtype)
-    x, boundaries = cast(graph, x, common), cast(graph, boundaries, common)
+    x, boundaries = graph.cast(x, common), graph.cast(boundaries, common)
     compare = aten.lt.Tensor if right else aten.le.Tensor  # NaN reaches them all, as in eager.
     above = graph.call(compare, graph.call(aten.unsqueeze.default, x, -1), boundaries)
     reached = graph.call(aten.logical_not.default, above)

@@ -10,12 +10,11 @@ from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.core.errors import LoweringError
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.im2col.default, requires=["unfold"], phase=Phase.DECOMPOSE)
+@rewrite(aten.im2col.default, requires=["unfold"], phase="decompose")
 def image_patches(graph: GraphEditor, node: Node) -> Node | None:
     """F.unfold of a fixed height and width."""
     x, kernel, dilation, padding, stride = fx.arguments(node).values()
@@ -32,7 +31,7 @@ def image_patches(graph: GraphEditor, node: Node) -> Node | None:
     return call(aten.flatten.using_ints, call(aten.flatten.using_ints, x, -2, -1), -4, -2)
 
 
-@rewrite(aten.as_strided.default, phase=Phase.CANONICALIZE)
+@rewrite(aten.as_strided.default, phase="canonicalize")
 def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     """as_strided with fixed sizes becomes reshapes, slices and unfolds.
 

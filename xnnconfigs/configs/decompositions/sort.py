@@ -11,9 +11,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.positions import INTEGERS
-from xnnconfigs.configs.editing import cast, replace_results
 from xnnconfigs.core.dtypes import FLOATS
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SORTS = (aten.sort.default, aten.sort.stable)
@@ -21,8 +19,8 @@ _ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _MOST_BINS = 1024
 
 
-@rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase=Phase.EXPOSE)
-def sorting(graph: GraphEditor, node: Node) -> Node | None:
+@rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase="expose")
+def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """sort and argsort, and histc of integers. Undoing a sort copies whole rows."""
     if fx.op(node) is aten.histc.default:
         return _counts(graph, node)
@@ -42,7 +40,7 @@ def sorting(graph: GraphEditor, node: Node) -> Node | None:
         indices = graph.call(aten.arange.default, graph.size(x, 0))
         results = [graph.call(aten.index_select.default, part, 0, indices) for part in results]
     graph.once("orders", set[Node]).add(results[1])
-    return results[1] if fx.op(node) in _ARGSORTS else replace_results(graph, node, results)
+    return results[1] if fx.op(node) in _ARGSORTS else results
 
 
 def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> list[Node]:
@@ -70,8 +68,8 @@ def with_last(graph: GraphEditor, x: Node, descending: bool) -> Node:
     return graph.call(aten.cat.default, [x, graph.constant(torch.tensor([last], dtype=dtype))])
 
 
-@rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase=Phase.DECOMPOSE)
-def order_statistics(graph: GraphEditor, node: Node) -> Node | None:
+@rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase="decompose")
+def order_statistics(graph: GraphEditor, node: Node) -> list[Node] | None:
     """median and kthvalue, as the last of the k smallest elements."""
     call, named = graph.call, fx.arguments(node)
     x, dim = named["self"], named.get("dim", 0)
@@ -88,12 +86,12 @@ def order_statistics(graph: GraphEditor, node: Node) -> Node | None:
     if "k" not in named and fx.dtype(x) in FLOATS:  # A median is the first NaN, if there is one.
         is_nan = call(aten.isnan.default, x)
         has_nan = call(aten.any.dim, is_nan, dim)
-        first = call(aten.argmax.default, cast(graph, is_nan, torch.uint8), dim)
+        first = call(aten.argmax.default, graph.cast(is_nan, torch.uint8), dim)
         values = call(aten.masked_fill.Scalar, results[0], has_nan, math.nan)
         results = [values, call(aten.where.self, has_nan, first, results[1])]
     if named.get("keepdim") and fx.shape(named["self"]):
         results = [call(aten.unsqueeze.default, result, dim) for result in results]
-    return replace_results(graph, node, results)
+    return results
 
 
 def _counts(graph: GraphEditor, node: Node) -> Node | None:

@@ -11,7 +11,6 @@ from xnnconfigs import Case, Cause, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.configs.decompositions.index_runs import picked
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _INDEXED = (
@@ -22,7 +21,7 @@ _INDEXED = (
 )
 
 
-@rewrite(*_INDEXED, phase=Phase.DECOMPOSE)
+@rewrite(*_INDEXED, phase="decompose")
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
     """index, index_select, gather and take_along_dim, at constant places in few or regular runs."""
     named = fx.arguments(node)

@@ -10,7 +10,6 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.algebra import ARITHMETIC, Polynomial, polynomial
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _MOST_STEPS = 14
@@ -39,7 +38,7 @@ _FORMS = {
 }
 
 
-@rewrite(aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, phase=Phase.FUSE)
+@rewrite(aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, phase="fuse")
 def spelled_gelu(graph: GraphEditor, node: Node) -> Node | None:
     """A decomposed GELU becomes one op, whatever the order of its terms.
 

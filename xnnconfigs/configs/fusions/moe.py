@@ -25,8 +25,6 @@ from xnnconfigs import (
 )
 from xnnconfigs.analysis.axes import before_reshapes, permutation
 from xnnconfigs.analysis.graph import behind
-from xnnconfigs.configs.editing import wrapped
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 # transformers defines the second, so it may not exist yet.
@@ -65,7 +63,7 @@ class _Weights:
         return matrix if self.has_outputs_first else graph.call(aten.t.default, matrix)
 
 
-@rewrite(requires=["joined_rows", "bounded_sizes"], phase=Phase.EXPOSE)
+@rewrite(requires=["joined_rows", "bounded_sizes"], phase="expose")
 def experts(graph: GraphEditor, node: Node) -> Node | None:
     """grouped_mm, and bmm with `weights[ids]`, become one linear for each expert.
 
@@ -125,7 +123,7 @@ def _batched(graph: GraphEditor, node: Node) -> Node | None:
         weights, call = _Weights(pick.stack, turned.has_outputs_first), graph.call
         most, ids = _most_rows(pick.ids, weights.count), pick.ids
         if most is None:  # A negative index counts from the end.
-            ids = wrapped(graph, ids, weights.count)
+            ids = graph.wrap_index(ids, weights.count)
         members, rows = _members(graph, ids, weights.count), call(aten.squeeze.dim, x, unit)
         parts = _by_expert(graph, rows, members, weights, most)
         joined = graph.fuse(joined_rows, parts, graph.size(x, 0))

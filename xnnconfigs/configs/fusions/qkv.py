@@ -12,12 +12,11 @@ from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(*ANY_LINEAR, phase=Phase.CLEAN_UP)
+@rewrite(*ANY_LINEAR, phase="clean-up")
 def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     """Linears on one input, such as a decoder's queries, keys and values, become one.
 

@@ -10,7 +10,6 @@ from torch.fx import Node
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.algebra import factors_of
 from xnnconfigs.analysis.dtypes import widens
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
@@ -25,7 +24,7 @@ class _SumOfSquares:
     eps: float
 
 
-@rewrite(aten.mul.Tensor, aten.div.Tensor, requires=["rms_norm"], phase=Phase.FUSE)
+@rewrite(aten.mul.Tensor, aten.div.Tensor, requires=["rms_norm"], phase="fuse")
 def spelled_rms_norm(graph: GraphEditor, node: Node) -> Node | None:
     """A decomposed RMS norm becomes one op, whatever the order of its factors.
 

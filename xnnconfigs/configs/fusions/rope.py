@@ -11,8 +11,6 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.axes import permutation
-from xnnconfigs.configs.editing import with_rank
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _STEPS = (
@@ -35,7 +33,7 @@ class _Term:
 @rewrite(
     *(aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default, aten.cat.default),
     requires=["reduce"],
-    phase=Phase.FUSE,
+    phase="fuse",
 )
 def rope(graph: GraphEditor, node: Node) -> Node | None:
     """RoPE becomes one multiplication with a table that all layers share, and one mean.
@@ -126,7 +124,7 @@ def _rotated(graph: GraphEditor, x: Node, terms: list[_Term]) -> Node:
     order = permutation(x)
     if order and order[-1] == len(rows):  # Turning the tables once spares each layer a node.
         back = [order.index(dim) for dim in range(len(order))]
-        tables = (with_rank(graph, term.table, len(order)) for term in terms if term.table)
+        tables = (graph.with_rank(term.table, len(order)) for term in terms if term.table)
         turned = [call(aten.permute.default, table, back) for table in tables]
         terms = [replace(term, table=table) for term, table in zip(terms, turned, strict=True)]
         return call(aten.permute.default, _rotated(graph, x.all_input_nodes[0], terms), order)

@@ -14,13 +14,11 @@ from torch.fx import Node
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis import dtypes
 from xnnconfigs.analysis.axes import permutation
-from xnnconfigs.configs import editing
 from xnnconfigs.configs.attention import lowerings, sdpa
 from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _PLAIN: tuple[int, ...] = (0, 1, 2, 3)
@@ -43,7 +41,7 @@ class _CacheRead:
     *sdpa.ENDINGS,
     *fx.WRITES,
     requires=["attention", "cached_attention", "cache_codes"],
-    phase=Phase.FUSE,
+    phase="fuse",
 )
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     """A step over a cache of fixed capacity costs by what its masks leave visible.
@@ -155,7 +153,7 @@ def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node
     """Tokens go outside heads, as the linears before and after attention have them."""
 
     def turned(x: Node) -> Node:
-        return graph.call(aten.transpose.int, editing.with_rank(graph, x, 4), 1, 2)
+        return graph.call(aten.transpose.int, graph.with_rank(x, 4), 1, 2)
 
     terms = bias.terms_of(graph, call)
     settings = [turned(term) for term in terms.nodes], terms.steps, float(call.scale), call.cap

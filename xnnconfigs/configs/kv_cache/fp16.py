@@ -11,13 +11,12 @@ from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.axes import PERMUTES
 from xnnconfigs.configs.attention import matmuls, sdpa
 from xnnconfigs.configs.kv_cache import update
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _ON_THE_WAY = (*PERMUTES, aten.narrow.default, aten.repeat_interleave.self_int)
 
 
-@rewrite(*fx.WRITES, default=False, requires=["kv_cache"], phase=Phase.FUSE)
+@rewrite(*fx.WRITES, default=False, requires=["kv_cache"], phase="fuse")
 def half_cache(graph: GraphEditor, node: Node) -> Node | None:
     """Stores a float32 KV cache in float16, which halves its memory. Off by default.
 

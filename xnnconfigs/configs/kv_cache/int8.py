@@ -5,7 +5,6 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from xnnconfigs import Builder, GraphEditor, Value, composite, fx
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.core.dtypes import FLOATS
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -31,14 +30,12 @@ def in_floats(graph: GraphEditor, node: Node) -> Node:
     if fx.op(node) in DEQUANTIZE:
         codes, scale, zero_point = node.args[:3]
         moved = graph.call(aten.sub.Tensor, widened(graph, codes), widened(graph, zero_point))
-        return cast(
-            graph, graph.call(aten.mul.Tensor, moved, widened(graph, scale)), fx.dtype(node)
-        )
+        return graph.cast(graph.call(aten.mul.Tensor, moved, widened(graph, scale)), fx.dtype(node))
     if fx.op(node) is aten._to_copy.default:
-        return cast(graph, graph.fuse(cache_codes, coded[0]), fx.dtype(node))
+        return graph.cast(graph.fuse(cache_codes, coded[0]), fx.dtype(node))
     if fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):
         operands = [widened(graph, operand) for operand in node.args]
-        return cast(graph, graph.call(fx.op(node), *operands, **node.kwargs), fx.dtype(node))
+        return graph.cast(graph.call(fx.op(node), *operands, **node.kwargs), fx.dtype(node))
     return node
 
 

@@ -9,10 +9,8 @@ from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.attention.sdpa import SDPA
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.configs.kv_cache import int8
 from xnnconfigs.core.dtypes import FLOATS
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _FUNCTIONALIZED = (
@@ -21,7 +19,7 @@ _FUNCTIONALIZED = (
 )
 
 
-@rewrite(requires=["kv_cache"], phase=Phase.FUSE)
+@rewrite(requires=["kv_cache"], phase="fuse")
 def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
     """llama::sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa.
 
@@ -82,7 +80,7 @@ def _dequantized(graph: GraphEditor, named: dict[str, Any], name: str) -> Node:
         raise Refusal(f"its {name} has no scales")
     if name == "query":  # The others are widened once they are cut to what is visible.
         parts = [int8.widened(graph, part) for part in parts]
-    numbers, zero_points, scales = (cast(graph, part, torch.float32) for part in parts)
+    numbers, zero_points, scales = (graph.cast(part, torch.float32) for part in parts)
     return graph.call(aten.mul.Tensor, graph.call(aten.sub.Tensor, numbers, zero_points), scales)
 
 

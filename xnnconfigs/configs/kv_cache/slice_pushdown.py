@@ -102,7 +102,7 @@ def _sliced(graph: GraphEditor, node: Node, axis: int, span: Span) -> Node:
 
 
 def _sizes(graph: GraphEditor, node: Node, axis: int, span: Span) -> list[int | Node | None]:
-    sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
+    sizes = graph.sizes(node)
     sizes[axis] = span.length
     return sizes
 

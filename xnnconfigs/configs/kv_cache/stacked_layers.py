@@ -11,7 +11,6 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -32,9 +31,7 @@ class _Piece:
         return (part.squeeze(self.dim) if self.drops_axis else part).clone()
 
 
-@rewrite(
-    aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase=Phase.FUSE
-)
+@rewrite(aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase="fuse")
 def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
 

@@ -11,7 +11,6 @@ from xnnconfigs.analysis import positions
 from xnnconfigs.analysis.axes import PERMUTES, permutation
 from xnnconfigs.analysis.dtypes import widens
 from xnnconfigs.analysis.graph import behind, is_result
-from xnnconfigs.configs.editing import with_rank, wrapped
 
 aten = torch.ops.aten
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -92,7 +91,7 @@ def _copied(graph: GraphEditor, node: Node) -> Node:
         source = source.all_input_nodes[0]
     if fx.dtype(source) != fx.dtype(node) or len(fx.shape(source)) > len(fx.shape(node)):
         return node
-    source = with_rank(graph, source, len(fx.shape(node)))
+    source = graph.with_rank(source, len(fx.shape(node)))
     # Export has asserted that two dynamic sizes here are equal, however it spells them.
     pairs = zip(fx.shape(source), fx.shape(node), strict=True)
     fits = all(a == b or (fx.is_dynamic(a) and fx.is_dynamic(b)) for a, b in pairs)
@@ -118,7 +117,7 @@ def place_of(graph: GraphEditor, node: Node) -> Place | None:
     count = graph.call(aten.arange.default, graph.size(values, dim))
     index = graph.call(aten.add.Scalar, count, start)
     if selects:
-        index = wrapped(graph, index, graph.size(node, dim))
+        index = graph.wrap_index(index, graph.size(node, dim))
     return Place(dim, index, values)
 
 
@@ -130,8 +129,8 @@ def _place_of_index_put(graph: GraphEditor, node: Node) -> Place | None:
     dim, index = given.popitem()
     if len(fx.shape(index)) != 1 or fx.dtype(index) not in (torch.int64, torch.int32):
         return None
-    values = with_rank(graph, named["values"], len(fx.shape(node)))
-    return Place(dim, wrapped(graph, index, graph.size(node, dim)), values)
+    values = graph.with_rank(named["values"], len(fx.shape(node)))
+    return Place(dim, graph.wrap_index(index, graph.size(node, dim)), values)
 
 
 def _may_be_negative(start: int | Node) -> bool:
@@ -184,7 +183,7 @@ def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
         ),
     )
     rows = graph.call(aten.index.Tensor, numbers, indices)
-    values = with_rank(graph, values, len(fx.shape(rows)) + 1)
+    values = graph.with_rank(values, len(fx.shape(rows)) + 1)
     if fx.shape(values) != (*fx.shape(rows), shape[-1]) or fx.dtype(values) != fx.dtype(cache):
         return None
     if not graph.reshape_state(cache, lambda data: data.reshape(-1, shape[-1])):

@@ -11,13 +11,11 @@ from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, lowerin
 from xnnconfigs.analysis import masks
 from xnnconfigs.analysis.constants import contents, fill_value, scalar
 from xnnconfigs.analysis.dtypes import is_float
-from xnnconfigs.configs.editing import cast
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(*masks.CHOICES, phase=Phase.SIMPLIFY)
+@rewrite(*masks.CHOICES, phase="simplify")
 def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
     """A where or masked_fill whose condition is the same everywhere is one of its branches."""
     where = masks.where_of(node)
@@ -65,7 +63,7 @@ def blend(b: Builder, taken: Value, first: Value, second: Value) -> Value:
     return finite_where.body(b, taken, first, second)
 
 
-@rewrite(*masks.CHOICES, requires=["blend"], phase=Phase.DECOMPOSE)
+@rewrite(*masks.CHOICES, requires=["blend"], phase="decompose")
 def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
     """With `finite_where`, a condition that compares floats is computed in the delegate too.
 
@@ -118,7 +116,7 @@ def _as_numbers(graph: GraphEditor, condition: Node) -> Node:
         side if isinstance(side, Node) else graph.constant(torch.tensor(side, dtype=dtype))
         for side in (found.left, found.right)
     )
-    wide = [cast(graph, side, torch.float32) for side in (left, right)]
+    wide = [graph.cast(side, torch.float32) for side in (left, right)]
     gap = call(aten.sub.Tensor, *(wide if found.holds_if_equal else wide[::-1]))
     if not found.is_order:
         gap = call(aten.abs.default, gap)

@@ -15,9 +15,7 @@ from xnnconfigs.analysis.dtypes import is_float, widens
 from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.strides import strides_matter
 from xnnconfigs.compat.names import is_contiguous_or_false
-from xnnconfigs.configs.editing import replace_results
 from xnnconfigs.core import marks
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _COPIES = (
@@ -39,7 +37,7 @@ _WITH_TENSOR = {op.Scalar: op.Tensor for op in (aten.add, aten.sub, aten.mul, at
 _RENAMED = {aten.concat.default: aten.cat.default, aten.concatenate.default: aten.cat.default}
 
 
-@rewrite(*_ALONG_AXES, *_RENAMED, phase=Phase.CANONICALIZE)
+@rewrite(*_ALONG_AXES, *_RENAMED, phase="canonicalize")
 def canonical_axes(graph: GraphEditor, node: Node) -> Node | None:
     """The axes of reductions, softmax, slices, joins and unsqueeze count from the front."""
     dim, gains_axis = fx.arguments(node)["dim"], fx.op(node) is aten.unsqueeze.default
@@ -63,8 +61,8 @@ def _with_arguments(node: Node, **changes: Argument) -> Node:
     return node
 
 
-@rewrite(*_SPLITS, aten.narrow.default, aten.slice.Tensor, phase=Phase.CANONICALIZE)
-def canonical_slices(graph: GraphEditor, node: Node) -> Node | None:
+@rewrite(*_SPLITS, aten.narrow.default, aten.slice.Tensor, phase="canonicalize")
+def canonical_slices(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """On a fixed axis, chunk, split and narrow are slices, whose limits lie within the axis.
 
     x.chunk(2, -1)  ->  x[:, 0:4], x[:, 4:8]
@@ -81,11 +79,10 @@ def canonical_slices(graph: GraphEditor, node: Node) -> Node | None:
     first = named.get("start", 0)
     lengths = (int(part.shape[dim]) for part in fx.tensors(node))
     limits = pairwise(accumulate(lengths, initial=first + size * (first < 0)))
-    parts = [graph.call(aten.slice.Tensor, x, dim, *pair) for pair in limits]
-    return replace_results(graph, node, parts)
+    return [graph.call(aten.slice.Tensor, x, dim, *pair) for pair in limits]
 
 
-@rewrite(*_COPIES, *_DROPOUTS, *RESHAPES, *PERMUTES, aten.type_as.default, phase=Phase.CANONICALIZE)
+@rewrite(*_COPIES, *_DROPOUTS, *RESHAPES, *PERMUTES, aten.type_as.default, phase="canonicalize")
 def no_ops(graph: GraphEditor, node: Node) -> Node | None:
     """Drops the views, clones, detaches and casts that change nothing, alone or in pairs.
 
@@ -123,7 +120,7 @@ def _equal_source(node: Node) -> Node | None:
     return x if (fx.shape(x), fx.dtype(x)) == (fx.shape(node), fx.dtype(node)) else None
 
 
-@rewrite(*_WITH_TENSOR, *_WITH_TENSOR.values(), aten.pow.Tensor_Tensor, phase=Phase.CANONICALIZE)
+@rewrite(*_WITH_TENSOR, *_WITH_TENSOR.values(), aten.pow.Tensor_Tensor, phase="canonicalize")
 def canonical_scalars(graph: GraphEditor, node: Node) -> Node | None:
     """A constant scalar in float arithmetic is a Python number, and the second operand.
 
@@ -154,7 +151,7 @@ def _number(graph: GraphEditor, operand: object) -> float | None:
     return None if known is None else known.item()
 
 
-@rewrite(aten.unsqueeze.default, aten.reshape.default, phase=Phase.CANONICALIZE)
+@rewrite(aten.unsqueeze.default, aten.reshape.default, phase="canonicalize")
 def kept_axes(graph: GraphEditor, node: Node) -> Node | None:
     """A reduction keeps the axes that the model puts back later.
 

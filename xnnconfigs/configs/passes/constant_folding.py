@@ -10,7 +10,6 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.graph import is_result
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
@@ -20,7 +19,7 @@ def _bytes(tensors: list[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-@rewrite(phase=Phase.FOLD)
+@rewrite(phase="fold")
 def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Computes what depends on weights alone: weight norm, transposed weights, position tables.
 

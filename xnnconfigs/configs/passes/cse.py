@@ -10,13 +10,12 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.graph import is_result
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
 
 
-@rewrite(phase=Phase.SIMPLIFY)
+@rewrite(phase="simplify")
 def shared_work(graph: GraphEditor, node: Node) -> Node | None:
     """Calls that repeat an earlier one, as masks and positions do in each layer, use its result."""
     on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)

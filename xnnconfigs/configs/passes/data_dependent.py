@@ -10,8 +10,6 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, policy, rewrite
-from xnnconfigs.configs.editing import replace_results
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.core.sizes import data_symbols, shrinks_with
 
 aten = torch.ops.aten
@@ -23,7 +21,7 @@ def bounded_sizes(node: Node, verdict: Refusal | None) -> Refusal | None:
     return None if verdict and verdict.cause is Cause.DATA_DEPENDENT_SIZE else verdict
 
 
-@rewrite(phase=Phase.CANONICALIZE)
+@rewrite(phase="canonicalize")
 def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
     """Applies the partitioner's `size_bounds`. A size past its bound is an error at run time."""
     bounded = None
@@ -40,9 +38,9 @@ def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
     aten.nonzero_numpy.default,
     aten.where.default,
     aten.index.Tensor,
-    phase=Phase.CANONICALIZE,
+    phase="canonicalize",
 )
-def nonzero(graph: GraphEditor, node: Node) -> Node | None:
+def nonzero(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows."""
     x = node.all_input_nodes[0]
     if fx.op(node) is aten.index.Tensor:
@@ -55,7 +53,7 @@ def nonzero(graph: GraphEditor, node: Node) -> Node | None:
     places = _places(graph, x, node)
     if fx.op(node) is aten.nonzero.default:
         return graph.call(aten.stack.default, places, 1)
-    return replace_results(graph, node, places)
+    return places
 
 
 def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
@@ -70,7 +68,7 @@ def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
     return [rest, *reversed(places)]
 
 
-@rewrite(aten.split_with_sizes.default, aten.split.Tensor, phase=Phase.CANONICALIZE)
+@rewrite(aten.split_with_sizes.default, aten.split.Tensor, phase="canonicalize")
 def dynamic_split(graph: GraphEditor, node: Node) -> Node | None:
     """A split of a tensor with dynamic sizes becomes slices.
 
@@ -95,7 +93,7 @@ def dynamic_split(graph: GraphEditor, node: Node) -> Node | None:
     return node
 
 
-@rewrite(aten.slice.Tensor, phase=Phase.FUSE)
+@rewrite(aten.slice.Tensor, phase="fuse")
 def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     """A slice whose limits may lie outside its axis, as in `x[mask][:5]`, picks its rows by number.
 

@@ -10,12 +10,11 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.core.dtypes import FLOATS
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.expand.default, phase=Phase.CLEAN_UP)
+@rewrite(aten.expand.default, phase="clean-up")
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
     """An expand to a dynamic size becomes a product with a row of ones made outside."""
     x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
@@ -30,7 +29,7 @@ def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
     )
 
 
-@rewrite(aten.sym_size.int, phase=Phase.CLEAN_UP)
+@rewrite(aten.sym_size.int, phase="clean-up")
 def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
     """Reads a size from the first tensor that has it. Asking a later one would cut the delegate."""
     tensor, dim = fx.arguments(node).values()

@@ -13,13 +13,12 @@ from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.constants import fill_value
 from xnnconfigs.analysis.positions import PICKS
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _KEEP_A_FILL = (*RESHAPES, *PERMUTES, *PICKS, aten.expand.default, aten.unfold.default)
 
 
-@rewrite(phase=Phase.SIMPLIFY)
+@rewrite(phase="simplify")
 def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
     """What is computed from a tensor full of one number is such a tensor too, at any size."""
     if not fx.dtype(node) or not fx.is_pure(node) or "unbacked_bindings" in node.meta:
@@ -27,7 +26,7 @@ def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
     number = _fill_of_result(graph, node)
     if number is None or number.is_complex():
         return None
-    sizes = [graph.size(node, dim) for dim in range(len(fx.shape(node)))]
+    sizes = graph.sizes(node)
     if None in sizes:
         return None
     return graph.call(aten.full.default, sizes, number.item(), dtype=fx.dtype(node))

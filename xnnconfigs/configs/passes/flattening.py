@@ -9,12 +9,11 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.layers import linear_of
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.reshape.default, phase=Phase.EXPOSE)
+@rewrite(aten.reshape.default, phase="expose")
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear between a flattening and its undoing runs on the axes as they were."""
     matmul = node.all_input_nodes[0]

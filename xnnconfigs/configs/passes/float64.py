@@ -6,7 +6,6 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 # The ops that take a number as their second operand, and their forms that take a tensor there.
@@ -21,7 +20,7 @@ _WITH_TENSOR = {
 }
 
 
-@rewrite(*_WITH_TENSOR, phase=Phase.LEGALIZE)
+@rewrite(*_WITH_TENSOR, phase="legalize")
 def exact_numbers(graph: GraphEditor, node: Node) -> Node | None:
     """A number beside a float64 tensor keeps its digits, which ExecuTorch would cut to float32."""
     named = fx.arguments(node)

@@ -11,7 +11,6 @@ from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, sources_of_axis
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _PICKS = (aten.slice.Tensor, aten.flip.default, aten.index.Tensor, aten.index_select.default)
@@ -20,7 +19,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 _MOST_CHANNELS = 4
 
 
-@rewrite(aten._to_copy.default, *_ARITHMETIC, phase=Phase.FOLD)
+@rewrite(aten._to_copy.default, *_ARITHMETIC, phase="fold")
 def early_float(graph: GraphEditor, node: Node) -> Node | None:
     """Bytes become floats before they are moved, so that the moves are delegated too.
 
@@ -65,7 +64,7 @@ class _Channels:
     offset: torch.Tensor
 
 
-@rewrite(*CONVOLUTIONS, phase=Phase.FOLD)
+@rewrite(*CONVOLUTIONS, phase="fold")
 def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
     """A frame's channel order, scale, mean and deviation go into the first convolution.
 

@@ -11,7 +11,6 @@ from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import computed, fill_value, is_constant, read_by
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.analysis.graph import behind, is_result
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _LEAST_BUDGET = 2**22
@@ -53,7 +52,7 @@ def _history(graph: GraphEditor, node: Node) -> _History:
     return known[node]
 
 
-@rewrite(phase=Phase.CLEAN_UP)
+@rewrite(phase="clean-up")
 def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Stores what indices and masks make of constants, such as a window's position bias.
 

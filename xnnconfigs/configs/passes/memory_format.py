@@ -9,14 +9,13 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.strides import is_channels_last, stores_channels_last
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 # The families of ops whose kernels know the layout.
 _AWARE = ("clone", "_to_copy", "conv", "as_strided", "upsample", "_native_batch_norm")
 
 
-@rewrite(phase=Phase.LEGALIZE)
+@rewrite(phase="legalize")
 def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
     """An op that moves or combines elements gets a channels-last operand in PyTorch's order.
 

@@ -12,13 +12,12 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import has_axis, is_elementwise
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 
 
-@rewrite(aten.select.int, aten.slice.Tensor, phase=Phase.CLEAN_UP)
+@rewrite(aten.select.int, aten.slice.Tensor, phase="clean-up")
 def early_row(graph: GraphEditor, node: Node) -> Node | None:
     """When one token alone is read, as for the next word or a class, it is picked early.
 

@@ -8,13 +8,12 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.core.dtypes import FLOATS
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 
 
-@rewrite(*(packet.Tensor for packet in _BINARY), aten.reciprocal.default, phase=Phase.LEGALIZE)
+@rewrite(*(packet.Tensor for packet in _BINARY), aten.reciprocal.default, phase="legalize")
 def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Keeps a number operand a literal, at full precision, and casts integer operands first."""
     dtype = fx.dtype(node)

@@ -22,7 +22,6 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.axes import is_elementwise, permutation
 from xnnconfigs.configs.quantization import linears
-from xnnconfigs.core.phases import Phase
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
@@ -140,7 +139,7 @@ class _Unmerger:
         return self._split(operand, split.at(dim))
 
 
-@rewrite(*_RESHAPES, phase=Phase.SIMPLIFY)
+@rewrite(*_RESHAPES, phase="simplify")
 def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
     """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention."""
     x, shape = node.all_input_nodes[0], fx.shape(node)

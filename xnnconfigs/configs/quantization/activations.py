@@ -14,7 +14,6 @@ from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS, convolution_of, li
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.quantization import convolutions
 from xnnconfigs.core.grid import HIGHEST, LOWEST, Grid
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization.rounding import Rounded
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -49,7 +48,7 @@ def static_linear(b: Builder, x: Value, values: Value, scales: Value, bias: Valu
 @rewrite(
     *(_DEQUANTIZE, *CONVOLUTIONS, *LINEARS),
     requires=["fake_quantize", "static_convolution", "static_linear"],
-    phase=Phase.FOLD,
+    phase="fold",
 )
 def static_quantization(graph: GraphEditor, node: Node) -> Node | None:
     """A model from XNNPACKQuantizer or QAT gets our layouts and lookup tables, with its scales.

@@ -11,7 +11,6 @@ from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, match, 
 from xnnconfigs.analysis.layers import Convolution, convolution_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.ops import conv
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization.rounding import Rounded, rounded_rows
 
 aten = torch.ops.aten
@@ -95,7 +94,7 @@ def with_int8_filter(
     return result if is_batched else graph.call(aten.squeeze.dim, result, 0)
 
 
-@rewrite(_BATCH_NORM, phase=Phase.FOLD)
+@rewrite(_BATCH_NORM, phase="fold")
 def batch_norm_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Before a convolution is quantized, the batch norm after it joins its weights.
 

@@ -11,9 +11,7 @@ from torch.fx import Node
 from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, composite, fx, rewrite
 from xnnconfigs.analysis import quantized
 from xnnconfigs.analysis.layers import LINEARS
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.configs.quantization import linears
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization import rounding
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -22,7 +20,7 @@ _SMALL_BYTES = 16384
 _RUNNABLE = (decomposed.dequantize_per_tensor.default, decomposed.dequantize_per_channel.default)
 
 
-@rewrite(aten.embedding.default, phase=Phase.FOLD)
+@rewrite(aten.embedding.default, phase="fold")
 def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
     """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
     table, indices, *_ = fx.arguments(node).values()
@@ -37,7 +35,7 @@ def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
         scales = scales.bfloat16()
     parts = [values, scales, weight.zero_points] if weight.zero_points.any() else [values, scales]
     rows = lookup(graph, linears.constants(graph, weight, *parts), indices)
-    return cast(graph, rows, fx.dtype(node))
+    return graph.cast(rows, fx.dtype(node))
 
 
 def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
@@ -52,7 +50,7 @@ def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
     listed = graph.call(aten.reshape.default, indices, [-1])
     picked = [graph.call(aten.embedding.default, part, listed) for part in table]
     rows = graph.call(table_rows.op, *picked)
-    sizes = [graph.size(indices, dim) for dim in range(len(fx.shape(indices)))]
+    sizes = graph.sizes(indices)
     return graph.call(aten.reshape.default, rows, [*sizes, fx.shape(rows)[1]])
 
 
@@ -85,7 +83,7 @@ def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | Non
     return b.reshape(numbers * scales[..., None], (count, width))
 
 
-@rewrite(*quantized.DEQUANTIZE, phase=Phase.FOLD)
+@rewrite(*quantized.DEQUANTIZE, phase="fold")
 def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
     """A small quantized constant that no quantized kernel reads is stored as floats.
 

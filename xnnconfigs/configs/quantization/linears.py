@@ -24,8 +24,6 @@ from xnnconfigs.analysis import quantized
 from xnnconfigs.analysis.axes import before_reshapes
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import LINEARS, linear_of
-from xnnconfigs.configs import editing
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.rounding import GROUP_SIZE
 
@@ -72,9 +70,7 @@ def weight_only_product(
 ANY_LINEAR = (aten.linear.default, quantized_product.op, weight_only_product.op)
 
 
-@rewrite(
-    *LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"], phase=Phase.FOLD
-)
+@rewrite(*LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"], phase="fold")
 def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     """A linear with a quantized weight becomes one node, from torchao's ops or spelled out.
 
@@ -125,7 +121,7 @@ def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
         weight = quantized.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
         rows = graph.call(aten.reshape.default, x, [-1, len(codes)])
         result = product(graph, rows, weight, None, quantize_input=True)
-        return editing.cast(graph, result, fx.dtype(node))
+        return graph.cast(result, fx.dtype(node))
     return None
 
 

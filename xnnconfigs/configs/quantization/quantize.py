@@ -11,10 +11,8 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.layers import convolution_of, linear_of
-from xnnconfigs.configs.editing import cast
 from xnnconfigs.configs.quantization import activations, convolutions, embeddings, linears
 from xnnconfigs.core.config import technique
-from xnnconfigs.core.phases import Phase
 from xnnconfigs.core.widened import plain
 from xnnconfigs.quantization import outliers, smoothing, static
 from xnnconfigs.quantization.gptq import rounded_with_feedback
@@ -49,7 +47,7 @@ static_int8 = technique(
 )
 
 
-@rewrite(phase=Phase.QUANTIZE, requires=["quantized_linear", "quantized_convolution"])
+@rewrite(phase="quantize", requires=["quantized_linear", "quantized_convolution"])
 def quantize(graph: GraphEditor, node: Node) -> Node | None:
     """Applies the partitioner's `quantize` to linears, convolutions and embeddings.
 
@@ -87,12 +85,12 @@ def _in_float16(graph: GraphEditor, layer: Layer) -> Node:
     node, data = layer.node, value_of(graph, layer.source)
     if layer.kind is Kind.EMBEDDING:
         table = graph.constant(data.half(), like=layer.source)
-        return cast(graph, graph.call(aten.embedding.default, table, node.args[1]), torch.float32)
+        return graph.cast(graph.call(aten.embedding.default, table, node.args[1]), torch.float32)
     linear = linear_of(node)
     weight = linear.weight if linear else layer.source
     if linear:
         data = layer.weight.matrix if linear.has_outputs_first else layer.weight.matrix.t()
-    wide = cast(graph, graph.constant(data.half(), like=layer.source), torch.float32)
+    wide = graph.cast(graph.constant(data.half(), like=layer.source), torch.float32)
     return graph.call(fx.op(node), *(wide if a is weight else a for a in node.args), **node.kwargs)
 
 
@@ -102,7 +100,7 @@ def _embedding(graph: GraphEditor, layer: Layer, rounded: Rounded) -> Node:
     rows = embeddings.lookup(graph, parts, indices)
     if remedy:  # The table is smoothed for the output layer that is tied to it.
         rows = graph.call(aten.mul.Tensor, rows, graph.constant(remedy.input_factors))
-    return cast(graph, rows, fx.dtype(layer.node))
+    return graph.cast(rows, fx.dtype(layer.node))
 
 
 def _linear(graph: GraphEditor, layer: Layer, rounded: Rounded) -> Node:
@@ -131,9 +129,9 @@ def _linear(graph: GraphEditor, layer: Layer, rounded: Rounded) -> Node:
 def _smoothed(graph: GraphEditor, x: Node, remedy: Remedy, target: Node | None) -> Node:
     if target is None:
         wide = graph.call(
-            aten.mul.Tensor, cast(graph, x, torch.float32), graph.constant(remedy.input_factors)
+            aten.mul.Tensor, graph.cast(x, torch.float32), graph.constant(remedy.input_factors)
         )
-        return cast(graph, wide, fx.dtype(x))
+        return graph.cast(wide, fx.dtype(x))
     for constant in smoothing.scaled_constants(graph, target):  # A linear has its own factors.
         target.replace_input_with(constant, _scaled(graph, constant, remedy.input_factors))
     return x

@@ -10,7 +10,6 @@ from xnnconfigs import GraphEditor, Refusal, fx
 from xnnconfigs.analysis import masks, positions
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.lowerings import Step
-from xnnconfigs.configs.editing import cast
 
 aten = torch.ops.aten
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
@@ -123,4 +122,4 @@ def _sparing_blind_rows(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
 def zero_blind_rows(graph: GraphEditor, result: Node, terms: Terms) -> Node:
     if terms.rows is None:
         return result
-    return graph.call(aten.mul.Tensor, result, cast(graph, terms.rows, fx.dtype(result)))
+    return graph.call(aten.mul.Tensor, result, graph.cast(terms.rows, fx.dtype(result)))
