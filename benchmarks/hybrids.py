@@ -75,7 +75,7 @@ def _build(path: Path, family: str, engine: str) -> Figures:
     from executorch.examples.models.lfm2.convert_weights import lfm_2_to_meta
 
     checkpoint, flags = path.with_suffix(".pth"), [*exporter.INT4, exporter.CUSTOM_SDPA]
-    torch.save(lfm_2_to_meta(model.state_dict()), checkpoint)
+    torch.save(lfm_2_to_meta({name: p.data for name, p in model.named_parameters()}), checkpoint)
     config = exporter.config_for(path, _LFM2_FOR_EXPORTER, checkpoint, _CAPACITY, flags)
     return saved(path, lambda: exporter.exported(config))
 

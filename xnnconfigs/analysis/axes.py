@@ -1,6 +1,7 @@
 """What an op does to the axes of its operands."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
@@ -93,5 +94,14 @@ def sources_of_axis(node: Node, axis: int) -> dict[Node, int] | None:
 def before_reshapes(node: Node) -> Node:
     """The tensor whose elements it holds, in the same order."""
     while fx.op(node) in (*RESHAPES, aten.clone.default):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def reshaped_from(node: Node, shape: Sequence[object]) -> Node | None:
+    """The tensor of that shape which was reshaped into this one, if there is one."""
+    while fx.shape(node) != tuple(shape):
+        if fx.op(node) not in (*RESHAPES, aten.clone.default):
+            return None
         node = node.all_input_nodes[0]
     return node

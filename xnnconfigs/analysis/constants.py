@@ -1,7 +1,9 @@
 """Which tensors are known before the program runs, and what they hold."""
 
 import operator
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -71,9 +73,14 @@ def computed(graph: Facts, node: Node) -> torch.Tensor:
         return known[source] if stored is None else stored
 
     for step in filter(is_due, behind(node, lambda n: filter(is_due, read_by(n)))):
-        args, kwargs = map_arg((step.args, step.kwargs), partial(operand, step))
-        known[step] = fx.op(step)(*args, **kwargs)
+        known[step] = called_with(step, partial(operand, step))
     return known[node]
+
+
+def called_with(node: Node, value: Callable[[Node], Any]) -> Any:
+    """What the node's op gives for these values of its operands."""
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    return fx.op(node)(*args, **kwargs)
 
 
 _FILLS = {

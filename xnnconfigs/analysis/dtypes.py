@@ -1,4 +1,4 @@
-"""Which tensors a delegate can take."""
+"""Questions about dtypes."""
 
 import torch
 from torch.fx import Node
@@ -18,3 +18,10 @@ def widens(node: Node) -> bool:
 def is_float(operand: object) -> bool:
     """Whether it is a tensor that a delegate can take."""
     return isinstance(operand, Node) and fx.dtype(operand) in FLOATS
+
+
+def are_alike(first: object, second: object) -> bool:
+    """Whether both are tensors, of one dtype and shape."""
+    if not (isinstance(first, Node) and isinstance(second, Node) and fx.dtype(first)):
+        return False
+    return fx.dtype(first) == fx.dtype(second) and fx.shape(first) == fx.shape(second)

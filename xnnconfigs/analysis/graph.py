@@ -1,10 +1,12 @@
 """What an analysis needs of the graph that it is asked about."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.fx import Node
+
+from xnnconfigs import fx
 
 T = TypeVar("T")
 
@@ -42,3 +44,12 @@ def behind(node: Node, sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
 def is_result(node: Node) -> bool:
     """Whether the program returns it, or writes it to a buffer."""
     return any(user.op == "output" for user in node.users)
+
+
+def nearby(node: Node, ops: Container[object], most: int) -> list[Node]:
+    """The node and about that many of those behind it through these ops, the nearest first."""
+    steps = [node]
+    for step in steps:
+        if fx.op(step) in ops and len(steps) < most:
+            steps += [n for n in step.all_input_nodes if n not in steps]
+    return steps

@@ -59,7 +59,7 @@ class Convolution:
     transposed: bool
     output_padding: list[int]
     groups: int
-    end_padding: list[int]  # What padding="same" adds at the end alone.
+    extra_pad: list[int]  # What padding="same" adds at the ends alone, as F.pad takes it.
 
     @property
     def geometry(self) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
@@ -76,6 +76,11 @@ class Convolution:
         if not self.transposed:
             return weight
         return weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
+
+    def from_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """The weight, from a matrix with a row for each output channel."""
+        shape = self.by_output(torch.empty(fx.shape(self.weight), device="meta")).shape
+        return self.by_output(rows.reshape(shape))
 
 
 def convolution_of(node: Node) -> Convolution | None:
@@ -103,5 +108,5 @@ def convolution_of(node: Node) -> Convolution | None:
         transposed=named.get("transposed", fx.op(node) in _TRANSPOSED),
         output_padding=each_axis(named.get("output_padding", 0)),
         groups=named["groups"],
-        end_padding=end_padding,
+        extra_pad=[amount for extra in reversed(end_padding) for amount in (0, extra)],
     )

@@ -1,5 +1,8 @@
 """When the order of a tensor's elements in memory can be seen."""
 
+import operator
+from collections.abc import Sequence
+
 import torch
 from torch.fx import Node
 
@@ -33,3 +36,31 @@ def strides_matter(graph: Facts, member: Node) -> bool:
         "reads strides", lambda: any(fx.op(node) in _READ_STRIDES for node in member.graph.nodes)
     )
     return are_read or stores_channels_last(graph, member)
+
+
+def viewed(node: Node) -> Node | None:
+    """The tensor that a view, or one part of a split, shares its memory with."""
+    view = node.all_input_nodes[0] if fx.op(node) is operator.getitem else node
+    return view.all_input_nodes[0] if getattr(fx.op(view), "is_view", False) else None
+
+
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of the storage lie from the first one to the last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def holds(tensor: torch.Tensor, offset: int, span: int) -> bool:
+    """Whether its elements lie without gaps, and cover that part of its storage."""
+    if not all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride())):
+        return False
+    expected = 1
+    for dim in reversed(memory_order(tensor)):
+        if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
+            return False
+        expected *= tensor.size(dim)
+    return bool(0 <= offset - tensor.storage_offset() <= expected - span)

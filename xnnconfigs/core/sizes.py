@@ -13,6 +13,7 @@ Size: TypeAlias = Any  # int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
 SizeBounds: TypeAlias = int | Mapping[str, int] | None
 LARGEST = 2**31 - 1  # The runtime keeps sizes in 32 bits.
+LEAST_BOUND = 3  # Memory planning takes a size with a lower upper bound as fixed.
 
 
 def size_of(number: object) -> Size:

@@ -149,13 +149,11 @@ def _error(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     x = x.float()
     if convolution := convolution_of(layer.node):
         x = x.unsqueeze(0) if x.dim() < len(fx.shape(convolution.weight)) else x
-        ends = [n for extra in reversed(convolution.end_padding) for n in (0, extra)]
         change = _dequantized(weight, slice(None)) - plain(weight.matrix).float()
-        shape = convolution.by_output(
-            torch.empty(fx.shape(convolution.weight), device="meta")
-        ).shape
-        filters = convolution.by_output(change.reshape(shape))
-        return torch.convolution(F.pad(x, ends), filters, None, *convolution.geometry)
+        filters = convolution.from_rows(change)
+        return torch.convolution(
+            F.pad(x, convolution.extra_pad), filters, None, *convolution.geometry
+        )
     if weight.rounded is None:
         return x @ (_dequantized(weight, slice(None)) - plain(weight.matrix)).t()
     rows = rounding.rounded_rows(x * remedy.input_factors if remedy else x)

@@ -4,14 +4,15 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 import torch
 from torch.fx import Node
 
 from xnnconfigs import GraphEditor, Refusal, fx, match
-from xnnconfigs.analysis import masks
+from xnnconfigs.analysis import masks, matmuls
+from xnnconfigs.analysis.axes import reshaped_from
 from xnnconfigs.analysis.constants import scalar
-from xnnconfigs.configs.attention import matmuls
 from xnnconfigs.configs.attention.call import Call, Mask
 from xnnconfigs.configs.attention.mask import simplify
 from xnnconfigs.core.dtypes import FLOATS
@@ -53,41 +54,34 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
         return None
     if (axis := fx.arguments(softmax)["dim"]) not in (-1, len(fx.shape(softmax)) - 1):
         raise Refusal(f"not fused as attention: the softmax is over axis {axis}")
-    if (scores.sinks is None) == any(map(_drops_last_column, weights)):
-        return None
-    if sum(map(_drops_last_column, weights)) > 1:
+    if sum(map(_drops_last_column, weights)) != bool(scores.sinks):
         return None
     path = [*scores.path, *reversed(weights)]
     if any(user is not node and user not in path for step in path for user in step.users):
         raise Refusal("something else reads its scores or its weights")
-    if last.right in path or not matmuls.takes_rows_by_columns(last):
+    if last.right in path or not matmuls.is_plain(last.left_axes):
         return None
     exact = (torch.float32, None, fx.dtype(node), fx.dtype(scores.path[0]))
     if any(_is_matrix(step) and fx.dtype(step) not in exact for step in path):
         raise Refusal("it rounds its scores or its weights to fewer bits than its operands have")
-    v = matmuls.right_side(graph, last)
+    v = matmuls.permuted(graph, last.right, last.right_axes)
     for step in weights:
         if factor := _column_factor(step):
             v = _in_float32(graph, aten.mul.Tensor, v, matmuls.transposed(graph, factor))
-    call = Call(
-        scores.q, scores.k, v, scores.scale, tuple(scores.masks), cap=scores.cap, sinks=scores.sinks
-    )
-    return _in_common_axes(graph, call, path)
+    call = Call(scores.q, scores.k, v, scores.scale, tuple(scores.masks), cap=scores.cap)
+    return _in_common_axes(graph, replace(call, sinks=scores.sinks), path)
 
 
-def _is_matrix(node: object) -> bool:
+def _is_matrix(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and fx.dtype(node) in FLOATS and len(fx.shape(node)) >= 2
 
 
 def _unchanged(node: Node) -> Node | None:
     """The node's operand, if it only copies it, rounds it, or regroups its leading axes."""
-    source = node.all_input_nodes[0] if node.all_input_nodes else None
-    if not source or not _is_matrix(node) or not _is_matrix(source):
+    named = match.call(node, *_COPIES, aten.reshape.default)
+    if not named or not _is_matrix(node) or not _is_matrix(named["self"]):
         return None
-    if fx.op(node) in _COPIES:
-        return source
-    regroups = fx.op(node) is aten.reshape.default and fx.shape(node)[-2:] == fx.shape(source)[-2:]
-    return source if regroups else None
+    return named["self"] if fx.shape(node)[-2:] == fx.shape(named["self"])[-2:] else None
 
 
 def _drops_last_column(node: Node) -> bool:
@@ -100,12 +94,10 @@ def _drops_last_column(node: Node) -> bool:
 
 def _column_factor(node: Node) -> Node | None:
     """For `weights * factor`, with one factor for each value, as an int8 cache's scales are."""
-    for weights, factor in match.product(node):
-        if _is_matrix(weights) and _is_matrix(factor) and fx.shape(weights) == fx.shape(node):
-            is_row = fx.shape(factor)[-2] == 1
-            if is_row and weights is node.args[0] and fx.dtype(factor) == fx.dtype(node):
-                return factor
-    return None
+    weights, factor = next(match.product(node), (None, None))
+    if not (_is_matrix(weights) and _is_matrix(factor)) or fx.shape(weights) != fx.shape(node):
+        return None
+    return factor if fx.shape(factor)[-2] == 1 and fx.dtype(factor) == fx.dtype(node) else None
 
 
 def _weights(node: Node) -> list[Node] | None:
@@ -122,7 +114,7 @@ def _weights(node: Node) -> list[Node] | None:
 
 
 def _scores(graph: GraphEditor, node: object, steps: int) -> _Scores | None:
-    if not isinstance(node, Node) or not _is_matrix(node) or not steps:
+    if not _is_matrix(node) or not steps:
         return None
     if matmuls.operands(node):
         return _first_matmul(graph, node)
@@ -135,18 +127,17 @@ def _scores(graph: GraphEditor, node: object, steps: int) -> _Scores | None:
 
 def _of_same_shape(graph: GraphEditor, operand: object, node: Node, steps: int) -> _Scores | None:
     """The scores in an operand, unless the other operand broadcasts them."""
-    if not isinstance(operand, Node) or not _is_matrix(operand):
-        return None
-    found = _scores(graph, operand, steps) if fx.shape(operand) == fx.shape(node) else None
+    is_alike = _is_matrix(operand) and fx.shape(operand) == fx.shape(node)
+    found = _scores(graph, operand, steps) if is_alike else None
     return found if found and not found.sinks else None
 
 
 def _first_matmul(graph: GraphEditor, node: Node) -> _Scores | None:
     matmul = matmuls.operands(node)
-    if not matmul or not matmuls.gives_rows_by_columns(matmul):
+    if not matmul or not matmuls.is_plain(matmul.result_axes):
         return None
-    k = matmuls.transposed(graph, matmuls.right_side(graph, matmul))
-    scores = _Scores(matmuls.left_side(graph, matmul), k, [node])
+    k = matmuls.transposed(graph, matmuls.permuted(graph, matmul.right, matmul.right_axes))
+    scores = _Scores(matmuls.permuted(graph, matmul.left, matmul.left_axes), k, [node])
     if named := match.call(node, aten.baddbmm.default):
         if not all(isinstance(named[name], int | float) for name in ("alpha", "beta")):
             return None
@@ -300,12 +291,8 @@ def _in_common_axes(graph: GraphEditor, call: Call, path: list[Node]) -> Call | 
             return x
         if lead != merged or fx.is_dynamic(parted[1]):
             return None
-        source = fx.skip_copies(x)
-        if fx.op(source) is aten.reshape.default:
-            original = source.all_input_nodes[0]
-            if fx.shape(original) == (*parted, *fx.shape(x)[-2:]):
-                return original
-        return graph.call(aten.unflatten.int, x, 0, [-1, parted[1]])
+        original = reshaped_from(x, (*parted, *fx.shape(x)[-2:]))
+        return original or graph.call(aten.unflatten.int, x, 0, [-1, parted[1]])
 
     # A term of three axes may stand for heads, or for batch and heads merged.
     terms = [*(mask.node for mask in call.masks), *filter(None, [call.sinks])]
@@ -315,11 +302,5 @@ def _in_common_axes(graph: GraphEditor, call: Call, path: list[Node]) -> Call | 
     moved = {term: apart(term) for term in terms}
     if not q or not k or not v or None in moved.values():
         return None
-    return replace(
-        call,
-        q=q,
-        k=k,
-        v=v,
-        masks=tuple(replace(mask, node=moved[mask.node] or mask.node) for mask in call.masks),
-        sinks=call.sinks and moved[call.sinks],
-    )
+    parted_masks = tuple(replace(mask, node=moved[mask.node] or mask.node) for mask in call.masks)
+    return replace(call, q=q, k=k, v=v, masks=parted_masks, sinks=call.sinks and moved[call.sinks])

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import torch
+from torch import Tensor
 
 from xnnconfigs import Builder, Value, composite, fx
 from xnnconfigs.configs.attention.tuning import TUNING
 
-Tensors = Sequence[torch.Tensor]
+Tensors = Sequence[Tensor]
+Values = Sequence[Value]
 
 
 class Step(StrEnum):
@@ -22,14 +24,8 @@ class Step(StrEnum):
 
 
 def _attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    terms: Tensors,
-    steps: str,
-    scale: float,
-    cap: float,
-) -> torch.Tensor:
+    q: Tensor, k: Tensor, v: Tensor, terms: Tensors, steps: str, scale: float, cap: float
+) -> Tensor:
     if q.dim() > 2:
         k, v = (t.repeat_interleave(max(q.shape[-3] // t.shape[-3], 1), -3) for t in (k, v))
     scores = q.float() @ k.float().mT * scale
@@ -46,31 +42,22 @@ def _attention(
 
 
 def _cached_attention(
-    q: torch.Tensor,
-    keys: Tensors,
-    values: Tensors,
-    terms: Tensors,
-    steps: str,
-    scale: float,
-    cap: float,
-) -> torch.Tensor:
+    q: Tensor, keys: Tensors, values: Tensors, terms: Tensors, steps: str, scale: float, cap: float
+) -> Tensor:
     k, v = (
         torch.stack(list(heads)).unflatten(0, (q.shape[0], -1)) if heads[0].dim() == 2 else heads[0]
         for heads in (keys, values)
     )
     turned = [term.transpose(1, 2) for term in terms]
-    return (
-        _attention(q.transpose(1, 2), k, v, turned, steps, scale, cap).transpose(1, 2).contiguous()
-    )
+    result = _attention(q.transpose(1, 2), k, v, turned, steps, scale, cap)
+    return result.transpose(1, 2).contiguous()
 
 
-def _like_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: object
-) -> torch.Tensor:
+def _like_attention(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object) -> torch.Tensor:
+def _like_cached(q: Tensor, keys: Tensors, values: Tensors, *rest: object) -> Tensor:
     return q.new_empty((*q.shape[:-1], values[0].shape[-1]))
 
 
@@ -78,7 +65,7 @@ def _like_cached(q: torch.Tensor, keys: Tensors, values: Tensors, *rest: object)
 class _Weighing:
     """What lies between the two matmuls."""
 
-    terms: Sequence[Value]
+    terms: Values
     steps: str
     cap: float
 
@@ -127,14 +114,7 @@ def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, weighing: _Weighin
 
 @composite(_attention, like=_like_attention)
 def tiled_attention(
-    b: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    terms: Sequence[Value],
-    steps: str,
-    scale: float,
-    cap: float,
+    b: Builder, q: Value, k: Value, v: Value, terms: Values, steps: str, scale: float, cap: float
 ) -> Value:
     """Serializes what `attention` makes, a few heads or rows at a time."""
     q *= scale
@@ -168,9 +148,9 @@ def _each_head(given: Sequence[Value]) -> Sequence[Value]:
 def cached_attention(
     b: Builder,
     q: Value,
-    keys: Sequence[Value],
-    values: Sequence[Value],
-    terms: Sequence[Value],
+    keys: Values,
+    values: Values,
+    terms: Values,
     steps: str,
     scale: float,
     cap: float,

@@ -12,10 +12,12 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.analysis import dtypes
-from xnnconfigs.configs.attention import decomposed, lowerings, matmuls
+from xnnconfigs.analysis import dtypes, matmuls
+from xnnconfigs.analysis.axes import reshaped_from
+from xnnconfigs.configs.attention import decomposed, lowerings
 from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias, simplify
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 SDPA = aten.scaled_dot_product_attention.default
@@ -96,16 +98,10 @@ def _unrepeated(graph: GraphEditor, x: Node) -> Node:
     if fx.op(source) not in _REPEATS or len(fx.shape(source)) != len(shape) + 1:
         return x
     single, (heads, group) = source.all_input_nodes[0], fx.shape(source)[-4:-2]
-    if fx.shape(single) != (*batch, heads, 1, *matrix):
+    if [fx.shape(single), fx.shape(source)] != [(*batch, heads, n, *matrix) for n in (1, group)]:
         return x
-    if fx.shape(source) != (*batch, heads, group, *matrix):
-        return x
-    earlier = fx.skip_copies(single)
-    if fx.op(earlier) in (aten.unsqueeze.default, aten.reshape.default):
-        original = earlier.all_input_nodes[0]
-        if fx.shape(original) == (*batch, heads, *matrix):
-            return original
-    return graph.call(aten.squeeze.dim, single, -3)
+    original = reshaped_from(single, (*batch, heads, *matrix))
+    return original or graph.call(aten.squeeze.dim, single, -3)
 
 
 def attend(graph: GraphEditor, call: Call) -> Node:
@@ -116,8 +112,10 @@ def attend(graph: GraphEditor, call: Call) -> Node:
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    if fx.op(node) is not SDPA:
-        result = matmuls.as_result(graph, node, result)
+    if matmul := matmuls.operands(node):
+        if len(fx.shape(result)) > len(fx.shape(node)):
+            result = graph.call(aten.flatten.using_ints, result, 0, 1)
+        result = matmuls.permuted(graph, result, matmul.result_axes)
     result = graph.cast(result, fx.dtype(node))
     graph.name_helpers("attention_helpers")
     return result
@@ -144,9 +142,8 @@ def _qkv(queries: int = 4, keys: int = 6, heads: int = 2, batch: int = 2) -> tup
 @attention.cases
 def _attention() -> Iterator[Case]:
     def interleaved(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(
-            q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-        )
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(q, k, v)
 
     def expanded(q: Tensor, *kv: Tensor) -> Tensor:
         k, v = (t[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for t in kv)
@@ -166,13 +163,8 @@ def _attention() -> Iterator[Case]:
     sizes = [{0: Dim("batch", min=1, max=4), 2: Dim(n, min=1, max=16)} for n in ("q", "k", "k")]
     more = [_qkv(16, 3, batch=4), _qkv(1, 9, batch=1)]
     yield Case(partial(grouped, is_causal=True), _qkv(), more=more, dynamic=sizes)
-    yield Case(
-        lambda x: F.scaled_dot_product_attention(x, x, x),
-        randn(2, 3, 4, 8),
-        more=[randn(2, 3, 4, 5)],
-        dynamic={3: Dim("width", min=2, max=8)},
-        may_stay=["scalar_tensor"],
-    )
+    widths = varying((2, 3, 4, 8), (2, 3, 4, 5), (2, 3, 4, 2))
+    yield Case(lambda x: grouped(x, x, x), may_stay=["scalar_tensor"], **widths)
 
     def capped(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> Tensor:
         scores = (q @ k.mT / 3).tanh() * 5

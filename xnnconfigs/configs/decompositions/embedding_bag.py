@@ -10,6 +10,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
@@ -24,10 +25,8 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     indices, dtype = named["indices"], fx.dtype(named["weight"])
     bags, width = graph.size(named["offsets"], 0), graph.size(named["weight"], 1)
     rows = call(aten.embedding.default, named["weight"], indices)
-    if named["per_sample_weights"]:
-        rows = call(
-            aten.mul.Tensor, rows, call(aten.unsqueeze.default, named["per_sample_weights"], 1)
-        )
+    if weights := named["per_sample_weights"]:
+        rows = call(aten.mul.Tensor, rows, call(aten.unsqueeze.default, weights, 1))
     starts = match.call(named["offsets"], aten.arange.start_step)
     source = indices.all_input_nodes[0] if fx.op(indices) is aten.reshape.default else indices
     is_table = starts and len(fx.shape(source)) == 2 and starts["start"] == 0
@@ -39,9 +38,8 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     members = _members(graph, node)
     counts = call(aten.sum.dim_IntList, graph.cast(members, dtype), [1], True)
     if named["mode"] == _MAX:
-        spread = call(
-            aten.where.ScalarOther, call(aten.unsqueeze.default, members, 2), rows, -math.inf
-        )
+        members = call(aten.unsqueeze.default, members, 2)
+        spread = call(aten.where.ScalarOther, members, rows, -math.inf)
         is_empty = call(aten.eq.Scalar, counts, 0)
         result = call(aten.masked_fill.Scalar, call(aten.amax.default, spread, [1]), is_empty, 0)
     else:
@@ -59,14 +57,10 @@ def _members(graph: GraphEditor, node: Node) -> Node:
     if not named["include_last_offset"]:
         end = call(aten.full.default, [1], count, dtype=fx.dtype(offsets))
         offsets = call(aten.cat.default, [offsets, end])
-    reached = call(
-        aten.ge.Tensor, call(aten.arange.default, count), call(aten.unsqueeze.default, offsets, 1)
-    )
-    members = call(
-        aten.ne.Tensor,
-        call(aten.slice.Tensor, reached, 0, 0, -1),
-        call(aten.slice.Tensor, reached, 0, 1),
-    )
+    starts = call(aten.unsqueeze.default, offsets, 1)
+    reached = call(aten.ge.Tensor, call(aten.arange.default, count), starts)
+    own, following = (call(aten.slice.Tensor, reached, 0, *ends) for ends in ((0, -1), (1, None)))
+    members = call(aten.ne.Tensor, own, following)
     if (padding := named.get("padding_idx")) is None:
         return members
     is_word = call(aten.ne.Scalar, indices, padding % fx.shape(named["weight"])[0])
@@ -87,6 +81,5 @@ def _embedding_bag() -> Iterator[Case]:
         return [F.embedding_bag(ids, table, offsets, mode=m, padding_idx=2) for m in modes]
 
     ids, longer = torch.randint(9, (2, 3)), torch.randint(9, (2, 7))
-    loose = {"may_stay": None, "delegates": None, "traps": False}
-    yield Case(even, ids, more=[longer], dynamic={1: Dim.DYNAMIC(max=9)}, **loose)  # type: ignore[arg-type]
-    yield Case(ragged, (torch.tensor([1, 2, 8, 2, 0]), torch.tensor([0, 3, 3, 4])), **loose)  # type: ignore[arg-type]
+    yield values_only(even, ids, more=[longer], dynamic={1: Dim.DYNAMIC(max=9)})
+    yield values_only(ragged, (torch.tensor([1, 2, 8, 2, 0]), torch.tensor([0, 3, 3, 4])))

@@ -16,6 +16,7 @@ from xnnconfigs.configs.decompositions import planes
 from xnnconfigs.configs.decompositions.planes import Planes
 
 aten = torch.ops.aten
+_SQUARES = (aten.pow.Tensor_Scalar, aten.square.default)
 _LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A product's time grows with the window's square.
 
 
@@ -29,13 +30,7 @@ class _Transform:
     bins: int
 
 
-@rewrite(
-    aten.stft.default,
-    aten.pow.Tensor_Scalar,
-    aten.square.default,
-    *planes.ENDINGS,
-    phase="decompose",
-)
+@rewrite(aten.stft.default, *_SQUARES, *planes.ENDINGS, phase="decompose")
 def stft(graph: GraphEditor, node: Node) -> Node | None:
     """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
 
@@ -49,11 +44,10 @@ def stft(graph: GraphEditor, node: Node) -> Node | None:
     if fx.op(node) is aten.stft.default:
         found = _transformed(graph, node)
     elif fx.op(node) in planes.ENDINGS:
-        spectra = [
-            n for n in planes.sources(node.all_input_nodes[0]) if fx.op(n) is aten.stft.default
-        ]
+        x = node.all_input_nodes[0]
+        spectra = [n for n in planes.sources(x) if fx.op(n) is aten.stft.default]
         known = {n: _transformed(graph, n) for n in spectra if planes.ends_in_reals(n)}
-        found = planes.of(graph, node.all_input_nodes[0], known) if any(known.values()) else None
+        found = planes.of(graph, x, known) if any(known.values()) else None
     else:
         return None
     return planes.ending(graph, node, found) if found else None
@@ -107,12 +101,8 @@ def _product(graph: GraphEditor, frames: Node, basis: torch.Tensor) -> Node:
 def _window(graph: GraphEditor, node: Node) -> torch.Tensor:
     """In float64, as long as a frame."""
     named = fx.arguments(node)
-    size = named["n_fft"]
-    window = (
-        contents(graph, named["window"])
-        if named["window"]
-        else torch.ones(named["win_length"] or size)
-    )
+    size, given = named["n_fft"], named["window"]
+    window = contents(graph, given) if given else torch.ones(named["win_length"] or size)
     if window is None or window.is_complex():
         raise Refusal("its window is not a real constant")
     before = (size - len(window)) // 2

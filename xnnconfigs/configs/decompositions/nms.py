@@ -9,12 +9,13 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.configs.decompositions.sort import stably_sorted, with_last
+from xnnconfigs.configs.samples import values_only
 from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.core.sizes import LEAST_BOUND
 
 aten = torch.ops.aten
 _TINY = 1e-37
 _FIRST_BOXES, _GROWTH = 128, 4
-_LEAST_BOUND = 3  # Planning would take a lower one as fixed.
 
 
 @rewrite(phase="decompose")
@@ -34,13 +35,11 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
         )
     # A last box with no area is added, since the runtime's topk and scan fail on nothing.
     _, order = stably_sorted(graph, with_last(graph, scores, True), 0, True)
-    padded = call(
-        aten.cat.default, [graph.cast(boxes, torch.float32), graph.constant(torch.zeros(1, 4))]
-    )
+    nothing = graph.constant(torch.zeros(1, 4))
+    padded = call(aten.cat.default, [graph.cast(boxes, torch.float32), nothing])
+    ranked = call(aten.index_select.default, padded, 0, order)
     count = call(aten.sym_size.int, order, 0) if fx.is_dynamic(fx.shape(order)[0]) else most + 1
-    kept = _kept(
-        graph, call(aten.index_select.default, padded, 0, order), count, most + 1, threshold
-    )
+    kept = _kept(graph, ranked, count, most + 1, threshold)
     flags = call(aten.index_select.default, kept, 0, call(aten.arange.default, count))
     is_real = call(aten.lt.Scalar, order, graph.size(scores, 0))
     found = call(aten.nonzero.default, call(aten.logical_and.default, flags, is_real))
@@ -56,11 +55,10 @@ def _kept(graph: GraphEditor, ranked: Node, count: int | Node, most: int, thresh
     """
     call, start, kept = graph.call, 0, graph.constant(torch.zeros(1))
     total = call(aten.scalar_tensor.default, count, dtype=torch.int64)
+    last = call(aten.sub.Tensor, total, 1)
     while start < most:
-        end = max(min(max(_GROWTH * start, _FIRST_BOXES), most), start + _LEAST_BOUND)
-        slots = call(
-            aten.minimum.default, call(aten.arange.default, end), call(aten.sub.Tensor, total, 1)
-        )
+        end = max(min(max(_GROWTH * start, _FIRST_BOXES), most), start + LEAST_BOUND)
+        slots = call(aten.minimum.default, call(aten.arange.default, end), last)
         boxes = call(aten.index_select.default, ranked, 0, slots)
         steps: int | Node = end - start
         if isinstance(count, Node):
@@ -108,5 +106,4 @@ def _nms() -> Iterator[Case]:
         return ops.batched_nms(boxes, scores, torch.arange(140) % 3, 0.3)
 
     for model in (above_threshold, by_class):
-        more = [scene(-1), scene(1), scene(-0.4)]
-        yield Case(model, scene(0), more=more, may_stay=None, delegates=None, traps=False)
+        yield values_only(model, scene(0), more=[scene(-1), scene(1), scene(-0.4)])

@@ -6,36 +6,23 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.configs.decompositions.index_runs import picked
+from xnnconfigs.configs.samples import between_arithmetic, varying
 
 aten = torch.ops.aten
 _PADS = {
-    aten.pad.default: None,
-    **dict.fromkeys(
-        (
-            aten.reflection_pad1d.default,
-            aten.reflection_pad2d.default,
-            aten.reflection_pad3d.default,
-        ),
-        "reflect",
-    ),
-    **dict.fromkeys(
-        (
-            aten.replication_pad1d.default,
-            aten.replication_pad2d.default,
-            aten.replication_pad3d.default,
-        ),
-        "replicate",
-    ),
+    getattr(aten, f"{name}_pad{axes}d").default: mode
+    for name, mode in (("reflection", "reflect"), ("replication", "replicate"))
+    for axes in (1, 2, 3)
 }
+_OTHERS = (aten.pad.default, aten.roll.default, aten.repeat_interleave.self_int)
 
 
-@rewrite(*_PADS, aten.roll.default, aten.repeat_interleave.self_int, phase="decompose")
+@rewrite(*_PADS, *_OTHERS, phase="decompose")
 def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
     """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes."""
     named = fx.arguments(node)
@@ -46,7 +33,7 @@ def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
         return _rolled(graph, x, named["shifts"], named["dims"])
     if fx.op(node) is aten.repeat_interleave.self_int:
         return _repeated(graph, x, named["repeats"], named["dim"])
-    mode = _PADS[fx.op(node)] or named["mode"]
+    mode = _PADS.get(fx.op(node)) or named["mode"]
     amounts = named.get("pad") or named.get("padding")
     if mode == "constant" or not amounts or any(isinstance(n, Node) for n in amounts):
         return None
@@ -83,38 +70,28 @@ def _moved(
 ) -> Node:
     """Does to an axis what `move` does to the numbers of its places."""
     dim %= len(fx.shape(x))
-    places = move(torch.arange(_fixed(fx.shape(x)[dim])))
+    if fx.is_dynamic(size := fx.shape(x)[dim]):
+        reason = "XNNPACK cannot count from the end of a dynamic axis"
+        advice = "Fix the size of that axis, or pad it with a constant."
+        raise Refusal(reason, Cause.DYNAMIC_SHAPE, advice)
+    places = move(torch.arange(size))
     if is_float(x):
         return picked(graph, x, dim, places.tolist())
     return graph.call(aten.index_select.default, x, dim, graph.constant(places))
 
 
-def _fixed(size: int) -> int:
-    if fx.is_dynamic(size):
-        advice = "Fix the size of that axis, or pad it with a constant."
-        raise Refusal(
-            "XNNPACK cannot count from the end of a dynamic axis", Cause.DYNAMIC_SHAPE, advice
-        )
-    return size
-
-
 # Cases.
-
-
-def _inside(move: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda x: move(x * 2) * 3
 
 
 @fixed_moves.cases
 def _fixed_moves() -> Iterator[Case]:
     def padded(x: torch.Tensor) -> list[torch.Tensor]:
-        modes = ("reflect", "replicate", "circular")
-        return [F.pad(x * 2, (5, 1, 0, 2), mode) for mode in modes]
+        return [F.pad(x * 2, (5, 1, 0, 2), mode) for mode in ("reflect", "replicate", "circular")]
 
     x = randn(2, 3, 6, 7)
     yield Case(padded, x, extreme=True)
-    yield Case(_inside(lambda x: F.pad(x, (-2, 3, 1, 1, 2, 0), "reflect")), x, traps=False)
-    yield Case(_inside(lambda x: x.roll((-3, 9), (2, 3)).roll(5)), x, traps=False)
-    heights = {2: Dim("height", min=4, max=9)}
-    yield Case(_inside(lambda x: x.roll(1, 1)), x, more=[randn(2, 3, 9, 7)], dynamic=heights)
-    yield Case(padded, x, dynamic=heights, refused=Cause.DYNAMIC_SHAPE)
+    yield Case(lambda x: F.pad(x * 2, (-2, 3, 1, 1, 2, 0), "reflect") * 3, x, traps=False)
+    yield Case(between_arithmetic(lambda x: x.roll((-3, 9), (2, 3)).roll(5)), x, traps=False)
+    heights = varying(x.shape, (2, 3, 9, 7), (2, 3, 4, 7))
+    yield Case(between_arithmetic(lambda x: x.roll(1, 1)), **heights)
+    yield Case(padded, refused=Cause.DYNAMIC_SHAPE, **heights)

@@ -11,20 +11,13 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.graph import behind, is_result
+from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten
-ENDINGS = (
-    *(aten.abs.default, aten.angle.default, aten.view_as_real.default),
-    *(aten.real.default, aten.imag.default),
-)
-_MOVES = (
-    *RESHAPES,
-    *PERMUTES,
-    aten.slice.Tensor,
-    aten.select.int,
-    aten.clone.default,
-    aten.neg.default,
-)
+_PARTS = (aten.real.default, aten.imag.default)
+ENDINGS = (*_PARTS, aten.abs.default, aten.angle.default, aten.view_as_real.default)
+_PICKS = (aten.slice.Tensor, aten.select.int)
+_MOVES = (*RESHAPES, *PERMUTES, *_PICKS, aten.clone.default, aten.neg.default)
 _CONJUGATES = (aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)  # noqa: SLF001
 _BINARY = (aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar, aten.mul.Tensor, aten.div.Tensor)
 _MAKERS = (aten.polar.default, aten.complex.default, aten.view_as_complex.default)
@@ -40,20 +33,22 @@ class Planes:
     imaginary: Node
 
 
+def _is_complex(node: Node) -> bool:
+    return fx.dtype(node) == torch.complex64
+
+
 def _is_step(node: Node) -> bool:
     is_plain = fx.op(node) not in _BINARY or (len(node.args) == 2 and not node.kwargs)
-    return fx.dtype(node) == torch.complex64 and fx.op(node) in _STEPS and is_plain
+    return _is_complex(node) and fx.op(node) in _STEPS and is_plain
 
 
 def sources(x: Node) -> list[Node]:
     """The complex tensors behind x, up to those whose op has no form on planes."""
 
     def operands(node: Node) -> list[Node]:
-        return [
-            n for n in node.all_input_nodes if _is_step(node) and fx.dtype(n) == torch.complex64
-        ]
+        return list(filter(_is_complex, node.all_input_nodes)) if _is_step(node) else []
 
-    return behind(x, operands) if fx.dtype(x) == torch.complex64 else []
+    return behind(x, operands) if _is_complex(x) else []
 
 
 def ends_in_reals(x: Node) -> bool:
@@ -65,19 +60,9 @@ def ends_in_reals(x: Node) -> bool:
 def of(graph: GraphEditor, x: Node, given: Mapping[Node, Planes | None]) -> Planes:
     known: dict[Node, Planes] = {}
     for node in sources(x):
-        make = (
-            partial(_computed, graph, node, known)
-            if _is_step(node)
-            else partial(_split, graph, node)
-        )
+        make = partial(_computed, graph, node, known)
         known[node] = given.get(node) or graph.once(("planes", node), make)
     return known[x]
-
-
-def _split(graph: GraphEditor, x: Node) -> Planes:
-    if (data := graph.value(x)) is not None:
-        return Planes(graph.constant(data.real), graph.constant(data.resolve_conj().imag))
-    return _unstacked(graph, graph.call(aten.view_as_real.default, x))
 
 
 def _unstacked(graph: GraphEditor, pairs: Node) -> Planes:
@@ -85,6 +70,10 @@ def _unstacked(graph: GraphEditor, pairs: Node) -> Planes:
 
 
 def _computed(graph: GraphEditor, node: Node, known: Mapping[Node, Planes]) -> Planes:
+    if (data := graph.value(node)) is not None:
+        return Planes(graph.constant(data.real), graph.constant(data.resolve_conj().imag))
+    if not _is_step(node):
+        return _unstacked(graph, graph.call(aten.view_as_real.default, node))
     call, op, first = graph.call, fx.op(node), node.all_input_nodes[0]
     if op is aten.view_as_complex.default:
         return _unstacked(graph, first)
@@ -152,11 +141,8 @@ def _broadcast(graph: GraphEditor, node: Node, *parts: Operand) -> Planes:
     def whole(part: Operand) -> Node:
         if not isinstance(part, Node):
             return graph.call(aten.full.default, sizes, part, dtype=torch.float32)
-        return (
-            part
-            if fx.shape(part) == fx.shape(node)
-            else graph.call(aten.expand.default, part, sizes)
-        )
+        is_whole = fx.shape(part) == fx.shape(node)
+        return part if is_whole else graph.call(aten.expand.default, part, sizes)
 
     return Planes(*map(whole, parts))
 
@@ -169,7 +155,7 @@ def energies(graph: GraphEditor) -> dict[Node, Node]:
 def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
     """The real result that the node takes from a complex tensor."""
     call, op = graph.call, fx.op(node)
-    if op in (aten.real.default, aten.imag.default):
+    if op in _PARTS:
         return planes.real if op is aten.real.default else planes.imaginary
     if op is aten.angle.default:
         return call(aten.atan2.default, planes.imaginary, planes.real)
@@ -223,6 +209,4 @@ def _complex_arithmetic() -> Iterator[Case]:
         return torch.istft(size.exp() * torch.exp(1j * phase), 16, 4, window=window)
 
     yield Case(rotated, randn(9, 10), traps=False)
-    yield Case(
-        vocoder, (randn(2, 9, 20), randn(2, 9, 20)), may_stay=None, delegates=None, traps=False
-    )
+    yield values_only(vocoder, (randn(2, 9, 20), randn(2, 9, 20)))

@@ -80,9 +80,8 @@ class Direction:
 
     def step(self, call: Call, x: Node, state: Sequence[Node]) -> list[Node]:
         """`x` has been through its linear."""
-        h, *rest = self.cell(
-            call, x, call(aten.linear.default, state[0], self.w_hh, self.b_hh), state
-        )
+        hidden = call(aten.linear.default, state[0], self.w_hh, self.b_hh)
+        h, *rest = self.cell(call, x, hidden, state)
         return [call(aten.linear.default, h, self.w_hr) if self.w_hr is not None else h, *rest]
 
 
@@ -150,9 +149,8 @@ def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[
             state = [call(aten.select.int, part, 0, number) for part in first]
             length = fx.shape(inputs)[0]
             is_short = not fx.is_dynamic(length) and length <= _MOST_UNROLLED
-            hidden, state = (_unrolled if is_short else _looped)(
-                graph, weights, inputs, state, number % sides == 1
-            )
+            run = _unrolled if is_short else _looped
+            hidden, state = run(graph, weights, inputs, state, number % sides == 1)
             results.append(hidden)
             finals.append(state)
         x = call(aten.cat.default, results, -1) if sides > 1 else results[0]
@@ -196,9 +194,8 @@ def _looped(
     rows = call(aten.remainder.Scalar, call(aten.arange.default, most), count)
     padded = [call(aten.index_select.default, x, -2, rows) for x in (*state, in_order(inputs))]
     results = graph.scan(step, padded[:-1], padded[-1:], list(held.values()))
-    *last, hidden = (
-        call(aten.index_select.default, x, -2, call(aten.arange.default, count)) for x in results
-    )
+    given = call(aten.arange.default, count)
+    *last, hidden = (call(aten.index_select.default, x, -2, given) for x in results)
     return in_order(hidden), last
 
 
@@ -208,9 +205,8 @@ def _at_run_time(graph: GraphEditor, weight: Node) -> Node:
         return weight
     count = fx.shape(weight)[0]
     # No rewrite folds what is computed from `empty`.
-    zeros = graph.call(
-        aten.mul.Tensor, graph.call(aten.empty.memory_format, [count], dtype=torch.int64), 0
-    )
+    unknown = graph.call(aten.empty.memory_format, [count], dtype=torch.int64)
+    zeros = graph.call(aten.mul.Tensor, unknown, 0)
     rows = graph.call(aten.add.Tensor, zeros, graph.call(aten.arange.default, count))
     return graph.call(aten.embedding.default, weight, rows)
 

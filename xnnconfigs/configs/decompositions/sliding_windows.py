@@ -1,7 +1,6 @@
 """im2col and as_strided, as reshapes, slices and unfolds."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,7 @@ from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis.strides import holds, memory_order, span_of, viewed
 from xnnconfigs.core.errors import LoweringError
 
 aten = torch.ops.aten
@@ -45,14 +45,11 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
         return _of_storage(graph, node)
     if 0 in (*sizes, *given.shape):
         return None
-    offset, span = int(offset), _span(sizes, strides)
-    while not _holds(fx.tensors(x)[0], offset, span):
-        if _is_part_of_a_view(x):
-            x = x.all_input_nodes[0]
-        if not getattr(fx.op(x), "is_view", False):
+    offset, span = int(offset), span_of(sizes, strides)
+    while not holds(fx.tensors(x)[0], offset, span):
+        if not (x := viewed(x)):
             raise Refusal("it reads memory that is no part of its input")
-        x = x.all_input_nodes[0]
-    order, start = _memory_order(fx.tensors(x)[0]), offset - fx.tensors(x)[0].storage_offset()
+    order, start = memory_order(fx.tensors(x)[0]), offset - fx.tensors(x)[0].storage_offset()
     call = graph.call
     x = call(aten.reshape.default, call(aten.permute.default, x, order), [-1])
     x = call(aten.slice.Tensor, x, 0, start, start + span)
@@ -60,7 +57,7 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     moving.sort(key=lambda dim: -strides[dim])
     for place, dim in enumerate(moving):
         inner = moving[place + 1 :]
-        width = _span([sizes[d] for d in inner], [strides[d] for d in inner])
+        width = span_of([sizes[d] for d in inner], [strides[d] for d in inner])
         if width == strides[dim]:
             x = call(aten.unflatten.int, x, place, [sizes[dim], width])
         else:
@@ -75,8 +72,8 @@ def _of_storage(graph: GraphEditor, node: Node) -> Node | None:
     """With dynamic sizes it stays as_strided, of the whole tensor that owns the memory."""
     x, sizes, strides, offset = fx.arguments(node).values()
     base = x
-    while getattr(fx.op(base), "is_view", False) or _is_part_of_a_view(base):
-        base = base.all_input_nodes[0]
+    while whole := viewed(base):
+        base = whole
     order = list(fx.tensors(base)[0].dim_order())
     if base is x and order == sorted(order):
         return None
@@ -89,32 +86,6 @@ def _of_storage(graph: GraphEditor, node: Node) -> Node | None:
         )
     storage = graph.call(aten.permute.default, base, order)
     return graph.call(aten.as_strided.default, storage, sizes, strides, offset)
-
-
-def _is_part_of_a_view(node: Node) -> bool:
-    source = node.all_input_nodes[0] if fx.op(node) is operator.getitem else None
-    return getattr(fx.op(source), "is_view", False)
-
-
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-
-
-def _memory_order(tensor: torch.Tensor) -> list[int]:
-    strides = tensor.stride()
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
-
-
-def _holds(tensor: torch.Tensor, offset: int, span: int) -> bool:
-    """Whether its elements lie without gaps, and cover that part of its storage."""
-    if not all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride())):
-        return False
-    expected = 1
-    for dim in reversed(_memory_order(tensor)):
-        if tensor.size(dim) > 1 and tensor.stride(dim) != expected:
-            return False
-        expected *= tensor.size(dim)
-    return bool(0 <= offset - tensor.storage_offset() <= expected - span)
 
 
 # Cases.

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import randn
@@ -11,6 +12,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.positions import INTEGERS
+from xnnconfigs.configs.samples import values_only
 from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
@@ -30,13 +32,11 @@ def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     x = named["self"]
     if not fx.shape(x) or fx.dtype(x) not in (*INTEGERS, *FLOATS):
         return None
-    dim = named["dim"] % len(fx.shape(x))
+    dim, descending = named["dim"] % len(fx.shape(x)), named["descending"]
     if fx.size_range(x, fx.shape(x)[dim])[0] > 0 or len(fx.shape(x)) > 1:
-        results = stably_sorted(graph, x, dim, named["descending"])
+        results = stably_sorted(graph, x, dim, descending)
     else:
-        results = stably_sorted(
-            graph, with_last(graph, x, named["descending"]), 0, named["descending"]
-        )
+        results = stably_sorted(graph, with_last(graph, x, descending), 0, descending)
         indices = graph.call(aten.arange.default, graph.size(x, 0))
         results = [graph.call(aten.index_select.default, part, 0, indices) for part in results]
     graph.once("orders", set[Node]).add(results[1])
@@ -49,9 +49,8 @@ def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> li
     count = graph.size(x, dim) or call(aten.sym_size.int, x, dim)
     first = call(aten.topk.default, x, count, dim, descending)
     values, indices = (call(operator.getitem, first, index) for index in range(2))
-    earlier = call(
-        aten.clamp.default, call(aten.sub.Scalar, call(aten.arange.default, count), 1), 0
-    )
+    before = call(aten.sub.Scalar, call(aten.arange.default, count), 1)
+    earlier = call(aten.clamp.default, before, 0)
     is_new = call(aten.ne.Tensor, values, call(aten.index_select.default, values, dim, earlier))
     ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, dim), 2**32)
     second = call(aten.topk.default, call(aten.add.Tensor, ranks, indices), count, dim, False)
@@ -112,12 +111,8 @@ def _counts(graph: GraphEditor, node: Node) -> Node | None:
 def _unsorted(graph: GraphEditor, node: Node) -> Node | None:
     """`empty_like(rows).index_copy(0, order, rows)`, for an order that names each row once."""
     base, dim, order, rows = fx.arguments(node).values()
-    is_sort = order in graph.once("orders", set[Node])
-    if (
-        not is_sort
-        or fx.op(base) is not aten.empty_like.default
-        or fx.shape(rows) != fx.shape(base)
-    ):
+    fills_it = fx.op(base) is aten.empty_like.default and fx.shape(rows) == fx.shape(base)
+    if not fills_it or order not in graph.once("orders", set[Node]):
         return None
     places = graph.call(aten.arange.default, graph.size(order, 0))
     inverse = graph.call(aten.scatter.src, places, 0, order, places)
@@ -138,13 +133,8 @@ def _sorting() -> Iterator[Case]:
     first, *more = ((randn(n, 4), torch.randint(-1, 6, (n,))) for n in (5, 40, 2))
     rows = {0: Dim("rows", max=40)}
     yield Case(route, first, more=more, dynamic=[rows, rows], traps=False)
-    yield Case(
-        lambda x: x.sort(dim=0, descending=True, stable=True),
-        randn(9, 3).round(),
-        may_stay=["topk"],
-        delegates=0,
-        traps=False,
-    )
+    descending = partial(torch.sort, dim=0, descending=True, stable=True)
+    yield Case(descending, randn(9, 3).round(), may_stay=["topk"], delegates=0, traps=False)
 
 
 @order_statistics.cases
@@ -154,12 +144,4 @@ def _order_statistics() -> Iterator[Case]:
 
     holed = randn(3, 7)
     holed[1, 4] = math.nan
-    yield Case(
-        picked,
-        randn(3, 4),
-        more=[holed],
-        dynamic={1: Dim("n", min=4, max=9)},
-        may_stay=None,
-        delegates=None,
-        traps=False,
-    )
+    yield values_only(picked, randn(3, 4), more=[holed], dynamic={1: Dim("n", min=4, max=9)})

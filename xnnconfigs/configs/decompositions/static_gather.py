@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import randn
@@ -11,17 +12,13 @@ from xnnconfigs import Case, Cause, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.configs.decompositions.index_runs import picked
+from xnnconfigs.configs.samples import between_arithmetic
 
 aten = torch.ops.aten
-_INDEXED = (
-    aten.index.Tensor,
-    aten.index_select.default,
-    aten.gather.default,
-    aten.take_along_dim.default,
-)
+_ALONG_ONE_AXIS = (aten.index_select.default, aten.gather.default, aten.take_along_dim.default)
 
 
-@rewrite(*_INDEXED, phase="decompose")
+@rewrite(aten.index.Tensor, *_ALONG_ONE_AXIS, phase="decompose")
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
     """index, index_select, gather and take_along_dim, at constant places in few or regular runs."""
     named = fx.arguments(node)
@@ -32,10 +29,8 @@ def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
         return _indexed(graph, x, named["indices"])
     if named["dim"] is None:
         return None
-    dim, index = (
-        named["dim"] % len(fx.shape(x)),
-        contents(graph, named.get("index") or named["indices"]),
-    )
+    dim = named["dim"] % len(fx.shape(x))
+    index = contents(graph, named.get("index") or named["indices"])
     if index is None or not _lies_within(index, 0, x, dim):
         return None
     if fx.op(node) is aten.index_select.default:
@@ -98,26 +93,20 @@ def _gathered(graph: GraphEditor, x: Node, dim: int, index: torch.Tensor) -> Nod
 # Cases.
 
 
-def _inside(move: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda x: move(x * 2) * 3
-
-
 @fixed_indices.cases
 def _fixed_indices() -> Iterator[Case]:
-    x, order = randn(2, 8, 6, 7), torch.tensor([5, 6, 7, 0, 0, 0, 4, 3, 2, 1])
+    order = torch.tensor([5, 6, 7, 0, 0, 0, 4, 3, 2, 1])
     shuffle = torch.arange(512).view(2, 256).T.flatten()
-    rows, columns = torch.tensor([[0], [-1]]), torch.tensor([1, 3, 2])
-    yield Case(_inside(lambda x: x[:, order]), x, extreme=True)
-    yield Case(
-        _inside(lambda x: x.index_select(1, shuffle)), randn(2, 512), nodes={"StaticSlice": 0}
-    )
-    yield Case(_inside(lambda x: x[shuffle[2:]]), randn(512), nodes={"StaticSlice": 2}, traps=False)
-    yield Case(
-        _inside(lambda x: x[:, rows, columns] + x[:, rows, :, columns].sum()), x, traps=False
-    )
-    yield Case(
-        _inside(lambda x: x.gather(1, order[:, None].expand(1, 10, 6))), randn(2, 8, 6), traps=False
-    )
-    yield Case(_inside(lambda x: x.gather(1, (columns + rows) % 4)), randn(3, 4), traps=False)
-    scattered = torch.randperm(100)
-    yield Case(_inside(lambda x: x[scattered]), randn(100), refused=Cause.COST)
+    rows, cols = torch.tensor([[0], [-1]]), torch.tensor([1, 3, 2])
+    spread, scattered = order[:, None].expand(1, 10, 6), torch.randperm(100)
+
+    def picking(move: Callable[[torch.Tensor], torch.Tensor], *shape: int, **wanted: Any) -> Case:
+        return Case(between_arithmetic(move), randn(shape), **wanted)
+
+    yield picking(lambda x: x[:, order], 2, 8, 6, 7, extreme=True)
+    yield picking(lambda x: x.index_select(1, shuffle), 2, 512, nodes={"StaticSlice": 0})
+    yield picking(lambda x: x[shuffle[2:]], 512, nodes={"StaticSlice": 2}, traps=False)
+    yield picking(lambda x: x[:, rows, cols] + x[:, rows, :, cols].sum(), 2, 8, 6, 7, traps=False)
+    yield picking(lambda x: x.gather(1, spread), 2, 8, 6, traps=False)
+    yield picking(lambda x: x.gather(1, (cols + rows) % 4), 3, 4, traps=False)
+    yield picking(lambda x: x[scattered], 100, refused=Cause.COST)

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.algebra import ARITHMETIC, Polynomial, polynomial
+from xnnconfigs.analysis.graph import nearby
 
 aten = torch.ops.aten
 _MOST_STEPS = 14
@@ -46,10 +47,7 @@ def spelled_gelu(graph: GraphEditor, node: Node) -> Node | None:
 
     The terms are multiplied out, and each coefficient must be GELU's to 6 digits.
     """
-    steps = [node]
-    for step in steps:
-        if fx.op(step) in (*ARITHMETIC, *_FORMS) and len(steps) < _MOST_STEPS:
-            steps += [n for n in step.all_input_nodes if n not in steps]
+    steps = nearby(node, (*ARITHMETIC, *_FORMS), _MOST_STEPS)
     alike = [n for n in steps[1:] if fx.dtype(n) == fx.dtype(node) and fx.dtype(n)]
     for gate in (step for step in alike if fx.op(step) in _FORMS):
         form = _FORMS[fx.op(gate)]

@@ -25,11 +25,11 @@ from xnnconfigs import (
 )
 from xnnconfigs.analysis.axes import before_reshapes, permutation
 from xnnconfigs.analysis.graph import behind
+from xnnconfigs.core.sizes import LEAST_BOUND
 
 aten = torch.ops.aten
 # transformers defines the second, so it may not exist yet.
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
-_LEAST_BOUND = 3  # Planning would take a lower one as fixed.
 
 
 def _joined_rows(parts: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
@@ -162,7 +162,7 @@ def _places(graph: GraphEditor, flags: Node, most: int | None) -> Node:
     def make() -> Node:
         found = graph.call(aten.nonzero.default, flags)
         if most is not None and fx.is_dynamic(count := fx.shape(found)[0]):
-            graph.promise(found, most=max(most, _LEAST_BOUND), symbol=count)
+            graph.promise(found, most=max(most, LEAST_BOUND), symbol=count)
         return graph.call(aten.reshape.default, found, [-1])
 
     return graph.once(("places", flags), make)

@@ -44,8 +44,7 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
         joined["bias"] = graph.constant(torch.cat(biases).to(node.meta["val"].dtype))
     merged = graph.call(fx.op(node), *joined.values())
     for member, ends in zip(group, pairwise(accumulate(widths, initial=0)), strict=True):
-        part = graph.call(aten.slice.Tensor, merged, -1, *ends)
-        graph.replace(member, part)
+        graph.replace(member, graph.call(aten.slice.Tensor, merged, -1, *ends))
     return node
 
 

@@ -11,12 +11,12 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.axes import permutation
+from xnnconfigs.analysis.graph import nearby
 
 aten = torch.ops.aten
-_STEPS = (
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.neg.default),
-    *(aten.addcmul.default, aten.cat.default, aten.roll.default),
-)
+_ENDINGS = (aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default, aten.cat.default)
+_STEPS = (*_ENDINGS, aten.mul.Tensor, aten.neg.default, aten.roll.default)
+_CUTS = (aten.slice.Tensor, aten.roll.default)
 _MOST_STEPS = 16
 
 
@@ -30,11 +30,7 @@ class _Term:
     table_half: int | None = None  # None for a table that is half as wide as x.
 
 
-@rewrite(
-    *(aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default, aten.cat.default),
-    requires=["reduce"],
-    phase="fuse",
-)
+@rewrite(*_ENDINGS, requires=["reduce"], phase="fuse")
 def rope(graph: GraphEditor, node: Node) -> Node | None:
     """RoPE becomes one multiplication with a table that all layers share, and one mean.
 
@@ -66,13 +62,7 @@ def rope(graph: GraphEditor, node: Node) -> Node | None:
 
 def _halved_behind(node: Node) -> list[Node]:
     """The tensors of the node's shape that are cut or rolled on the way to it."""
-    steps = [node]
-    for step in steps:
-        if fx.op(step) in _STEPS and len(steps) < _MOST_STEPS:
-            steps += [n for n in step.all_input_nodes if n not in steps]
-    cuts = (
-        n.all_input_nodes[0] for n in steps if fx.op(n) in (aten.slice.Tensor, aten.roll.default)
-    )
+    cuts = (n.all_input_nodes[0] for n in nearby(node, _STEPS, _MOST_STEPS) if fx.op(n) in _CUTS)
     return [x for x in dict.fromkeys(cuts) if fx.shape(x) == fx.shape(node)]
 
 

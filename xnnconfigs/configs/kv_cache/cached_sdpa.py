@@ -11,7 +11,7 @@ from torch import nn, randn
 from torch.export import Dim
 from torch.fx import Node
 
-from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis import dtypes
 from xnnconfigs.analysis.axes import permutation
 from xnnconfigs.configs.attention import lowerings, sdpa
@@ -19,8 +19,10 @@ from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
+from xnnconfigs.configs.samples import causal_attention
 
 aten = torch.ops.aten
+_REQUIRED = ("attention", "cached_attention", "cache_codes")
 _PLAIN: tuple[int, ...] = (0, 1, 2, 3)
 
 
@@ -37,12 +39,7 @@ class _CacheRead:
         return self.axes == _PLAIN and not any(map(fx.is_dynamic, fx.shape(self.written)))
 
 
-@rewrite(
-    *sdpa.ENDINGS,
-    *fx.WRITES,
-    requires=["attention", "cached_attention", "cache_codes"],
-    phase="fuse",
-)
+@rewrite(*sdpa.ENDINGS, *fx.WRITES, requires=_REQUIRED, phase="fuse")
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     """A step over a cache of fixed capacity costs by what its masks leave visible.
 
@@ -66,9 +63,11 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
         return None
     try:
         if keys and values and keys.length and keys.length is values.length:
-            result = _over_span(graph, call, slice_pushdown.Span(keys.length), keys, values)
+            span = slice_pushdown.Span(keys.length)
         else:
-            result = _over_visible(graph, call, [place.index for place in overlays], keys, values)
+            visible = live_range.shortened(graph, call, [place.index for place in overlays])
+            call, span = replace(call, masks=visible.masks), visible.span
+        result = _over_span(graph, call, span)
     except Refusal as refusal:
         for state in filter(None, (update.state_behind(graph, write) for write in stored)):
             graph.explain_state(state, refusal.reason)
@@ -76,31 +75,9 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     return sdpa.as_result(graph, node, result)
 
 
-def _over_visible(
-    graph: GraphEditor,
-    call: Call,
-    kept: list[Node],
-    keys: _CacheRead | None,
-    values: _CacheRead | None,
-) -> Node:
-    capacity = fx.shape(call.k)[-2]
-    if fx.is_dynamic(capacity):
-        raise Refusal("its keys have no fixed capacity", Cause.DYNAMIC_SHAPE)
-    if call.is_causal or not call.masks:
-        raise Refusal("it has no mask that tells the filled positions from the others")
-    visible = live_range.shortened(graph, call, capacity, kept)
-    return _over_span(graph, replace(call, masks=visible.masks), visible.span, keys, values)
-
-
-def _over_span(
-    graph: GraphEditor,
-    call: Call,
-    span: slice_pushdown.Span,
-    keys: _CacheRead | None,
-    values: _CacheRead | None,
-) -> Node:
+def _over_span(graph: GraphEditor, call: Call, span: slice_pushdown.Span) -> Node:
     """The masks are already cut to the span, and so are the keys if the model cut them."""
-    by_head = _can_go_by_head(call)
+    by_head, keys, values = _can_go_by_head(call), _cache_behind(call.k), _cache_behind(call.v)
     if by_head and not span.start and keys and values and keys.is_plain and values.is_plain:
         rows = [_filled_rows(graph, read.written, span.length) for read in (keys, values)]
         return _by_head(graph, call, *rows)
@@ -206,8 +183,7 @@ class _Quantized(_Cached):
         self.keys[:, :, at] = (x[:, :2] * 16).floor().to(torch.int8)
         self.scales[:, :, at] = x[:, 2:, :, :1] / 16
         keys = self.keys.float() * self.scales
-        mask = torch.arange(12) <= at[:, None]
-        return F.scaled_dot_product_attention(x, keys, keys, mask, enable_gqa=True)
+        return causal_attention(x, keys, keys, at)
 
 
 @int8.cache_codes.cases

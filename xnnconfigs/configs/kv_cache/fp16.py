@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis import matmuls
 from xnnconfigs.analysis.axes import PERMUTES
-from xnnconfigs.configs.attention import matmuls, sdpa
+from xnnconfigs.configs.attention import sdpa
 from xnnconfigs.configs.kv_cache import update
+from xnnconfigs.configs.samples import causal_attention
 
 aten = torch.ops.aten
 _ON_THE_WAY = (*PERMUTES, aten.narrow.default, aten.repeat_interleave.self_int)
@@ -70,8 +71,7 @@ class _Cached(nn.Module):
     def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
         self.keys.index_copy_(2, at, x * 2)
         self.values[:, :, at] = -x
-        mask = torch.arange(12) <= at[:, None]
-        return F.scaled_dot_product_attention(x, self.keys, self.values, mask)
+        return causal_attention(x, self.keys, self.values, at)
 
 
 @half_cache.cases

@@ -28,15 +28,15 @@ def in_floats(graph: GraphEditor, node: Node) -> Node:
     if fx.dtype(node) not in FLOATS or not coded:
         return node
     if fx.op(node) in DEQUANTIZE:
-        codes, scale, zero_point = node.args[:3]
-        moved = graph.call(aten.sub.Tensor, widened(graph, codes), widened(graph, zero_point))
-        return graph.cast(graph.call(aten.mul.Tensor, moved, widened(graph, scale)), fx.dtype(node))
-    if fx.op(node) is aten._to_copy.default:
-        return graph.cast(graph.fuse(cache_codes, coded[0]), fx.dtype(node))
-    if fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):
-        operands = [widened(graph, operand) for operand in node.args]
-        return graph.cast(graph.call(fx.op(node), *operands, **node.kwargs), fx.dtype(node))
-    return node
+        codes, scale, zero_point = (widened(graph, operand) for operand in node.args[:3])
+        result = graph.call(aten.mul.Tensor, graph.call(aten.sub.Tensor, codes, zero_point), scale)
+    elif fx.op(node) is aten._to_copy.default:
+        result = graph.fuse(cache_codes, coded[0])
+    elif fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):
+        result = graph.call(fx.op(node), *(widened(graph, x) for x in node.args), **node.kwargs)
+    else:
+        return node
+    return graph.cast(result, fx.dtype(node))
 
 
 def widened(graph: GraphEditor, x: Argument) -> Argument:

@@ -5,14 +5,14 @@ then computed for those columns alone. Any other mask is scanned, once for all l
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import torch
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, Refusal, fx
+from xnnconfigs import Cause, GraphEditor, Refusal, fx
 from xnnconfigs.analysis import positions
 from xnnconfigs.analysis.limits import Limits, limits_of
 from xnnconfigs.configs.attention.call import Call, Mask
@@ -31,8 +31,13 @@ class Shortened:
     masks: tuple[Mask, ...]  # Cut down to the span.
 
 
-def shortened(graph: GraphEditor, call: Call, capacity: int, kept: Iterable[Node]) -> Shortened:
+def shortened(graph: GraphEditor, call: Call, kept: Iterable[Node]) -> Shortened:
     """The columns that attention must read. They include the positions in `kept`."""
+    capacity = fx.shape(call.k)[-2]
+    if fx.is_dynamic(capacity):
+        raise Refusal("its keys have no fixed capacity", Cause.DYNAMIC_SHAPE)
+    if call.is_causal or not call.masks:
+        raise Refusal("it has no mask that tells the filled positions from the others")
     # In float16, the lowest number is all that a model can hide a score with.
     invisible = max(_INVISIBLE, *(torch.finfo(x.meta["val"].dtype).min for x in (call.q, call.v)))
     key = (call.masks, capacity, invisible, tuple(dict.fromkeys(kept)))
@@ -41,7 +46,7 @@ def shortened(graph: GraphEditor, call: Call, capacity: int, kept: Iterable[Node
 
 def _shortened(
     graph: GraphEditor,
-    given: tuple[Mask, ...],
+    given: Sequence[Mask],
     capacity: int,
     invisible: float,
     kept: tuple[Node, ...],

@@ -12,29 +12,22 @@ from xnnconfigs.configs.attention.sdpa import SDPA
 from xnnconfigs.configs.kv_cache import int8
 from xnnconfigs.core.dtypes import FLOATS
 
-aten = torch.ops.aten
-_FUNCTIONALIZED = (
-    torch.ops.higher_order.auto_functionalized,
-    torch.ops.higher_order.auto_functionalized_v2,
-)
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+_FUNCTIONALIZED = (higher_order.auto_functionalized, higher_order.auto_functionalized_v2)
 
 
 @rewrite(requires=["kv_cache"], phase="fuse")
-def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
+def llama_ops(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """llama::sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa.
 
     No llama:: kernel is then needed for them. Switch it off, or `kv_cache`, to keep them.
     """
-    if str(fx.op(node)) == "llama.custom_sdpa.default":
+    if str(fx.op(node)) in ("llama.custom_sdpa.default", "llama.custom_quantized_sdpa.default"):
         named = fx.arguments(node)
-        _check(named)
-        return _attend(graph, named, named["key"], named["value"])
-    if str(fx.op(node)) == "llama.custom_quantized_sdpa.default":
-        named = fx.arguments(node)
-        if named["is_seq_at_dim_2"]:
+        if named.get("is_seq_at_dim_2"):
             raise Refusal("its heads come before its positions")
-        named |= {name: _dequantized(graph, named, name) for name in ("query", "key", "value")}
-        _check(named)
+        if "q_scale" in named:
+            named |= {name: _dequantized(graph, named, name) for name in ("query", "key", "value")}
         return _attend(graph, named, named["key"], named["value"])
     if fx.op(node) not in _FUNCTIONALIZED:
         return None
@@ -47,31 +40,18 @@ def llama_ops(graph: GraphEditor, node: Node) -> Node | None:
         return bases[named[f"_{name}_base_index"]] if bases else named[name]
 
     if op == "llama.update_cache.default":
-        results = [None, _write(graph, cache("cache"), named["value"], named["start_pos"])]
-    elif op == "llama.sdpa_with_kv_cache.default":
-        _check(named)
+        written = [_write(graph, cache("cache"), named["value"], named["start_pos"])]
+        is_read = any(user.users and user.args[1] == 0 for user in node.users)
+        return None if is_read else written * 2  # Its first result is a dummy.
+    if op == "llama.sdpa_with_kv_cache.default":
         caches = cache("key_cache"), cache("value_cache")
         written = [
             _write(graph, old, named[name], named["start_pos"])
             for old, name in zip(caches, ("key", "value"), strict=True)
         ]
         ordered = written if not bases or bases[0] is caches[0] else written[::-1]
-        results = [_attend(graph, named, *written), *ordered]
-    else:
-        return None
-    users: dict[Node, Any] = {u: results[u.args[1]] for u in node.users if u.users}  # type: ignore
-    if None in users.values():
-        return None
-    for user, result in users.items():
-        graph.replace(user, result)
-    return node
-
-
-def _check(named: dict[str, Any]) -> None:
-    if fx.dtype(named["query"]) not in FLOATS:
-        raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
-    if named.get("drpout_p"):
-        raise Refusal("it has dropout")
+        return [_attend(graph, named, *written), *ordered]
+    return None
 
 
 def _dequantized(graph: GraphEditor, named: dict[str, Any], name: str) -> Node:
@@ -95,6 +75,10 @@ def _write(graph: GraphEditor, cache: Node, values: Node, start: int | Node) -> 
 
 
 def _attend(graph: GraphEditor, named: dict[str, Any], keys: Node, values: Node) -> Node:
+    if fx.dtype(named["query"]) not in FLOATS:
+        raise Refusal(f"it works on {fx.dtype(named['query'])}", Cause.DTYPE)
+    if named.get("drpout_p"):
+        raise Refusal("it has dropout")
     call, q, mask, start = graph.call, named["query"], named.get("attn_mask"), named["start_pos"]
     if mask is None:
         columns = call(aten.arange.default, graph.size(keys, 1))
@@ -117,15 +101,13 @@ class _Custom(nn.Module):
         self.keys, self.values = (nn.Buffer(torch.zeros(1, 12, 2, 8)) for _ in "kv")
 
     def forward(self, q: torch.Tensor, k: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        start, llama = at.item(), torch.ops.llama
+        start, llama, caches = at.item(), torch.ops.llama, (self.keys, self.values)
         torch._check(start >= 0)
         if self.fused:
-            return llama.sdpa_with_kv_cache(
-                q, k, -k, self.keys, self.values, start, 2, None, 0, True
-            )
+            return llama.sdpa_with_kv_cache(q, k, -k, *caches, start, 2, None, 0, True)
         llama.update_cache(k, self.keys, start)
         llama.update_cache(-k, self.values, start)
-        return llama.custom_sdpa(q, self.keys, self.values, start, None, 0, True)
+        return llama.custom_sdpa(q, *caches, start, None, 0, True)
 
 
 @llama_ops.cases

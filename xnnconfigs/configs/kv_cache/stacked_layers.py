@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs.configs.samples import causal_attention
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -40,13 +40,11 @@ def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     buffer = node.all_input_nodes[0]
     if not graph.is_state(buffer) or len(fx.shape(buffer)) < _LEAST_RANK:
         return None
-    if node in graph.once("split", set[Node]):
-        return None
-    uses = _uses(graph, buffer)
+    uses = None if node in graph.once("split", set[Node]) else _uses(graph, buffer)
     pieces = sorted({piece for piece in (uses or {}).values() if piece})
-    if not uses or len(pieces) < 2 or not _are_apart(pieces):
+    if not uses or len(pieces) < 2 or not any(map(_writes_positions, uses)):
         return None
-    if not any(map(_writes_positions, uses)):
+    if not all(a.dim == b.dim and a.end <= b.start for a, b in pairwise(pieces)):
         return None
     parts = graph.split_state(buffer, [piece.of for piece in pieces])
     if not parts:
@@ -77,12 +75,6 @@ def _writes_positions(use: Node) -> bool:
     return fx.op(source) in fx.WRITES
 
 
-def _times_read(user: Node, node: Node) -> int:
-    read: list[Node] = []
-    torch.fx.map_arg(user.args, read.append)
-    return read.count(node)
-
-
 def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
     """Each read and write of the buffer, in order. None if one takes more than a piece."""
     found: dict[Node, _Piece | None] = {}
@@ -91,7 +83,7 @@ def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
     for version in versions:
         for user in [user for user in version.users if user not in dead]:
             if user.op == "output":
-                if version is not final or _times_read(user, final) > 1:
+                if version is not final or fx.results(buffer.graph).count(final) > 1:
                     return None
             else:
                 for use in user.users if fx.op(user) is aten.unbind.int else [user]:
@@ -124,10 +116,6 @@ def _piece(use: Node) -> _Piece | None:
     return _Piece(dim, start, end, False) if step == 1 and start < end else None
 
 
-def _are_apart(pieces: list[_Piece]) -> bool:
-    return all(a.dim == b.dim and a.end <= b.start for a, b in pairwise(pieces))
-
-
 # Cases.
 
 
@@ -140,8 +128,7 @@ class _Layers(nn.Module):
         for layer in range(2):
             self.cache[layer, 0].index_copy_(2, at, x.sin())
             self.cache[layer, 1, :, :, at] = x.cos()
-            mask = torch.arange(12) <= at[:, None]
-            x = F.scaled_dot_product_attention(x, self.cache[layer, 0], self.cache[layer, 1], mask)
+            x = causal_attention(x, self.cache[layer, 0], self.cache[layer, 1], at)
         return x
 
 

@@ -9,10 +9,11 @@ from torch.fx import Node
 from xnnconfigs import GraphEditor, fx
 from xnnconfigs.analysis import positions
 from xnnconfigs.analysis.axes import PERMUTES, permutation
-from xnnconfigs.analysis.dtypes import widens
+from xnnconfigs.analysis.dtypes import are_alike, widens
 from xnnconfigs.analysis.graph import behind, is_result
 
 aten = torch.ops.aten
+_PARTS = (aten.slice.Tensor, aten.select.int)
 _HEADS_FIRST = (0, 2, 1, 3)
 _ON_THE_WAY = (*PERMUTES, aten.slice.Tensor, aten.narrow.default)
 
@@ -51,7 +52,7 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
     named, cache = fx.arguments(node), fx.skip_copies(node.all_input_nodes[0])
     if fx.op(node) is aten.index_copy.default:
         positions.written_positions(graph).add(named["index"])
-    if fx.op(node) is aten.slice_scatter.default and _alike(named["src"], cache):
+    if fx.op(node) is aten.slice_scatter.default and are_alike(named["src"], cache):
         return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
         return None
@@ -69,10 +70,6 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
         graph.set_state(cache, write)
         return graph.call(aten.permute.default, write, _HEADS_FIRST)
     return _put(graph, cache, dim, index, values)
-
-
-def _alike(first: Node, second: Node) -> bool:
-    return fx.shape(first) == fx.shape(second) and fx.dtype(first) == fx.dtype(second)
 
 
 def _put(graph: GraphEditor, cache: Node, dim: int, index: Node, values: Node) -> Node:
@@ -146,15 +143,9 @@ def is_only_use(graph: GraphEditor, write: Node, cache: Node) -> bool:
         readers = behind(node, lambda n: n.users.keys() - {write})
         return readers[-1].op == "output"
 
-    return (
-        graph.is_state(cache)
-        and graph.final_state(cache) is write
-        and not any(
-            fx.op(user) not in (aten.slice.Tensor, aten.select.int) or is_used(user)
-            for user in cache.users
-            if user is not write
-        )
-    )
+    others = cache.users.keys() - {write}
+    are_dead = all(fx.op(user) in _PARTS and not is_used(user) for user in others)
+    return graph.is_state(cache) and graph.final_state(cache) is write and are_dead
 
 
 def _is_read_heads_first(write: Node) -> bool:
@@ -176,12 +167,8 @@ def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
     whole_numbers = all(n is None or fx.dtype(n) == torch.int64 for n in indices)
     if len(indices) >= len(shape) or not whole_numbers or not is_only_use(graph, node, cache):
         return None
-    numbers = graph.once(
-        ("rows", shape),
-        lambda: graph.constant(
-            torch.arange(math.prod(shape[:-1]), dtype=torch.int32).view(shape[:-1])
-        ),
-    )
+    counted = torch.arange(math.prod(shape[:-1]), dtype=torch.int32).view(shape[:-1])
+    numbers = graph.once(("rows", shape), lambda: graph.constant(counted))
     rows = graph.call(aten.index.Tensor, numbers, indices)
     values = graph.with_rank(values, len(fx.shape(rows)) + 1)
     if fx.shape(values) != (*fx.shape(rows), shape[-1]) or fx.dtype(values) != fx.dtype(cache):

@@ -28,13 +28,7 @@ def clamp(b: Builder, x: Value, low: float | None = 0, high: float | None = None
     return b.clamp(x, low, high)
 
 
-@lowering(
-    aten.gelu.default,
-    aten.silu.default,
-    aten.elu.default,
-    aten.leaky_relu.default,
-    aten.prelu.default,
-)
+@lowering(*(getattr(aten, name).default for name in ("gelu", "silu", "elu", "leaky_relu", "prelu")))
 def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") -> Value:
     """gelu, silu, elu, selu, leaky_relu and prelu."""
     if b.op is aten.gelu.default:

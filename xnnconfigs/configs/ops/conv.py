@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn, randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.samples import varying
 
 
 @lowering(torch.ops.aten.convolution.default, keeps_half=True)
@@ -84,19 +84,12 @@ def _by_frames(
 @convolution.cases
 def _convolution() -> Iterator[Case]:
     x = randn(2, 4, 9, 10)
-    block = nn.Sequential(
-        nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.ReLU(), nn.Conv2d(6, 12, 3, groups=6)
-    )
-    yield Case(block, x, nodes={"StaticTranspose": 2})
+    block = nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.ReLU(), nn.Conv2d(6, 12, 3, groups=6)
+    yield Case(nn.Sequential(*block), x, nodes={"StaticTranspose": 2})
     yield Case(nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), x)
     yield Case(nn.Conv2d(4, 5, 4, 4), x, nodes={"FullyConnected": 1})
     yield Case(nn.Conv2d(1, 3, 1), randn(2, 1, 4, 6).to(memory_format=torch.channels_last))
-    yield Case(
-        nn.Conv1d(2, 4, 3, dilation=2),
-        randn(2, 2, 8),
-        more=[randn(4, 2, 20), randn(1, 2, 6)],
-        dynamic={0: Dim("batch", min=1, max=4), 2: Dim("length", min=6, max=20)},
-    )
+    yield Case(nn.Conv1d(2, 4, 3, dilation=2), **varying((2, 2, 8), (4, 2, 20), (1, 2, 6)))
     wide = nn.Conv1d(3, 256, 3, 2, 1)
     yield Case(wide, randn(2, 3, 513), nodes={"FullyConnected": 1}, traps=False)
     clip = randn(2, 4, 7, 6, 5)
@@ -105,10 +98,5 @@ def _convolution() -> Iterator[Case]:
     yield Case(nn.ConvTranspose3d(4, 2, 2), clip, refused="3-D")
     yield Case(nn.Conv2d(4, 8, 7, padding=3, groups=4), x, nodes={"DepthwiseConv2d": 3})
     yield Case(nn.Conv2d(4, 4, (6, 9), (2, 1), (0, 5), (1, 2), groups=4), x, traps=False)
-    yield Case(
-        nn.Conv1d(4, 4, 31, padding=15, groups=4),
-        randn(2, 4, 8),
-        more=[randn(2, 4, 50)],
-        dynamic={2: Dim("length", max=50)},
-        nodes={"DepthwiseConv2d": 2},
-    )
+    lengths = varying((2, 4, 8), (2, 4, 50), (2, 4, 2))
+    yield Case(nn.Conv1d(4, 4, 31, padding=15, groups=4), nodes={"DepthwiseConv2d": 2}, **lengths)

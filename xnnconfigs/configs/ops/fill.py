@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Value, fx, lowering
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 
@@ -28,9 +28,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: obj
 
 @fill.cases
 def _fill() -> Iterator[Case]:
-    rows: dict[str, Any] = {"more": [randn(7, 4), randn(1, 4)], "dynamic": {0: Dim("rows", max=9)}}
-    yield Case(lambda x: x + torch.full_like(x, 0.5), randn(3, 4), extreme=True, **rows)
+    rows = varying((3, 4), (9, 4), (1, 4))
+    yield Case(lambda x: x + torch.full_like(x, 0.5), extreme=True, **rows)
     yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
-    yield Case(
-        lambda x: x * torch.scalar_tensor(x.shape[0]), randn(3, 4), refused="run time", **rows
-    )
+    yield Case(lambda x: x * torch.scalar_tensor(x.shape[0]), refused="run time", **rows)

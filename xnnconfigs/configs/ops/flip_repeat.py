@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 _BLOCK = 5  # One XNNPACK node joins this many parts.
@@ -80,14 +80,12 @@ def _repeated(b: Builder, x: Value, dim: int, count: int) -> Value:
 
 @flip.cases
 def _flip() -> Iterator[Case]:
-    rows = {0: Dim("rows", max=9)}
     yield Case(lambda x: (x * 2).flip(1, 3), randn(2, 3, 4, 7), extreme=True)
-    yield Case(lambda x: (x * 2).flip(1), randn(2, 263, 3), more=[randn(9, 263, 3)], dynamic=rows)
-    yield Case(lambda x: (x * 2).flip(0), randn(3, 4), dynamic=rows, refused=Cause.DYNAMIC_SHAPE)
+    yield Case(lambda x: (x * 2).flip(1), **varying((2, 263, 3), (9, 263, 3)))
+    yield Case(lambda x: (x * 2).flip(0), refused=Cause.DYNAMIC_SHAPE, **varying((3, 4), (9, 4)))
 
 
 @repeat.cases
 def _repeat() -> Iterator[Case]:
     yield Case(lambda x: (x * 2).repeat(1, 2, 13, 3), randn(2, 3, 4, 1), extreme=True)
-    rows = {0: Dim("rows", max=9)}
-    yield Case(lambda x: (x * 2).repeat(2, 3, 1), randn(2, 3), more=[randn(9, 3)], dynamic=rows)
+    yield Case(lambda x: (x * 2).repeat(2, 3, 1), **varying((2, 3), (9, 3)))

@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
 from xnnconfigs.configs.ops.flip_repeat import as_rows
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 _MINIMA = (aten.amin.default, aten.min.dim, aten.min.default)
@@ -69,11 +68,7 @@ def extreme(
     return (result, None) if b.op in (aten.max.dim, aten.min.dim) else result
 
 
-@lowering(
-    aten.adaptive_max_pool1d.default,
-    aten.adaptive_max_pool2d.default,
-    aten.adaptive_max_pool3d.default,
-)
+@lowering(*(getattr(aten, f"adaptive_max_pool{axes}d").default for axes in (1, 2, 3)))
 def adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[int]) -> tuple[Value, None]:
     """Adaptive max pooling without indices. A dynamic axis can be pooled to size 1."""
     for dim, new in enumerate(sizes, x.ndim - len(sizes)):
@@ -94,21 +89,17 @@ def adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[int]) -> tuple[Value
 # Cases.
 
 
-def _lengths(most: int = 9) -> dict[str, Any]:
-    return {"more": [randn(2, 3, 9), randn(2, 3, 2)], "dynamic": {2: Dim("length", max=most)}}
-
-
 @extreme.cases
 def _extreme_cases() -> Iterator[Case]:
-    x = randn(2, 3, 4, 7)
+    x, lengths = randn(2, 3, 4, 7), varying((2, 3, 4), (2, 3, 9), (2, 3, 2))
     yield Case(lambda x: (x.amax((1, 3)), x.min(-1, True)[0]), x, extreme=True)
     yield Case(lambda x: (x.max(), x.amin(), x.max(0).values), x, traps=False)
-    yield Case(lambda x: (x.amax(-1) - 9, (x + 9).amin((1, 2))), randn(2, 3, 4), **_lengths())
-    yield Case(lambda x: x.amax(-1), randn(2, 3, 4), refused="longer", **_lengths(9000))
+    yield Case(lambda x: (x.amax(-1) - 9, (x + 9).amin((1, 2))), **lengths)
+    yield Case(lambda x: x.amax(-1), refused="longer", **varying((2, 3, 4), (2, 3, 9000)))
     yield Case(lambda x: x.min(1), x, refused=Cause.DTYPE)
 
 
 @adaptive_max_pool.cases
 def _adaptive_max_pool() -> Iterator[Case]:
     yield Case(lambda x: F.adaptive_max_pool2d(x, (2, 3)), randn(2, 3, 6, 7), extreme=True)
-    yield Case(lambda x: F.adaptive_max_pool1d(x, 1), randn(2, 3, 4), **_lengths())
+    yield Case(lambda x: F.adaptive_max_pool1d(x, 1), **varying((2, 3, 4), (2, 3, 9), (2, 3, 2)))

@@ -5,15 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn, randn
-from torch.export import Dim
 
-from xnnconfigs import (
-    Builder,
-    Case,
-    Cause,
-    Value,
-    lowering,
-)
+from xnnconfigs import Builder, Case, Cause, Value, lowering
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 Affine = Value | None
@@ -51,9 +45,8 @@ def group_norm(
 ) -> tuple[Value, None, None]:
     """Group norm."""
     groups, eps = args[-2:]
-    grouped = b.reshape(
-        x, (x.shape[0], groups, b.fixed(x.shape[1], "width") // groups, *x.shape[2:])
-    )
+    width = b.fixed(x.shape[1], "width") // groups
+    grouped = b.reshape(x, (x.shape[0], groups, width, *x.shape[2:]))
     normal = b.reshape(b.normalize(grouped, 2, eps), x.shape)
     return _affine(b, normal, weight, bias, _by_channel(x)), None, None
 
@@ -93,8 +86,7 @@ def _with_weights(module: nn.Module) -> nn.Module:
 
 
 def _batch_and_length() -> dict[str, Any]:
-    sizes = {0: Dim("batch", min=1, max=4), 2: Dim("length", min=2, max=9)}
-    return {"inputs": randn(2, 4, 3, 8), "more": [randn(4, 4, 9, 8)], "dynamic": sizes}
+    return varying((2, 4, 3, 8), (4, 4, 9, 8), (1, 4, 2, 8))
 
 
 @layer_norm.cases
@@ -121,7 +113,7 @@ def _group_norm() -> Iterator[Case]:
     yield Case(nn.GroupNorm(2, 4), **_batch_and_length())
     for groups in (2, 6):
         line = nn.Sequential(nn.Conv1d(3, 6, 1), _with_weights(nn.GroupNorm(groups, 6)))
-        yield Case(line, randn(2, 3, 7), more=[randn(2, 3, 9)], dynamic={2: Dim("length", max=9)})
+        yield Case(line, **varying((2, 3, 7), (2, 3, 9), (2, 3, 2)))
 
 
 @instance_norm.cases

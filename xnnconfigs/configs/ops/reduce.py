@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Value, fx, lowering
+from xnnconfigs.configs.samples import batch_and_length
 
 aten = torch.ops.aten
 
@@ -74,13 +74,11 @@ def _reduce() -> Iterator[Case]:
         axes = (0, 1, -1, (0, 2), (1, 2))
         return [x.sum(), x.mean(), *(f(x, a) for a in axes for f in (torch.sum, torch.mean))]
 
-    sizes = {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)}
     yield Case(several, randn(2, 3, 4, 5))
-    yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)
+    yield Case(several, **batch_and_length(5))
     yield Case(lambda x: x.sum(-1).floor(), (randn(64, 41) > 0).float(), traps=False)
     yield Case(
-        lambda x: torch.conv2d(x.mean((2, 3), True), torch.ones(1, 1, 1, 1)),
-        randn(2, 1, 1, 41),
+        lambda x: torch.conv2d(x.mean((2, 3), True), torch.ones(1, 1, 1, 1)), randn(2, 1, 1, 41)
     )
 
 
@@ -96,5 +94,4 @@ def _variance() -> Iterator[Case]:
 
     yield Case(several, randn(2, 3, 4, 5))
     yield Case(lambda x: (x.std(0), x.var(1)), randn(70, 1) + 1e4, traps=False)
-    sizes = {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)}
-    yield Case(several, randn(2, 3, 5), more=[randn(4, 9, 5), randn(1, 1, 5)], dynamic=sizes)
+    yield Case(several, **batch_and_length(5))

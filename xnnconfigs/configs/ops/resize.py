@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn, randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 
@@ -18,13 +18,9 @@ def bilinear_resize(
 ) -> Value:
     """Bilinear and 1-D linear resizing to a fixed size."""
     if scales:
-        size = [
-            length * b.fixed(scale, "scale")
-            for length, scale in zip(x.shape[2:], scales, strict=True)
-        ]
-        b.require(
-            not any(map(fx.is_dynamic, size)), "its output size is dynamic", Cause.DYNAMIC_SHAPE
-        )
+        size = [n * b.fixed(scale, "scale") for n, scale in zip(x.shape[2:], scales, strict=True)]
+        is_fixed = not any(map(fx.is_dynamic, size))
+        b.require(is_fixed, "its output size is dynamic", Cause.DYNAMIC_SHAPE)
         whole = all(length == int(length) for length in size)
         b.require(whole or align_corners, "its scale does not give a whole size")
         size = [int(length) for length in size]
@@ -44,9 +40,5 @@ def _bilinear_resize() -> Iterator[Case]:
     yield Case(nn.Upsample(scale_factor=3, mode="linear"), x[0])
     yield Case(nn.Upsample(3, mode="linear", align_corners=True), x[0], traps=False)
     yield Case(nn.Upsample(scale_factor=1.3, mode="bilinear"), x, refused="whole size")
-    yield Case(
-        nn.Upsample(scale_factor=2, mode="bilinear"),
-        x,
-        dynamic={2: Dim("height", min=2, max=8)},
-        refused=Cause.DYNAMIC_SHAPE,
-    )
+    heights = varying(x.shape, (2, 3, 8, 5))
+    yield Case(nn.Upsample(scale_factor=2, mode="bilinear"), refused=Cause.DYNAMIC_SHAPE, **heights)

@@ -1,15 +1,16 @@
 """Ops that rearrange data, with fixed or dynamic sizes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.export import Dim
 
 from xnnconfigs import Builder, Case, Cause, Value, lowering
+from xnnconfigs.configs.samples import batch_and_length
 
 aten = torch.ops.aten
 
@@ -107,29 +108,17 @@ def expand(b: Builder, x: Value, shape: Sequence[int], implicit: bool) -> Value:
 # Cases.
 
 
-def _batch_and_length(*rest: int) -> dict[str, Any]:
-    return {
-        "inputs": randn(2, 3, *rest),
-        "more": [randn(4, 9, *rest), randn(1, 1, *rest)],
-        "dynamic": {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)},
-    }
-
-
 @reshape.cases
 def _reshape() -> Iterator[Case]:
     def heads(x: torch.Tensor) -> torch.Tensor:
         return x.sin().unflatten(-1, (3, 4)).softmax(-1).flatten(2).cos()
 
     yield Case(lambda x: x.sin().flatten(2).unsqueeze(1).cos().squeeze(1), randn(2, 3, 4, 5))
-    yield Case(heads, **_batch_and_length(12))
-    yield Case(lambda x: x.sin().unsqueeze(1).cos().squeeze(1).exp(), **_batch_and_length(4))
-    yield Case(lambda x: x.sin().transpose(0, 1).reshape(-1, 4).cos(), **_batch_and_length(4))
-    yield Case(
-        lambda x: x.flatten(0, 1).sin().view(x.shape).cos(),
-        refused=Cause.DYNAMIC_SHAPE,
-        options={"disable": ["unmerged_axes"]},
-        **_batch_and_length(4),
-    )
+    yield Case(heads, **batch_and_length(12))
+    yield Case(lambda x: x.sin().unsqueeze(1).cos().squeeze(1).exp(), **batch_and_length(4))
+    yield Case(lambda x: x.sin().transpose(0, 1).reshape(-1, 4).cos(), **batch_and_length(4))
+    merged = Case(lambda x: x.flatten(0, 1).sin().view(x.shape).cos(), **batch_and_length(4))
+    yield replace(merged, refused=Cause.DYNAMIC_SHAPE, options={"disable": ["unmerged_axes"]})
 
 
 @permute.cases
@@ -147,15 +136,15 @@ def _slicing() -> Iterator[Case]:
 
     yield Case(lambda x: x[:, 1:].sin() * x[:, -1:, :, 1::2].sum(-1, True), randn(2, 3, 4, 6))
     yield Case(assign, randn(2, 3, 4, 5))
-    yield Case(lambda x: torch.mul(*x.chunk(2, -1)) + x[:, :, 0, None], **_batch_and_length(8))
-    yield Case(lambda x: x.sin()[:, 0].cos(), **_batch_and_length(8))
-    yield Case(lambda x: x.sin()[:, -1], refused=Cause.DYNAMIC_SHAPE, **_batch_and_length(8))
+    yield Case(lambda x: torch.mul(*x.chunk(2, -1)) + x[:, :, 0, None], **batch_and_length(8))
+    yield Case(lambda x: x.sin()[:, 0].cos(), **batch_and_length(8))
+    yield Case(lambda x: x.sin()[:, -1], refused=Cause.DYNAMIC_SHAPE, **batch_and_length(8))
 
 
 @concat.cases
 def _concat() -> Iterator[Case]:
     yield Case(lambda x: torch.cat([x * n for n in range(1, 8)], 1), randn(2, 3, 4, 5))
-    yield Case(lambda x: torch.stack([x, x.sin()], 2).cos(), **_batch_and_length(4))
+    yield Case(lambda x: torch.stack([x, x.sin()], 2).cos(), **batch_and_length(4))
 
 
 @pad.cases
@@ -167,4 +156,4 @@ def _pad() -> Iterator[Case]:
 @expand.cases
 def _expand() -> Iterator[Case]:
     yield Case(lambda x: x[:, :1].expand(-1, 7, -1, -1).softmax(1), randn(2, 3, 4, 5))
-    yield Case(lambda x: x.sin().expand(-1, -1, 5).softmax(2), **_batch_and_length(1))
+    yield Case(lambda x: x.sin().expand(-1, -1, 5).softmax(2), **batch_and_length(1))

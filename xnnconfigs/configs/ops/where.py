@@ -10,7 +10,7 @@ from torch.fx import Node
 from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, lowering, rewrite
 from xnnconfigs.analysis import masks
 from xnnconfigs.analysis.constants import contents, fill_value, scalar
-from xnnconfigs.analysis.dtypes import is_float
+from xnnconfigs.analysis.dtypes import are_alike, is_float
 
 aten = torch.ops.aten
 
@@ -26,9 +26,7 @@ def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
     if known is None or not known.numel() or known.any() != known.all():
         return None
     taken = where.if_true if known.all() else where.if_false
-    if not isinstance(taken, Node) or fx.dtype(taken) != fx.dtype(node):
-        return None
-    return graph.call(aten.clone.default, taken) if fx.shape(taken) == fx.shape(node) else None
+    return graph.call(aten.clone.default, taken) if are_alike(taken, node) else None
 
 
 @lowering(aten.where.self, default=False)
@@ -92,9 +90,7 @@ def _compares_floats(graph: GraphEditor, condition: Node) -> bool:
         return any(_compares_floats(graph, part) for part in _parts(condition))
     x, other = fx.arguments(condition).values()
     limit = scalar(graph, other)
-    if not is_float(x) or (
-        limit is not None and not abs(limit) <= torch.finfo(fx.tensors(x)[0].dtype).max
-    ):
+    if not is_float(x) or not abs(limit or 0) <= torch.finfo(x.meta["val"].dtype).max:
         return False
     return fx.dtype(other) == fx.dtype(x) if isinstance(other, Node) else True
 

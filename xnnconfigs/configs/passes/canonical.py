@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, is_elementwise, permutation
 from xnnconfigs.analysis.constants import contents
-from xnnconfigs.analysis.dtypes import is_float, widens
+from xnnconfigs.analysis.dtypes import are_alike, is_float, widens
 from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.strides import strides_matter
 from xnnconfigs.compat.names import is_contiguous_or_false
@@ -117,7 +117,7 @@ def _equal_source(node: Node) -> Node | None:
         return None if fx.arguments(node)["train"] and fx.arguments(node)["p"] else x
     elif fx.op(node) not in _COPIES:
         return None
-    return x if (fx.shape(x), fx.dtype(x)) == (fx.shape(node), fx.dtype(node)) else None
+    return x if are_alike(x, node) else None
 
 
 @rewrite(*_WITH_TENSOR, *_WITH_TENSOR.values(), aten.pow.Tensor_Tensor, phase="canonicalize")
@@ -131,10 +131,7 @@ def canonical_scalars(graph: GraphEditor, node: Node) -> Node | None:
     if not is_float(node) or len(node.args) != 2:
         return None
     for x, other in (node.args, node.args[::-1])[: 1 + commutes]:
-        if not isinstance(x, Node) or not is_float(x):
-            continue
-        keeps_x = (fx.shape(x), fx.dtype(x)) == (fx.shape(node), fx.dtype(node))
-        number = _number(graph, other) if keeps_x else None
+        number = _number(graph, other) if are_alike(x, node) else None
         if number is not None and (op, x, number) != (fx.op(node), *node.args):
             node.target = aten.pow.Tensor_Scalar if op is aten.pow.Tensor_Tensor else op
             node.args = (x, number)

@@ -6,17 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import nn, randn
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.constants import called_with
 from xnnconfigs.analysis.graph import is_result
 
 aten = torch.ops.aten
 _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
-
-
-def _bytes(tensors: list[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 @rewrite(phase="fold")
@@ -32,21 +28,18 @@ def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if fx.op(call) is aten.as_strided.default:  # A folded constant has other strides.
         return None
-    if is_result(node) or any(graph.value(n) is None for n in call.all_input_nodes):
+    if is_result(node) or not _will_fold(graph, call):
         return None
     # A weight that others still read at run time stays in the file, and frees nothing.
     freed = [n for n in call.all_input_nodes if all(_will_fold(graph, user) for user in n.users)]
-    if _bytes(fx.tensors(node)) > _bytes([t for n in freed for t in fx.tensors(n)]) + _SLACK_BYTES:
+    if fx.tensors(node)[0].nbytes > sum(fx.tensors(n)[0].nbytes for n in freed) + _SLACK_BYTES:
         return None
-    args, kwargs = map_arg((call.args, call.kwargs), graph.value)
-    result = fx.op(call)(*args, **kwargs)
+    result = called_with(call, graph.value)
     return graph.constant(result if call is node else result[node.args[1]], like=call)
 
 
 def _dequantizes(node: Node) -> bool:
-    return (
-        fx.is_quantization(node) and not fx.tensors(node.all_input_nodes[0])[0].is_floating_point()
-    )
+    return fx.is_quantization(node) and not node.all_input_nodes[0].meta["val"].is_floating_point()
 
 
 def _will_fold(graph: GraphEditor, user: Node) -> bool:
@@ -59,8 +52,6 @@ def _will_fold(graph: GraphEditor, user: Node) -> bool:
 @constant_folding.cases
 def _constant_folding() -> Iterator[Case]:
     normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3))
-    table = randn(1, 3, 9, 9)
-    yield Case(normed, randn(2, 3, 4, 5), nodes={"Conv2d": 1, "Multiply": 0})
-    yield Case(
-        lambda x: x + nn.functional.interpolate(table, (4, 5), mode="bicubic"), randn(2, 3, 4, 5)
-    )
+    x, table = randn(2, 3, 4, 5), randn(1, 3, 9, 9)
+    yield Case(normed, x, nodes={"Conv2d": 1, "Multiply": 0})
+    yield Case(lambda x: x + nn.functional.interpolate(table, (4, 5), mode="bicubic"), x)

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.constants import value_of
+from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.analysis.graph import is_result
 
 aten = torch.ops.aten
@@ -24,19 +25,13 @@ def shared_work(graph: GraphEditor, node: Node) -> Node | None:
     if fx.is_quantization(node) or is_result(node):
         return None
     args = node.args
-    if fx.op(node) is aten.copy.default and _are_alike(node, args[1]):
+    is_position = fx.dtype(node) in (torch.int64, torch.int32) and not fx.shape(node)
+    if fx.op(node) is aten.copy.default and is_position and are_alike(node, args[1]):
         return node.all_input_nodes[-1]  # Each layer may keep a copy of one position.
     if fx.op(node) in _READ_TABLES and graph.value(args[0]) is not None:
         args = (_first_equal(graph, node.all_input_nodes[0]), *args[1:])
     first = graph.once((node.target, repr(args), repr(node.kwargs)), lambda: node)
     return None if first is node else first
-
-
-def _are_alike(node: Node, other: object) -> bool:
-    """For single whole numbers."""
-    if not isinstance(other, Node) or fx.dtype(node) not in (torch.int64, torch.int32):
-        return False
-    return fx.dtype(other) == fx.dtype(node) and fx.shape(other) == fx.shape(node) == ()
 
 
 def _first_equal(graph: GraphEditor, table: Node) -> Node:

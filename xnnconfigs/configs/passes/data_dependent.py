@@ -10,9 +10,10 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, policy, rewrite
-from xnnconfigs.core.sizes import data_symbols, shrinks_with
+from xnnconfigs.core.sizes import LEAST_BOUND, data_symbols, shrinks_with
 
 aten = torch.ops.aten
+_NONZERO = (aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default)
 
 
 @policy()
@@ -33,13 +34,7 @@ def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
     return bounded
 
 
-@rewrite(
-    aten.nonzero.default,
-    aten.nonzero_numpy.default,
-    aten.where.default,
-    aten.index.Tensor,
-    phase="canonicalize",
-)
+@rewrite(*_NONZERO, aten.index.Tensor, phase="canonicalize")
 def nonzero(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows."""
     x = node.all_input_nodes[0]
@@ -69,28 +64,27 @@ def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
 
 
 @rewrite(aten.split_with_sizes.default, aten.split.Tensor, phase="canonicalize")
-def dynamic_split(graph: GraphEditor, node: Node) -> Node | None:
+def dynamic_split(graph: GraphEditor, node: Node) -> list[Node] | None:
     """A split of a tensor with dynamic sizes becomes slices.
 
     The edge verifier fails on a data-dependent split, and fixes the first size of a dynamic one.
     """
     x, sizes, dim = fx.arguments(node).values()
-    count, start = len(fx.tensors(node)), 0
+    count, start, parts = len(fx.tensors(node)), 0, []
     if not any(map(fx.is_dynamic, fx.shape(x))) and len(node.all_input_nodes) == 1:
         return None
+    if count == 1:
+        return [x]
     for index in range(count):
         size = sizes[index] if isinstance(sizes, list | tuple) else sizes
         symbolic = isinstance(start, Node) or isinstance(size, Node)
         end: Any = graph.call(operator.add, start, size) if symbolic else start + size
-        for user in [user for user in node.users if user.args[1] == index]:
-            if count == 1:
-                graph.replace(user, x)
-            elif symbolic and size is not sizes:  # narrow's result has exactly this size.
-                graph.replace(user, graph.call(aten.narrow.default, x, dim, start, size))
-            else:
-                graph.replace(user, graph.call(aten.slice.Tensor, x, dim, start, end))
+        if symbolic and size is not sizes:  # narrow's result has exactly this size.
+            parts.append(graph.call(aten.narrow.default, x, dim, start, size))
+        else:
+            parts.append(graph.call(aten.slice.Tensor, x, dim, start, end))
         start = end
-    return node
+    return parts
 
 
 @rewrite(aten.slice.Tensor, phase="fuse")
@@ -156,7 +150,7 @@ def _longest_slice(size: int | None, start: object, end: object) -> int | None:
         limits.append(-start)
     if isinstance(end, int) and 0 <= end < 2**31:
         limits.append(end)
-    return max(min(limits), 3) if limits else None  # Planning would take a lower bound as fixed.
+    return max(min(limits), LEAST_BOUND) if limits else None
 
 
 # Cases.

@@ -1,14 +1,13 @@
 """Ops that would cut a delegate for the sake of a dynamic size."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import randn
-from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.samples import batch_and_length
 from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
@@ -24,9 +23,8 @@ def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
     grown = [new if had == 1 and new != -1 else 1 for had, new in zip(old, sizes, strict=True)]
     if not any(isinstance(size, Node) for size in grown):
         return None
-    return graph.call(
-        aten.mul.Tensor, x, graph.call(aten.full.default, grown, 1, dtype=fx.dtype(x))
-    )
+    ones = graph.call(aten.full.default, grown, 1, dtype=fx.dtype(x))
+    return graph.call(aten.mul.Tensor, x, ones)
 
 
 @rewrite(aten.sym_size.int, phase="clean-up")
@@ -40,20 +38,12 @@ def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
 # Cases.
 
 
-def _batch_and_length(*rest: int) -> dict[str, Any]:
-    return {
-        "inputs": randn(2, 3, *rest),
-        "more": [randn(4, 9, *rest), randn(1, 1, *rest)],
-        "dynamic": {0: Dim("batch", min=1, max=4), 1: Dim("length", min=1, max=9)},
-    }
-
-
 @dynamic_expand.cases
 def _dynamic_expand() -> Iterator[Case]:
     def pooled(x: torch.Tensor) -> torch.Tensor:
         return torch.cat([x, x.mean(1, True).expand(-1, x.shape[1], -1)], -1).sin()
 
-    yield Case(pooled, **_batch_and_length(4))
+    yield Case(pooled, **batch_and_length(4))
 
 
 @early_sizes.cases

@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterator
 
 import torch
-from torch import randn
-from torch.export import Dim
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
-from xnnconfigs.analysis.constants import fill_value
+from xnnconfigs.analysis.constants import called_with, fill_value
 from xnnconfigs.analysis.positions import PICKS
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 _KEEP_A_FILL = (*RESHAPES, *PERMUTES, *PICKS, aten.expand.default, aten.unfold.default)
@@ -49,13 +47,11 @@ def _fill_of_result(graph: GraphEditor, node: Node) -> torch.Tensor | None:
         return None
     known = {}
     for operand in node.all_input_nodes:
-        value = fill_value(graph, operand)
-        if value is None:
+        if (value := fill_value(graph, operand)) is None:
             return None
         # A tensor with axes decides the result's dtype over one without.
         known[operand] = value.reshape([1] * len(fx.shape(operand)))
-    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-    return fx.op(node)(*args, **kwargs)
+    return called_with(node, known.__getitem__)
 
 
 # Cases.
@@ -67,5 +63,4 @@ def _fill_folding() -> Iterator[Case]:
         seen = torch.ones(x.shape[0], 8, dtype=torch.bool).unfold(1, 2, 2).sum(-1)
         return x * (seen > 1) + seen
 
-    rows = {0: Dim("rows", max=9)}
-    yield Case(patch_mask, randn(3, 4), more=[randn(5, 4)], dynamic=rows)
+    yield Case(patch_mask, **varying((3, 4), (9, 4), (2, 4)))

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import randn
-from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.layers import linear_of
+from xnnconfigs.configs.samples import batch_and_length
 
 aten = torch.ops.aten
 
@@ -40,10 +40,8 @@ def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
 @flattened_linear.cases
 def _flattened_linear() -> Iterator[Case]:
     weight, bias = randn(5, 7), randn(7)
-    yield Case(
-        lambda x: torch.addmm(bias, x.view(-1, 5), weight).view(*x.shape[:2], 7).sin(),
-        randn(2, 3, 5),
-        more=[randn(4, 9, 5)],
-        dynamic={0: Dim("batch", max=4), 1: Dim("length", max=9)},
-        nodes={"StaticReshape": 0},
-    )
+
+    def flattened(x: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(bias, x.view(-1, 5), weight).view(*x.shape[:2], 7).sin()
+
+    yield Case(flattened, nodes={"StaticReshape": 0}, **batch_and_length(5))

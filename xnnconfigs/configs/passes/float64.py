@@ -8,13 +8,10 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 
 aten = torch.ops.aten
+_BINARY = (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)
 # The ops that take a number as their second operand, and their forms that take a tensor there.
 _WITH_TENSOR = {
-    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), aten.add.Tensor),
-    **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), aten.sub.Tensor),
-    **dict.fromkeys((aten.rsub.Tensor, aten.rsub.Scalar), aten.rsub.Tensor),
-    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), aten.mul.Tensor),
-    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), aten.div.Tensor),
+    **{op: packet.Tensor for packet in _BINARY for op in (packet.Tensor, packet.Scalar)},
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), aten.div.Tensor_mode),
     aten.floor_divide.default: aten.floor_divide.default,
 }

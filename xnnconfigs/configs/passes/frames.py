@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,10 +12,11 @@ from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, sources_of_axis
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
+from xnnconfigs.configs.quantization.convolutions import with_weights
 
 aten = torch.ops.aten
 _PICKS = (aten.slice.Tensor, aten.flip.default, aten.index.Tensor, aten.index_select.default)
-_MOVES = (*RESHAPES, *PERMUTES, *_PICKS, aten.clone.default)
+_VIEWS = (*RESHAPES, *PERMUTES, aten.slice.Tensor, aten.clone.default)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 _MOST_CHANNELS = 4
 
@@ -27,14 +29,11 @@ def early_float(graph: GraphEditor, node: Node) -> Node | None:
 
     A crop that keeps less than half of the frame stays on the bytes.
     """
-    first = node.args[0]
-    if not isinstance(first, Node) or (fx.dtype(first), fx.dtype(node)) != (
-        torch.uint8,
-        torch.float32,
-    ):
+    first: Any = node.args[0]
+    if not _is_bytes(first) or fx.dtype(node) != torch.float32:
         return None
     moves, x = [], first
-    while fx.op(x) in _MOVES and _keeps_most(x):
+    while fx.op(x) in (*_VIEWS, *_PICKS) and _keeps_most(x):
         moves.append(x)
         x = x.all_input_nodes[0]
     is_cast = fx.op(node) is aten._to_copy.default
@@ -46,6 +45,10 @@ def early_float(graph: GraphEditor, node: Node) -> Node | None:
     for step in [*reversed(moves), *([] if is_cast else [node])]:
         x = graph.call(fx.op(step), x, *step.args[1:], **step.kwargs)
     return x
+
+
+def _is_bytes(operand: object) -> bool:
+    return isinstance(operand, Node) and fx.dtype(operand) == torch.uint8
 
 
 def _keeps_most(move: Node) -> bool:
@@ -80,16 +83,13 @@ def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
     count, axis = weight.shape[1], 1 - weight.dim()
     if bias is None or count > _MOST_CHANNELS or weight.dtype != torch.float32:
         return None
-    channels = _Channels(
-        torch.arange(count), torch.ones(count).double(), torch.zeros(count).double()
-    )
+    ones = torch.ones(count, dtype=torch.float64)
+    channels = _Channels(torch.arange(count), scale=ones, offset=ones * 0)
     moves, x, has_folded = [], found.x, False
-    while not (fx.op(x) is aten._to_copy.default and fx.dtype(x.all_input_nodes[0]) == torch.uint8):
+    while not (fx.op(x) is aten._to_copy.default and _is_bytes(x.args[0])):
         if _take_in(graph, x, axis, channels):
             has_folded = True
-        elif (
-            fx.op(x) in _MOVES and fx.op(x) not in _PICKS[1:] and (axes := sources_of_axis(x, axis))
-        ):
+        elif fx.op(x) in _VIEWS and (axes := sources_of_axis(x, axis)):
             moves.append(x)
             axis = axes[x.all_input_nodes[0]]
         else:
@@ -98,7 +98,7 @@ def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
     width, shift = fx.shape(x)[axis], channels.offset / channels.scale
     if not has_folded or fx.is_dynamic(width) or width > _MOST_CHANNELS:
         return None
-    pads = any(found.padding) or any(found.end_padding)
+    pads = any(found.padding) or any(found.extra_pad)
     if not shift.isfinite().all() or len(channels.picked.unique()) < count:
         return None
     along = [-1, *[1] * (weight.dim() - 2)]
@@ -113,11 +113,7 @@ def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
         x = graph.call(fx.op(move), x, *move.args[1:], **move.kwargs)
     wider = weight.new_zeros(len(weight), width, *weight.shape[2:])
     wider[:, channels.picked] = (weight * channels.scale.view(along)).float()
-    named = fx.arguments(node) | {"input": x}
-    named |= {
-        n: graph.constant(t, like=found.weight) for n, t in (("weight", wider), ("bias", bias))
-    }
-    return graph.call(fx.op(node), *named.values())
+    return with_weights(graph, node, x, wider, bias)
 
 
 def _take_in(graph: GraphEditor, step: Node, axis: int, channels: _Channels) -> bool:

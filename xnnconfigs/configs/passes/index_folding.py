@@ -19,15 +19,13 @@ _SHARE_OF_WEIGHTS = 0.1
 
 @dataclass
 class _Budget:
-    """The bytes by which the file may still grow."""
+    left: float  # The bytes by which the file may still grow.
 
-    left: float
 
-    @classmethod
-    def of(cls, graph: GraphEditor, node: Node) -> "_Budget":
-        weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
-        stored = sum(weight.nbytes for weight in weights if weight is not None)
-        return cls(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
+def _budget(graph: GraphEditor, node: Node) -> _Budget:
+    weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
+    stored = sum(weight.nbytes for weight in weights if weight is not None)
+    return _Budget(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """
     if is_constant(graph, node):
         return None  # Only what the rest of the program reads is stored.
-    budget = graph.once("budget", lambda: _Budget.of(graph, node))
+    budget = graph.once("budget", lambda: _budget(graph, node))
     seen, waiting, has_folded = graph.once("seen", set[Node]), node.all_input_nodes[::-1], False
     while waiting:
         operand = waiting.pop()

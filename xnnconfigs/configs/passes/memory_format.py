@@ -1,6 +1,7 @@
 """Channels-last tensors, which most fallback kernels read as if they were contiguous."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import randn
@@ -9,6 +10,7 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.strides import is_channels_last, stores_channels_last
+from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten
 # The families of ops whose kernels know the layout.
@@ -56,9 +58,5 @@ def _reads_by_position(node: Node, channels_last: list[Node]) -> bool:
 @contiguous_operands.cases
 def _contiguous_operands() -> Iterator[Case]:
     x = randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
-    yield Case(
-        lambda x: (x.flip(1), x[:, None], x.topk(2, 1)[0], x.cumsum(2).sin()),
-        x,
-        may_stay=None,
-        traps=False,
-    )
+    moves = values_only(lambda x: (x.flip(1), x[:, None], x.topk(2, 1)[0], x.cumsum(2).sin()), x)
+    yield replace(moves, delegates=1)

@@ -1,17 +1,16 @@
 """Work on rows that nothing reads."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import nn, randn
-from torch.export import Dim
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import has_axis, is_elementwise
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.configs.samples import varying
 
 aten = torch.ops.aten
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
@@ -106,8 +105,7 @@ class _Tail(nn.Module):
 
 @early_row.cases
 def _early_row() -> Iterator[Case]:
-    more, length = [randn(2, 9, 8), randn(2, 2, 8)], {1: Dim("length", min=2, max=9)}
-    varied = partial(Case, inputs=randn(2, 3, 8), more=more, dynamic=length, traps=False)
+    lengths = varying((2, 3, 8), (2, 9, 8), (2, 2, 8))
     yield Case(_Tail(lambda x: x[:, 0]), randn(2, 3, 8))
-    yield varied(_Tail(lambda x: x[:, 1:2]))
-    yield varied(_Tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2)
+    yield Case(_Tail(lambda x: x[:, 1:2]), traps=False, **lengths)
+    yield Case(_Tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2, traps=False, **lengths)

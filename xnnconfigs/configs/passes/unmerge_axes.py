@@ -7,10 +7,10 @@ treat that axis as a batch, until it meets the merge and both vanish.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -22,6 +22,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.axes import is_elementwise, permutation
 from xnnconfigs.configs.quantization import linears
+from xnnconfigs.configs.samples import batch_and_length
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
@@ -36,9 +37,6 @@ class _Split:
     dim: int
     outer: Size
     inner: Size
-
-    def at(self, dim: int) -> "_Split":
-        return _Split(dim, self.outer, self.inner)
 
     def of(self, shape: Sequence[Size]) -> tuple[Size, ...]:
         return (*shape[: self.dim], self.outer, self.inner, *shape[self.dim + 1 :])
@@ -82,10 +80,9 @@ class _Unmerger:
 
     def _size(self, size: Size, x: Node) -> int | Node:
         for holder in (x, self._anchor):
-            if size in fx.shape(holder):
-                held = self._graph.size(holder, fx.shape(holder).index(size))
-                if held is not None:
-                    return held
+            shape = fx.shape(holder)
+            if size in shape and (held := self._graph.size(holder, shape.index(size))) is not None:
+                return held
         return -1 if fx.is_dynamic(size) else int(size)
 
     def _split(self, x: Node, split: _Split) -> Node:
@@ -108,16 +105,16 @@ class _Unmerger:
         if is_elementwise(x):
             args, kwargs = map_arg((x.args, x.kwargs), lambda n: self._operand(n, rank, split))
             return call(op, *args, **{k: v for k, v in kwargs.items() if k != "memory_format"})
-        raise Refusal(
-            f"it splits a dynamic axis of {fx.base_name(x) or 'an input'}, beside another one",
-            Cause.DYNAMIC_SHAPE,
-        )
+        reason = f"it splits a dynamic axis of {fx.base_name(x) or 'an input'}, beside another one"
+        raise Refusal(reason, Cause.DYNAMIC_SHAPE)
 
     def _permuted(self, x: Node, order: Sequence[int], split: _Split) -> Node:
         cut = order[split.dim]
         wider = [dim + (dim > cut) for dim in order]
         wider.insert(split.dim + 1, cut + 1)
-        return self._graph.call(aten.permute.default, self._split(x, split.at(cut)), wider)
+        return self._graph.call(
+            aten.permute.default, self._split(x, replace(split, dim=cut)), wider
+        )
 
     def _product(self, x: Node, split: _Split) -> Node:
         call, named = self._graph.call, fx.arguments(x)
@@ -136,7 +133,7 @@ class _Unmerger:
             return operand
         if fx.shape(operand)[dim] == 1:
             return self._graph.call(aten.unsqueeze.default, operand, dim)
-        return self._split(operand, split.at(dim))
+        return self._split(operand, replace(split, dim=dim))
 
 
 @rewrite(*_RESHAPES, phase="simplify")
@@ -171,17 +168,8 @@ def _unmerged_axes() -> Iterator[Case]:
         return randn(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None] + 1
 
     sizes = {0: Dim("batch", max=4), 1: Dim("length", max=9)}
+    inputs: dict[str, Any] = {"more": [padded(4, 9), padded(1, 3)], "dynamic": [sizes, sizes]}
     for need_weights in (False, True):
-        yield Case(
-            _Attending(need_weights),
-            padded(2, 5),
-            more=[padded(4, 9), padded(1, 3)],
-            dynamic=[sizes, sizes],
-            may_stay=["where"],
-        )
-    yield Case(
-        lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(),
-        randn(2, 3, 4),
-        dynamic=sizes,
-        refused=Cause.DYNAMIC_SHAPE,
-    )
+        yield Case(_Attending(need_weights), padded(2, 5), may_stay=["where"], **inputs)
+    summed = Case(lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(), **batch_and_length(4))
+    yield replace(summed, refused=Cause.DYNAMIC_SHAPE)

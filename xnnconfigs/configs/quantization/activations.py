@@ -61,12 +61,8 @@ def static_quantization(graph: GraphEditor, node: Node) -> Node | None:
     convolution, linear = convolution_of(node), linear_of(node)
     layer = convolution or linear
     weight = quantized.stored(graph, layer.weight) if layer else None
-    if (
-        not layer
-        or not weight
-        or fx.op(layer.x) is not fake_quantize.op
-        or weight.zero_points.any()
-    ):
+    is_static = layer and fx.op(layer.x) is fake_quantize.op
+    if not layer or not is_static or not weight or weight.zero_points.any():
         return None
     if bias := quantized.stored(graph, layer.bias):
         layer = replace(layer, bias=graph.constant(bias.dequantized(), like=layer.bias))

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, match, rewrite
+from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, rewrite
 from xnnconfigs.analysis.layers import Convolution, convolution_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.ops import conv
@@ -15,41 +17,6 @@ from xnnconfigs.quantization.rounding import Rounded, rounded_rows
 
 aten = torch.ops.aten
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
-
-
-def _quantized_convolution(
-    x: Tensor,
-    values: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Tensor:
-    rounded = rounded_rows(x.flatten(1)).view(x.shape)
-    geometry = stride, padding, dilation, transposed, output_padding, groups
-    return _like_convolution(rounded.to(x.dtype), values, scales, bias, *geometry)
-
-
-def _like_convolution(
-    x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, *geometry: object
-) -> Tensor:
-    result = aten.convolution(x, (values * scales).to(x.dtype), bias, *geometry)
-    return result.contiguous()
-
-
-@composite(_quantized_convolution, like=_like_convolution, requires=["convolution"])
-def quantized_convolution(
-    b: Builder, x: Value, values: Value, scales: Value, bias: Value | None, *geometry: object
-) -> Value:
-    """Serializes a convolution with 8-bit weights, which quantizes each image as it runs.
-
-    A 1 x 1 convolution quantizes each pixel, as a linear does each row.
-    """
-    return conv.convolution.body(b, x, int8_filter(b, values, scales), bias, *geometry)
 
 
 def _static_convolution(
@@ -65,7 +32,23 @@ def _static_convolution(
     groups: int,
 ) -> Tensor:
     geometry = stride, padding, dilation, transposed, output_padding, groups
-    return _like_convolution(x, values, scales, bias, *geometry)
+    return aten.convolution(x, (values * scales).to(x.dtype), bias, *geometry).contiguous()
+
+
+@wraps(_static_convolution, assigned=())  # The two ops have one signature.
+def _quantized_convolution(x: Tensor, *rest: Any) -> Tensor:
+    return _static_convolution(rounded_rows(x.flatten(1)).view(x.shape).to(x.dtype), *rest)
+
+
+@composite(_quantized_convolution, like=_static_convolution, requires=["convolution"])
+def quantized_convolution(
+    b: Builder, x: Value, values: Value, scales: Value, bias: Value | None, *geometry: object
+) -> Value:
+    """Serializes a convolution with 8-bit weights, which quantizes each image as it runs.
+
+    A 1 x 1 convolution quantizes each pixel, as a linear does each row.
+    """
+    return conv.convolution.body(b, x, int8_filter(b, values, scales), bias, *geometry)
 
 
 @composite(_static_convolution, requires=["convolution", "ConvolutionConfig"])
@@ -77,25 +60,30 @@ def static_convolution(b: Builder, *arguments: object) -> Value:
 def with_int8_filter(
     graph: GraphEditor, found: Convolution, rounded: Rounded, is_static: bool
 ) -> Node:
-    shape = found.by_output(torch.empty(fx.shape(found.weight), device="meta")).shape
-    values = found.by_output(rounded.values.view(shape))
-    scales = rounded.scales.view(-1, *[1] * (len(shape) - 1))
+    values = found.from_rows(rounded.values)
+    scales = rounded.scales.view(-1, *[1] * (values.dim() - 1))
     if found.transposed:
-        scales = found.by_output(scales.expand(-1, shape[1], *scales.shape[2:]))
-    x, is_batched = found.x, len(fx.shape(found.x)) == len(shape)
+        scales = found.by_output(scales.expand(-1, len(values) // found.groups, *scales.shape[2:]))
+    x, is_batched = found.x, len(fx.shape(found.x)) == values.dim()
     if not is_batched:
         x = graph.call(aten.unsqueeze.default, x, 0)
-    if any(found.end_padding):
-        ends = [amount for extra in reversed(found.end_padding) for amount in (0, extra)]
-        x = graph.call(aten.constant_pad_nd.default, x, ends)
+    if any(found.extra_pad):
+        x = graph.call(aten.constant_pad_nd.default, x, found.extra_pad)
     constants = [graph.constant(tensor, like=found.weight) for tensor in (values, scales)]
     kernel = static_convolution if is_static else quantized_convolution
     result = graph.fuse(kernel, x, *constants, found.bias, *found.geometry)
     return result if is_batched else graph.call(aten.squeeze.dim, result, 0)
 
 
+def with_weights(graph: GraphEditor, node: Node, x: Node, weight: Tensor, bias: Tensor) -> Node:
+    """The same convolution on other operands."""
+    _, old, _, *geometry = fx.arguments(node).values()
+    constants = (graph.constant(data.to(fx.dtype(node)), like=old) for data in (weight, bias))
+    return graph.call(fx.op(node), x, *constants, *geometry)
+
+
 @rewrite(_BATCH_NORM, phase="fold")
-def batch_norm_folding(graph: GraphEditor, node: Node) -> Node | None:
+def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | None:
     """Before a convolution is quantized, the batch norm after it joins its weights.
 
         batch_norm(conv(x, w, b))  ->  conv(x, w * gain, (b - mean) * gain + shift)
@@ -120,14 +108,9 @@ def batch_norm_folding(graph: GraphEditor, node: Node) -> Node | None:
     )
     gain = gain * (variance + eps).rsqrt()
     weight = found.by_output(found.by_output(weight) * gain.view(-1, *[1] * (weight.dim() - 1)))
-    named = match.call(source, fx.op(source)) or {}
-    for name, data in (("weight", weight), ("bias", (bias - mean) * gain + shift)):
-        named[name] = graph.constant(data.to(fx.tensors(source)[0].dtype), like=found.weight)
-    folded = graph.call(fx.op(source), *named.values())
+    folded = with_weights(graph, source, found.x, weight, (bias - mean) * gain + shift)
     folded.meta["nn_module_stack"] = source.meta.get("nn_module_stack")
-    for user in [user for user in node.users if user.args[1] == 0]:
-        graph.replace(user, folded)
-    return node
+    return [folded]
 
 
 # Cases. Their weights and inputs lie on the 8-bit grid, so nothing is rounded.
@@ -136,10 +119,7 @@ def batch_norm_folding(graph: GraphEditor, node: Node) -> Node | None:
 def _on_grid(layer: nn.Module, *shape: int) -> Case:
     weight = layer.get_parameter("weight").data
     weight.copy_(torch.randint(-20, 21, weight.shape) / 1024)
-    ends = (
-        weight if isinstance(layer, nn.Conv2d | nn.Conv1d | nn.Conv3d) else weight.transpose(0, 1)
-    )
-    ends[:, 0] = 127 / 1024
+    weight.select(0 if isinstance(layer, nn.ConvTranspose2d) else 1, 0).fill_(127 / 1024)
     x = (randn(shape) * 20).round() / 32
     x[:, 0], x[:, 1] = -4, 127 / 32
     return Case(layer, x, options={"quantize": "int8"}, traps=False)

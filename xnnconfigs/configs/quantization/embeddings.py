@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -92,23 +93,17 @@ def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
     weight = quantized.stored(graph, node)
     if not weight or fx.op(node) in _RUNNABLE:
         return None
-    dtype = node.meta["val"].dtype
-    if weight.codes.numel() * dtype.itemsize <= _SMALL_BYTES and not any(
-        map(_is_product, node.users)
-    ):
-        return graph.constant(weight.dequantized().to(dtype), like=node)
-    if any(map(_is_product, node.users)):
+    if any(fx.op(user) in LINEARS for user in node.users):
         return None  # `quantized_linear` has said why, or is off.
+    dtype = node.meta["val"].dtype
+    if weight.codes.numel() * dtype.itemsize <= _SMALL_BYTES:
+        return graph.constant(weight.dequantized().to(dtype), like=node)
     readers = ", ".join(sorted({fx.base_name(user) for user in node.users}))
     raise Refusal(
         f"its weight is read by {readers}, and only linears and embeddings take this form",
         Cause.QUANTIZATION,
         "Leave this layer in float, or quantize it statically with XNNPACKQuantizer.",
     )
-
-
-def _is_product(node: Node) -> bool:
-    return fx.op(node) in LINEARS
 
 
 # Cases.
@@ -121,12 +116,9 @@ def _quantized_embedding() -> Iterator[Case]:
         codes = torch.randint(-most, most, (50, 16), dtype=torch.int8)
         scales, zero_points = randn(50, groups), torch.randint(2, (50, groups), dtype=torch.int8)
         parameters = codes, [1, 16 // groups], scales, zero_points, torch.int8, -most, most - 1
-        yield Case(
-            lambda ids, p=parameters: (
-                F.embedding(ids, torch.ops.torchao.dequantize_affine(*p), 2) * 2
-            ),
-            torch.tensor([[2, 49, 0]], dtype=dtype),
-        )
+        table = partial(torch.ops.torchao.dequantize_affine, *parameters)
+        ids = torch.tensor([[2, 49, 0]], dtype=dtype)
+        yield Case(lambda ids, table=table: F.embedding(ids, table(), 2) * 2, ids)
 
 
 @stray_dequantization.cases

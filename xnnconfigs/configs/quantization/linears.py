@@ -2,33 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn, randn
 from torch.fx import Node
 
-from xnnconfigs import (
-    Builder,
-    Case,
-    Cause,
-    GraphEditor,
-    Refusal,
-    Value,
-    composite,
-    fx,
-    match,
-    rewrite,
-)
+from xnnconfigs import Builder, Case, Cause, GraphEditor, Refusal, Value, composite, fx, rewrite
 from xnnconfigs.analysis import quantized
-from xnnconfigs.analysis.axes import before_reshapes
-from xnnconfigs.analysis.constants import contents
+from xnnconfigs.analysis.integer_matmul import integer_matmul_of
 from xnnconfigs.analysis.layers import LINEARS, linear_of
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.rounding import GROUP_SIZE
 
 aten = torch.ops.aten
-_SHIFT = 128
 
 
 def _weight_only_linear(
@@ -77,8 +63,10 @@ def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
     Weights have 8 or 4 bits by row, with or without zero points. If the input is quantized as
     the model runs, they may also have 4 bits in groups of a multiple of 32.
     """
-    if fx.op(node) is aten.mul.Tensor:
-        return _integer_product(graph, node)
+    if found := integer_matmul_of(graph, node):
+        flat = graph.call(aten.reshape.default, found.x, [-1, found.weight.codes.shape[1]])
+        result = product(graph, flat, found.weight, None, quantize_input=True)
+        return graph.cast(result, fx.dtype(node))
     linear = linear_of(node)
     weight = quantized.stored(graph, linear.weight) if linear else None
     if not linear or not weight or any(map(_is_static, node.all_input_nodes)):
@@ -102,46 +90,6 @@ def _is_static(operand: Node) -> bool:
     """Whether it is an activation with a fixed scale. Stock's configs have kernels for those."""
     fixed = fx.op(operand) is torch.ops.quantized_decomposed.dequantize_per_tensor.default
     return fixed and operand.all_input_nodes[0].op != "placeholder"
-
-
-def _integer_product(graph: GraphEditor, node: Node) -> Node | None:
-    """`_int_mm(quantize(x), codes) * scale of x`, as from Int8DynamicActivationInt8WeightConfig."""
-    for cast, scales in match.product(node):
-        is_cast = fx.op(cast) is aten._to_copy.default and isinstance(scales, Node)
-        named = _signed_product(graph, cast.args[0]) if is_cast else None
-        if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
-            continue
-        quantize, codes = before_reshapes(named["self"]), graph.value(named["mat2"])
-        x = quantized.dynamically_quantized(quantize)
-        if not x or codes is None or before_reshapes(scales) is not quantized.scale_of(quantize):
-            continue
-        if not quantized.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
-            continue
-        ones = torch.ones(codes.shape[1], 1)
-        weight = quantized.Stored(codes.t(), ones, ones * 0, 8, named["mat2"])
-        rows = graph.call(aten.reshape.default, x, [-1, len(codes)])
-        result = product(graph, rows, weight, None, quantize_input=True)
-        return graph.cast(result, fx.dtype(node))
-    return None
-
-
-def _signed_product(graph: GraphEditor, node: Node) -> dict[str, Any] | None:
-    """The operands of `_int_mm`. On a host with VNNI, torchao shifts the left one to uint8."""
-    difference = match.call(node, aten.sub.Tensor)
-    if not difference or difference["alpha"] != 1:
-        return match.call(node, aten._int_mm.default)
-    named = match.call(difference["self"], aten._int_mm.default)
-    unsigned = match.call(named["self"], aten._to_copy.default) if named else None
-    if not named or not unsigned or unsigned["dtype"] != torch.uint8:
-        return None
-    codes, excess = graph.value(named["mat2"]), contents(graph, difference["other"])
-    if codes is None or excess is None or not excess.long().equal(codes.sum(0, True) * _SHIFT):
-        return None
-    for widened, shift in match.sum(unsigned["self"]):
-        cast = match.call(widened, aten._to_copy.default)
-        if cast and shift == _SHIFT and fx.dtype(cast["self"]) == torch.int8:
-            return {**named, "self": cast["self"]}
-    return None
 
 
 def product(
@@ -185,9 +133,8 @@ def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | No
         return None
     has = f"its weight has {weight.bits} bits in groups of {group}"
     by_row = f"or int{weight.bits} by row (PerAxis(0))"
-    nearest = (
-        f"Use Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_SIZE})), {by_row}."
-    )
+    grouped = f"Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_SIZE}))"
+    nearest = f"Use {grouped}, {by_row}."
     if not quantize_input:
         rule = "XNNPACK takes groups only if the input is quantized too"
     elif weight.bits != 4:
@@ -236,9 +183,8 @@ class _Exact(nn.Module):
 
 
 def _rows() -> torch.Tensor:
-    return (
-        torch.cat([torch.tensor([-128.0, 127]).expand(3, 2), (randn(3, 62) * 20).round()], 1) / 32
-    )
+    ends = torch.tensor([-128.0, 127]).expand(3, 2)
+    return torch.cat([ends, (randn(3, 62) * 20).round()], 1) / 32
 
 
 @quantized_linear.cases
@@ -255,10 +201,10 @@ def _whole_rows() -> Iterator[Case]:
 @weight_only_product.cases
 def _weight_only() -> Iterator[Case]:
     scales, zero_points = randn(8, 1) / 50, torch.randint(-3, 4, (8, 1))
+
+    def layer(codes: Tensor, x: Tensor) -> Tensor:
+        return x @ ((codes.to(x.dtype) - zero_points) * scales.to(x.dtype)).t()
+
     for most in (8, 128):
         codes = torch.randint(-most, most, (8, 4096), dtype=torch.int8)
-        yield Case(
-            lambda x, codes=codes: x @ ((codes.to(x.dtype) - zero_points) * scales.to(x.dtype)).t(),
-            randn(3, 4096) / 64,
-            traps=False,
-        )
+        yield Case(partial(layer, codes), randn(3, 4096) / 64, traps=False)

@@ -1,6 +1,5 @@
 """`quantize=`: puts each layer's rounded weight into the graph, as the plan says."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -128,10 +127,8 @@ def _linear(graph: GraphEditor, layer: Layer, rounded: Rounded) -> Node:
 
 def _smoothed(graph: GraphEditor, x: Node, remedy: Remedy, target: Node | None) -> Node:
     if target is None:
-        wide = graph.call(
-            aten.mul.Tensor, graph.cast(x, torch.float32), graph.constant(remedy.input_factors)
-        )
-        return graph.cast(wide, fx.dtype(x))
+        wide, factors = graph.cast(x, torch.float32), graph.constant(remedy.input_factors)
+        return graph.cast(graph.call(aten.mul.Tensor, wide, factors), fx.dtype(x))
     for constant in smoothing.scaled_constants(graph, target):  # A linear has its own factors.
         target.replace_input_with(constant, _scaled(graph, constant, remedy.input_factors))
     return x
@@ -174,7 +171,7 @@ def _outlier_channels() -> Iterator[Case]:
     x = (torch.arange(16.0)[:, None] + torch.arange(64)) % 2  # Smoothing treats these all alike.
     x[:, [7, 40]] *= 4096
     layer.weight.data[:, [7, 40]] /= 256
-    options = {"quantize": "int8", "calibration": [copy.deepcopy(x)]}
+    options = {"quantize": "int8", "calibration": [x.clone()]}
     yield Case(layer, x, nodes={"FullyConnected": 3}, options=options, traps=False)
 
 
@@ -189,11 +186,10 @@ def _gptq() -> Iterator[Case]:
 @activations.fake_quantize.cases
 @convolutions.static_convolution.cases
 def _static_int8() -> Iterator[Case]:
-    block = nn.Sequential(
-        nn.Conv2d(2, 2, 1, bias=False), nn.ReLU(), nn.Conv2d(2, 2, 1, groups=2, bias=False)
-    )
-    block[0].get_parameter("weight").data = torch.eye(2).view(2, 2, 1, 1)
-    nn.init.ones_(block[2].get_parameter("weight"))
+    dense, depthwise = (nn.Conv2d(2, 2, 1, groups=groups, bias=False) for groups in (1, 2))
+    dense.weight.data = torch.eye(2).view(2, 2, 1, 1)
+    block = nn.Sequential(dense, nn.ReLU(), depthwise)
+    nn.init.ones_(depthwise.weight)
     x = (torch.arange(512.0) % 2).view(1, 2, 16, 16)
     options = {"quantize": "int8", "calibration": [x]}
     yield Case(block, x, nodes={"Convert": 2, "Clamp": 0}, options=options, traps=False)

@@ -1,4 +1,4 @@
-"""A matrix product as matmul, bmm, baddbmm or einsum spells it."""
+"""A matmul as matmul, bmm, baddbmm or einsum spells it."""
 
 import string
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from xnnconfigs import GraphEditor, fx, match
+from xnnconfigs import fx, match
 from xnnconfigs.analysis.axes import permutation
+from xnnconfigs.analysis.graph import Editor
 
 aten = torch.ops.aten
 _PLAIN = (aten.matmul.default, aten.bmm.default, aten.mm.default)
@@ -60,40 +61,15 @@ def _einsum(node: Node, equation: str, left: Node, right: Node) -> Matmul | None
     return Matmul(left, right, left_axes, right_axes, [order.index(n) for n in result])
 
 
-def _is_plain(order: list[int] | None) -> bool:
+def is_plain(order: list[int] | None) -> bool:
     return order is None or order == sorted(order)
 
 
-def _permuted(graph: GraphEditor, x: Node, order: list[int] | None) -> Node:
-    return x if _is_plain(order) else graph.call(aten.permute.default, x, order)
+def permuted(graph: Editor, x: Node, order: list[int] | None) -> Node:
+    return x if is_plain(order) else graph.call(aten.permute.default, x, order)
 
 
-def left_side(graph: GraphEditor, matmul: Matmul) -> Node:
-    return _permuted(graph, matmul.left, matmul.left_axes)
-
-
-def right_side(graph: GraphEditor, matmul: Matmul) -> Node:
-    return _permuted(graph, matmul.right, matmul.right_axes)
-
-
-def gives_rows_by_columns(matmul: Matmul) -> bool:
-    return _is_plain(matmul.result_axes)
-
-
-def takes_rows_by_columns(matmul: Matmul) -> bool:
-    return _is_plain(matmul.left_axes)
-
-
-def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
-    """A matmul of matrices, in the axes that the node gives."""
-    matmul = operands(node)
-    assert matmul
-    if len(fx.shape(result)) > len(fx.shape(node)):
-        result = graph.call(aten.flatten.using_ints, result, 0, 1)
-    return _permuted(graph, result, matmul.result_axes)
-
-
-def transposed(graph: GraphEditor, x: Node) -> Node:
+def transposed(graph: Editor, x: Node) -> Node:
     """`x.mT`, which undoes the model's own transpose if there is one."""
     x, rank = fx.skip_copies(x), len(fx.shape(x))
     if permutation(x) == (*range(rank - 2), rank - 1, rank - 2):

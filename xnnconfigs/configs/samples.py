@@ -1,0 +1,37 @@
+"""Inputs and small functions that the built-in configs' cases share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, randn
+from torch.export import Dim
+
+from xnnconfigs import Case
+
+values_only = partial(Case, may_stay=None, delegates=None, traps=False)
+"""A case for ops that end up on the fallback kernels, in whole or in part."""
+
+
+def varying(*shapes: Sequence[int]) -> dict[str, Any]:
+    """A random input of each shape. An axis on which they differ is dynamic, over that range."""
+    first, *more = map(randn, shapes)
+    axes = enumerate(zip(*shapes, strict=True))
+    dynamic = {at: Dim(f"axis{at}", min=min(n), max=max(n)) for at, n in axes if min(n) < max(n)}
+    return {"inputs": first, "more": more, "dynamic": dynamic}
+
+
+def batch_and_length(*rest: int) -> dict[str, Any]:
+    return varying((2, 3, *rest), (4, 9, *rest), (1, 1, *rest))
+
+
+def between_arithmetic(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """No delegate only moves data."""
+    return lambda x: move(x * 2) * 3
+
+
+def causal_attention(q: Tensor, keys: Tensor, values: Tensor, at: Tensor) -> Tensor:
+    mask = torch.arange(keys.shape[2]) <= at[:, None]
+    return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
