@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.comparison import ordinary, returned
 from xnnconfigs.core.text import printable
+from xnnconfigs.core.widened import rows_per_block
 from xnnconfigs.quantization import sensitivity
 from xnnconfigs.quantization.plan import Plan, Weight
 
@@ -19,6 +20,7 @@ MOST_LOSS = {Meaning.LOGITS: 0.5, Meaning.EMBEDDING: 0.1, Meaning.SIGNAL: 0.2, M
 """Between the worst good files and the best ruined ones. docs/quantization.md has the figures."""
 _LEAST_CHOICES = 16
 _SHOWN = 5
+_TINY = 1e-60
 _MOST_OF_IT = 0.7
 
 
@@ -33,26 +35,6 @@ class Quality:
     agreement: float | None = None
     """For logits, the share of rows with the same top entry."""
 
-    @classmethod
-    def of(cls, meaning: Meaning, got: torch.Tensor, wanted: torch.Tensor) -> "Quality":
-        """Both are [rows, width]."""
-        if meaning is Meaning.CHOICE:
-            return cls(meaning, (got != wanted).double().mean().item())
-        got, wanted, agreement = got.double(), wanted.double(), None
-        if (got.isnan() & ~wanted.isnan()).any():
-            return cls(meaning, math.inf)
-        if meaning is Meaning.LOGITS:
-            shares = wanted.softmax(-1)
-            gaps = (wanted.log_softmax(-1) - got.log_softmax(-1)).where(shares > 0, 0)
-            loss = (shares * gaps).sum(-1).mean()
-            agreement = (got.argmax(-1) == wanted.argmax(-1)).double().mean().item()
-        elif meaning is Meaning.EMBEDDING:
-            cosines = torch.cosine_similarity(ordinary(got), ordinary(wanted), -1, 1e-30)
-            loss = 1 - cosines.where((got != wanted).any(-1), 1).mean()
-        else:
-            loss = _distance(got, wanted).square()
-        return cls(meaning, loss.nan_to_num(math.inf).item(), agreement)
-
     def __str__(self) -> str:
         if self.meaning is Meaning.LOGITS:
             return f"KL {self.loss:.3f}, top-1 agreement {self.agreement or 0:.1%}"
@@ -63,8 +45,52 @@ class Quality:
         return f"signal to noise {-10 * math.log10(max(self.loss, 1e-20)):.1f} dB"
 
 
-def _distance(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    return (ordinary(got) - ordinary(wanted)).norm() / ordinary(wanted).norm().clamp(min=1e-30)
+@dataclass
+class _Sums:
+    """Over the rows seen so far. A decoder's logits are too many to hold in float64."""
+
+    rows: int = 0
+    losses: float = 0.0
+    agreeing: int = 0
+    got_squares: float = 0.0
+    wanted_squares: float = 0.0
+    error_squares: float = 0.0
+
+    def add(self, meaning: Meaning, got: torch.Tensor, wanted: torch.Tensor) -> None:
+        """Both are [rows, width]."""
+        self.rows += len(got)
+        if meaning is Meaning.CHOICE:
+            self.losses += (got != wanted).sum().item()
+            return
+        got, wanted = got.double(), wanted.double()
+        if (got.isnan() & ~wanted.isnan()).any():
+            self.losses = math.inf
+        if meaning is Meaning.LOGITS:
+            shares = wanted.softmax(-1)
+            gaps = (wanted.log_softmax(-1) - got.log_softmax(-1)).where(shares > 0, 0)
+            self.losses += (shares * gaps).sum().nan_to_num(math.inf).item()
+            self.agreeing += int((got.argmax(-1) == wanted.argmax(-1)).sum())
+        elif meaning is Meaning.EMBEDDING:
+            cosines = torch.cosine_similarity(ordinary(got), ordinary(wanted), -1, 1e-30)
+            self.losses += (1 - cosines)[(got != wanted).any(-1)].sum().item()
+        got, wanted = ordinary(got), ordinary(wanted)
+        self.got_squares += got.square().sum().item()
+        self.wanted_squares += wanted.square().sum().item()
+        self.error_squares += (got - wanted).square().sum().item()
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.error_squares / max(self.wanted_squares, _TINY))
+
+    @property
+    def cosine(self) -> float:
+        inner = (self.got_squares + self.wanted_squares - self.error_squares) / 2
+        return inner / math.sqrt(max(self.got_squares * self.wanted_squares, _TINY))
+
+    def quality(self, meaning: Meaning) -> Quality:
+        loss = self.losses / self.rows + (self.error**2 if meaning is Meaning.SIGNAL else 0)
+        agreement = self.agreeing / self.rows if meaning is Meaning.LOGITS else None
+        return Quality(meaning, loss, agreement)
 
 
 @dataclass(frozen=True)
@@ -93,31 +119,31 @@ class Accuracy:
 
     @classmethod
     def of(cls, comparisons: Iterable[Comparison], max_loss: float | None) -> "Accuracy":
-        pairs = defaultdict(list)
+        sums: dict[tuple[str, int, Meaning], _Sums] = defaultdict(_Sums)
         for each in comparisons:
-            outputs = zip(returned(each.got, len(each.wanted)), each.wanted, strict=True)
-            for index, (meaning, (got, wanted)) in enumerate(
-                zip(each.meanings, outputs, strict=True)
-            ):
+            results = returned(each.got, len(each.wanted))
+            outputs = zip(each.meanings, results, each.wanted, strict=True)
+            for index, (meaning, got, wanted) in enumerate(outputs):
                 if meaning and got.shape == wanted.shape and wanted.numel():
                     has_rows = meaning in (Meaning.LOGITS, Meaning.EMBEDDING)
                     width = wanted.shape[-1] if has_rows else 1
-                    rows = torch.stack([got, wanted]).reshape(2, -1, width)
-                    pairs[each.method, index, meaning, width].append(rows)
-        qualities, numbers = [], [torch.zeros(2, 1, dtype=torch.float64)]
-        for (_, _, meaning, _), parts in pairs.items():
-            rows = torch.cat(parts, 1)
-            if meaning is not Meaning.CHOICE:
-                numbers.append(ordinary(rows.flatten(1).double()))
-            if meaning is not Meaning.CHOICE or rows.shape[1] >= _LEAST_CHOICES:
-                qualities.append(Quality.of(meaning, *rows))
-        got, wanted = torch.cat(numbers, 1)
+                    blocks = (
+                        x.reshape(-1, width).split(rows_per_block(width)) for x in (got, wanted)
+                    )
+                    for pair in zip(*blocks, strict=True):
+                        sums[each.method, index, meaning].add(meaning, *pair)
+        qualities = [
+            seen.quality(meaning)
+            for (_, _, meaning), seen in sums.items()
+            if meaning is not Meaning.CHOICE or seen.rows >= _LEAST_CHOICES
+        ]
+        total = _Sums(*map(sum, zip(*map(astuple, sums.values()), strict=True)))
         worst = max(
             qualities, key=lambda q: q.loss / (max_loss or MOST_LOSS[q.meaning]), default=None
         )
         return cls(
-            cosine=torch.cosine_similarity(got, wanted, 0, 1e-30).item(),
-            error=_distance(got, wanted).item(),
+            cosine=total.cosine,
+            error=total.error,
             quality=worst,
             max_loss=max_loss or (MOST_LOSS[worst.meaning] if worst else math.inf),
         )
