@@ -105,6 +105,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         dynamic_sizes.early_sizes,
         row_hoisting.early_row,
         qkv.merged_linears,  # `early_row` gives it linears of one row.
+        qkv.merged_sums,
+        rope.merged_rope,  # It needs the slices that those two make.
         index_folding.index_folding,  # A stored mask would no longer show its limits.
         # Decompose.
         fft.stft,

@@ -7,8 +7,9 @@ import torch
 from torch import nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.constants import value_of
+from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
@@ -71,6 +72,23 @@ def _has_few_rows(graph: GraphEditor, node: Node) -> bool:
     return set(fx.shape(node)[:-1]) <= {1} or graph.once("decodes", decodes)
 
 
+@rewrite(aten.add.Tensor, phase="clean-up")
+def merged_sums(graph: GraphEditor, node: Node) -> Node | None:
+    """Two merged linears are added before they are cut, as with outlier channels or LoRA.
+
+    a[..., i:j] + b[..., i:j]  ->  (a + b)[..., i:j]
+    """
+    for first, second in match.sum(node):
+        if not all(fx.op(x) is aten.slice.Tensor and len(x.users) == 1 for x in (first, second)):
+            return None
+        (a, *place), (b, *other) = (fx.arguments(x).values() for x in (first, second))
+        are_linears = fx.op(a) in ANY_LINEAR and fx.op(b) in ANY_LINEAR and are_alike(a, b)
+        if are_linears and place == other and len(a.users) == len(b.users) > 1:
+            total = graph.call(aten.add.Tensor, *sorted((a, b)))
+            return graph.call(aten.slice.Tensor, total, *place)
+    return None
+
+
 # Cases.
 
 
@@ -86,3 +104,14 @@ class _Gated(nn.Module):
 @merged_linears.cases
 def _merged_linears() -> Iterator[Case]:
     yield Case(_Gated(), randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)
+
+
+@merged_sums.cases
+def _merged_sums() -> Iterator[Case]:
+    weights = [(randn(width, 8), randn(width, 2)) for width in (6, 3)]
+
+    def adapted(x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
+        return [(aten.linear(x, a) + aten.linear(y, b)).sin() for a, b in weights]
+
+    nodes = {"FullyConnected": 2, "Add": 1}
+    yield Case(adapted, (randn(1, 8), randn(1, 2)), nodes=nodes, traps=False)

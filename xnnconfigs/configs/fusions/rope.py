@@ -10,12 +10,15 @@ from torch.export import Dim
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.analysis.axes import permutation
-from xnnconfigs.analysis.graph import nearby
+from xnnconfigs.analysis.axes import permutation, reshaped_from
+from xnnconfigs.analysis.dtypes import is_float
+from xnnconfigs.analysis.graph import behind, nearby
+from xnnconfigs.core.sizes import dynamic_count
 
 aten = torch.ops.aten
 _ENDINGS = (aten.add.Tensor, aten.sub.Tensor, aten.addcmul.default, aten.cat.default)
 _STEPS = (*_ENDINGS, aten.mul.Tensor, aten.neg.default, aten.roll.default)
+_INSIDE = (aten.slice.Tensor, aten.reshape.default, aten.mul.Tensor)
 _CUTS = (aten.slice.Tensor, aten.roll.default)
 _MOST_STEPS = 16
 
@@ -40,7 +43,7 @@ def rope(graph: GraphEditor, node: Node) -> Node | None:
     With two dynamic axes, or in float16, it is lowered as it is written.
     """
     shape = fx.shape(node) if fx.dtype(node) in (torch.float32, torch.bfloat16) else ()
-    if not 0 < len(shape) <= 4 or sum(map(fx.is_dynamic, shape)) > 1 or fx.data_sizes(node):
+    if not 0 < len(shape) <= 4 or dynamic_count(shape) > 1 or fx.data_sizes(node):
         return None
     if fx.is_dynamic(shape[-1]) or shape[-1] % 2:
         return None
@@ -120,9 +123,6 @@ def _rotated(graph: GraphEditor, x: Node, terms: list[_Term]) -> Node:
         return call(aten.permute.default, _rotated(graph, x.all_input_nodes[0], terms), order)
     half = width // 2
 
-    def reshaped(node: Node, *sizes: int) -> Node:
-        return call(aten.reshape.default, node, _inferring([*fx.shape(node)[:-1], *sizes]))
-
     def entry(term: _Term) -> Node | None:
         table, start = term.table, (term.table_half or 0) * half
         if term.table_half is not None:
@@ -130,30 +130,99 @@ def _rotated(graph: GraphEditor, x: Node, terms: list[_Term]) -> Node:
         return table if term.sign > 0 else call(aten.neg.default, table)
 
     # Entry [i, j] is what half i of x adds to half j of the result, doubled to undo the mean.
-    entries = call(aten.cat.default, [entry(term) for term in terms], -1)
-    table = reshaped(call(aten.mul.Scalar, entries, 2), 2, 2, half)
-    products = call(aten.mul.Tensor, reshaped(x, 2, 1, half), table)
+    entries = call(aten.mul.Scalar, call(aten.cat.default, [entry(t) for t in terms], -1), 2)
+    table = _reshaped(graph, entries, *fx.shape(entries)[:-1], 2, 2, half)
+    return _by_table(graph, x, rows, table)
+
+
+def _by_table(graph: GraphEditor, x: Node, rows: Sequence[int], table: Node) -> Node:
+    half = fx.shape(table)[-1]
+    products = graph.call(aten.mul.Tensor, _reshaped(graph, x, *rows, 2, 1, half), table)
     # XNNPACK's mean drops the two axes before the last. It is thrice as slow on half rows.
-    products = call(aten.reshape.default, products, _inferring([*rows, 2, 1, width]))
-    return call(aten.mean.dim, products, [-3, -2])
+    return graph.call(aten.mean.dim, _reshaped(graph, products, *rows, 2, 1, 2 * half), [-3, -2])
 
 
-def _inferring(shape: Sequence[int]) -> list[int]:
-    return [-1 if fx.is_dynamic(size) else size for size in shape]
+def _reshaped(graph: GraphEditor, x: Node, *shape: int) -> Node:
+    return graph.call(aten.reshape.default, x, [-1 if fx.is_dynamic(n) else n for n in shape])
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    """What `rope` made of the heads in `whole[..., start:end]`."""
+
+    result: Node
+    whole: Node
+    start: int
+    end: int
+    table: Node
+
+
+@rewrite(aten.mean.dim, phase="clean-up")
+def merged_rope(graph: GraphEditor, node: Node) -> Node | None:
+    """Queries and keys that lie side by side, as after `merged_linears`, are rotated at once.
+
+    rope(qkv[..., :a]), rope(qkv[..., a:b])  ->  the heads of rope(qkv[..., :b])
+    """
+    own = _rotation_of(node)
+    if not own or not node.users:
+        return None
+    readers = behind(own.whole, lambda n: n.users if n is own.whole or fx.op(n) in _INSIDE else ())
+    later = (_rotation_of(n) for n in readers if n > node and n.users)
+    for other in (r for r in later if r and (r.whole, r.table) == (own.whole, own.table)):
+        first, second = sorted((own, other), key=lambda rotation: rotation.start)
+        if first.end == second.start:
+            *rows, heads, _ = fx.shape(first.result)
+            count = heads + fx.shape(second.result)[-2]
+            x = graph.call(aten.slice.Tensor, own.whole, -1, first.start, second.end)
+            both = _by_table(graph, x, [*rows, count], own.table)
+            graph.replace(first.result, graph.call(aten.slice.Tensor, both, -2, 0, heads))
+            graph.replace(second.result, graph.call(aten.slice.Tensor, both, -2, heads, count))
+            return node
+    return None
+
+
+def _rotation_of(node: Node) -> _Rotation | None:
+    mean = match.call(node, aten.mean.dim)
+    if not mean or mean["dim"] != [-3, -2] or mean["dtype"] or len(fx.shape(node)) < 2:
+        return None
+    *rows, heads, width = fx.shape(node)
+    if fx.shape(mean["self"]) != (*rows, heads, 2, 1, width) or dynamic_count(rows) > 1:
+        return None
+    for x, table in match.product(reshaped_from(mean["self"], (*rows, heads, 2, 2, width // 2))):
+        if not is_float(x) or fx.shape(x) != (*rows, heads, 2, 1, width // 2):
+            continue
+        part = match.call(reshaped_from(x, (*rows, heads * width)), aten.slice.Tensor)
+        is_shared = is_float(table) and fx.shape(table)[-4:] == (1, 2, 2, width // 2)
+        if part and is_shared and part["dim"] in (-1, len(rows)) and part["step"] == 1:
+            is_fixed = all(isinstance(part[name], int) for name in ("start", "end"))
+            if is_fixed and part["start"] >= 0 and part["end"] - part["start"] == heads * width:
+                return _Rotation(node, part["self"], part["start"], part["end"], table)
+    return None
 
 
 # Cases.
 
 
+def _rotary(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    x = x.transpose(1, 2)
+    return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+
 @rope.cases
 def _rope() -> Iterator[Case]:
     def rotary(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-        x = x.transpose(1, 2)
-        return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()
+        return _rotary(x, angles.cos(), angles.sin())
 
-    length = Dim("length", min=1, max=9)
+    length, nodes = Dim("length", min=1, max=9), {"GlobalAvgPooling2d": 1}
     first, *more = ((randn(2, n, 3, 8), randn(n, 8)) for n in (5, 1, 9))
     yield Case(rotary, first, more=more, dynamic=[{1: length}, {0: length}])
-    yield Case(
-        rotary, (randn(1, 5, 3, 8), randn(5, 8)), nodes={"GlobalAvgPooling2d": 1}, traps=False
-    )
+    yield Case(rotary, (randn(1, 5, 3, 8), randn(5, 8)), nodes=nodes, traps=False)
+
+
+@merged_rope.cases
+def _merged_rope() -> Iterator[Case]:
+    def rotary(qkv: torch.Tensor, angles: torch.Tensor) -> list[torch.Tensor]:
+        q, k, _ = (x.unflatten(-1, (-1, 8)) for x in qkv.split([32, 16, 16], -1))
+        return [_rotary(x, angles.cos(), angles.sin()) for x in (q, k)]
+
+    yield Case(rotary, (randn(1, 5, 64), randn(5, 8)), nodes={"GlobalAvgPooling2d": 1}, traps=False)
