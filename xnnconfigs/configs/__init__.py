@@ -16,7 +16,7 @@ from xnnconfigs.configs.decompositions import (
     sort,
     static_gather,
 )
-from xnnconfigs.configs.fusions import gelu, moe, qkv, rms_norm, rope
+from xnnconfigs.configs.fusions import gelu, moe, qkv, rms_norm, rope, rope_merging
 from xnnconfigs.configs.kv_cache import cached_sdpa, fp16, int8, llama, stacked_layers
 from xnnconfigs.configs.ops import (
     activation,
@@ -106,7 +106,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         row_hoisting.early_row,
         qkv.merged_linears,  # `early_row` gives it linears of one row.
         qkv.merged_sums,
-        rope.merged_rope,  # It needs the slices that those two make.
+        rope_merging.merged_rope,  # It needs the slices that those two make.
         index_folding.index_folding,  # A stored mask would no longer show its limits.
         # Decompose.
         fft.stft,

@@ -35,3 +35,9 @@ def between_arithmetic(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
 def causal_attention(q: Tensor, keys: Tensor, values: Tensor, at: Tensor) -> Tensor:
     mask = torch.arange(keys.shape[2]) <= at[:, None]
     return F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+
+
+def rotary(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE as Llama has it, for [batch, tokens, heads, 8]."""
+    x = x.transpose(1, 2)
+    return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()

@@ -16,6 +16,12 @@ def by_halves(x):
     return torch.cat([a * COS[:, :4] - b * SIN[:, :4], SIN[:, :4] * a + b * COS[:, :4]], -1)
 
 
+def by_pairs(x, second=1, dim=-1):
+    a, b = x.reshape(2, 5, 4, 2).unbind(-1)[0], x.unflatten(-1, (4, 2))[..., second]
+    cos, sin = COS[:, :4], SIN[:, :4]
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim).flatten(2)
+
+
 FUSED = {
     "spelled_rms_norm": [
         lambda x: GAIN * x * torch.rsqrt(x.square().sum(-1, True) / 8 + 1e-6),
@@ -32,6 +38,8 @@ FUSED = {
         by_halves,
         lambda x: x * COS - torch.concat([x[..., -4:], -x[..., :-4]], 2) * SIN,
         lambda x: torch.addcmul(x * COS, x.roll(4, -1), SIGNS * SIN),
+        by_pairs,
+        lambda x: x * COS + torch.stack([-x[..., 1::2], x[..., ::2]], -1).view(x.shape) * SIN,
     ],
 }
 NEAR_MISSES = {
@@ -75,6 +83,10 @@ def test_lookalikes_are_left_alone():
             lambda x: x * COS + torch.cat([-x[..., :4], x[..., 4:]], -1) * SIN,
             lambda x: x * COS + x.roll(3, -1) * SIN,
             lambda x: torch.addcmul(x * COS, x.roll(4, -1), SIN, value=2),
+            lambda x: by_pairs(x, second=-2),
+            lambda x: by_pairs(x, dim=-2),
+            lambda x: x * COS + torch.cat([-x[..., 1::2], x[..., ::2]], -1) * SIN,
+            lambda x: x * COS + torch.stack([-x[..., 4:], x[..., :4]], -1).flatten(2) * SIN,
         ]
     )
     assert not any(report.fired[config] for config in FUSED)
