@@ -19,6 +19,7 @@ DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 GEMMA = GROUPED | {"sliding_window": 8, "layer_types": ["sliding_attention"]}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+NEO = {"hidden_size": 32, "num_layers": 1, "num_heads": 2, "initializer_range": 0.2}
 SPARSE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -46,6 +47,13 @@ FAMILIES = {
     "Gemma 3": Family(ATTENTION, "Gemma3ForCausalLM", GEMMA, False),
     "Phi": Family(ATTENTION, "PhiForCausalLM", TEXT, False),
     "GPT-NeoX": Family(ATTENTION, "GPTNeoXForCausalLM", TEXT, False),
+    "GPT-Neo": Family(
+        ATTENTION,
+        "GPTNeoForCausalLM",
+        IDS | NEO | {"attention_types": [[["local"], 1]], "window_size": 8},
+    ),
+    "MPT": Family(ATTENTION, "MptForCausalLM", IDS | {"d_model": 32, "n_layers": 1}, False),
+    "XGLM": Family(ATTENTION, "XGLMForCausalLM", IDS | {"d_model": 32, "num_layers": 1}, False),
     "LFM2": Family(
         RECURRENT, "Lfm2ForCausalLM", HYBRID | {"layer_types": ["conv", "full_attention"]}
     ),
@@ -63,9 +71,13 @@ FAMILIES = {
         HYBRID | MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 2},
         False,
     ),
+    "Bamba": Family(RECURRENT, "BambaForCausalLM", HYBRID | MAMBA | {"attn_layer_indices": [1]}),
     "BART's classifier": Family("text encoders", "BartForSequenceClassification", BART),
     "RoBERTa": Family("text encoders", "RobertaForMaskedLM", TEXT | {"pad_token_id": 1}),
     "MPNet": Family("text encoders", "MPNetModel", TEXT, False),
+    "T5's encoder": Family(
+        "text encoders", "T5EncoderModel", IDS | {"d_model": 32, "d_ff": 48, "num_layers": 1}
+    ),
     "wav2vec 2.0": Family(
         "CTC speech",
         "Wav2Vec2ForCTC",

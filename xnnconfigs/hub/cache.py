@@ -116,6 +116,30 @@ class _Layer(torch.nn.Module):
         return layer
 
 
+class _FilledPart(cache_utils.DynamicLayer):
+    """Writes to a layer of fixed capacity, and shows what a growing one would hold."""
+
+    def __init__(self, whole: Any, length: int) -> None:
+        super().__init__()
+        self.whole, self.length, self.is_initialized = whole, length, True
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.length += keys.shape[2]
+        return tuple(x[:, :, : self.length] for x in self.whole.update(keys, values))
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+def filled_part(cache: Any, count: int) -> Any:
+    """A cache of keys and values with no free rows, for a call with `count` tokens."""
+    length = cache.get_seq_length().item()
+    torch._check(length >= 0)
+    torch._check(length + count <= cache.layers[0].max_cache_len)
+    torch._check(length < cache.layers[0].max_cache_len)
+    return cache_utils.Cache(layers=[_FilledPart(layer, length) for layer in cache.layers])
+
+
 def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """They take no memory until they are written, and a large model's cache takes a gigabyte."""
     count = torch.Size(shape).numel() * dtype.itemsize

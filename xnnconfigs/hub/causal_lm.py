@@ -1,44 +1,24 @@
 """Causal language models, in the form that ExecuTorch's LLM runner takes."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from xnnconfigs import fx
-from xnnconfigs.checking import comparison
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import decoding, sampling, usage
-from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.calling import Decoder, Way, differs
+from xnnconfigs.hub.decoding import Head, Reference, Window
 from xnnconfigs.hub.material import Material
-from xnnconfigs.hub.plan import Evidence, Plan, Progress, Run, Subject, tokens, traced
+from xnnconfigs.hub.plan import Evidence, Plan, Progress, Run, Subject, tokens
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
 _AGAIN = 6
+_by_cache = Way()
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
-
-
-def _by_cache(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
-    return caches.logits_of(model, cache, input_ids=ids)
-
-
-def _with_mask(capacity: int, model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
-    """For a model that would make a mask as long as the text so far, which no trace can."""
-    positions = torch.arange(ids.shape[1])[None] + cache.get_seq_length()
-    mask = torch.ones(1, capacity, dtype=torch.long)
-    return caches.logits_of(
-        model, cache, input_ids=ids, attention_mask=mask, position_ids=positions
-    )
-
-
-def _is_unbounded(node: torch.fx.Node) -> bool:
-    """As a mask whose length is read from the cache. The sizes of experts have no bound yet."""
-    makes_mask = fx.base_name(node) in ("ones", "full")
-    return makes_mask and any(fx.size_range(node, n)[1] is None for n in fx.data_sizes(node))
 
 
 def planned(subject: Subject) -> Plan:
@@ -46,31 +26,20 @@ def planned(subject: Subject) -> Plan:
     filled = _filled_cache(model)
     window = _within_masked_windows(subject, window.for_cache(filled), filled)
     ids = tokens(model, 1, window.capacity)
-    example = ids[:, : window.example], torch.arange(window.example)
-
-    def program_for(run: Callable[..., torch.Tensor]) -> Any:
-        return traced(Step(model, run, filled, window.capacity, head), example, window.bounds)
-
-    try:
-        program = program_for(_by_cache)
-    except (RuntimeError, TypeError):
-        program = None
-    if program is None or any(map(_is_unbounded, program.graph.nodes)):
-        program = program_for(partial(_with_mask, window.capacity))
-
-    cache, other = caches.growing_cache(model), tokens(model, 1, _AGAIN, seed=1)
+    other = tokens(model, 1, _AGAIN, seed=1)
+    logits = model(other, use_cache=False).logits
+    found = Decoder(model, filled, window, head).traced(other, logits)
+    cache, eager = caches.growing_cache(model), found.way.on_a_growing_cache
     trials = [
         *Reference("forward", head, ids).walked(
             window.spans(model, filled),
             cache,
-            lambda span: _by_cache(model, cache, ids[:, span.start : span.stop]),
+            lambda span: eager(model, cache, ids[:, span.start : span.stop]),
         ),
-        *Reference("forward", head, other).from_logits(
-            window.chunks(_AGAIN), model(other, use_cache=False).logits
-        ),
+        *Reference("forward", head, other).from_logits(window.chunks(_AGAIN), logits),
     ]
     return Plan(
-        {"forward": program},
+        {"forward": found.program},
         trials,
         partial(_evidence, subject, window, head),
         usage.chat(subject.tokenizer),
@@ -90,14 +59,9 @@ def _filled_cache(model: Any) -> Any:
     if held:
         wanted = model(ids, use_cache=False).logits[:, -1:].float()
         _by_cache(model, caches.growing_cache(model), tokens(model, 1, 3, seed=1))
-        if _differs(model, _by_cache(model, filled, ids[:, 3:]), wanted):
+        if differs(model, _by_cache(model, filled, ids[:, 3:]), wanted):
             raise InputError("the model keeps some of its state outside transformers' cache")
     return filled
-
-
-def _differs(model: Any, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[model.dtype])
-    return bool(comparison.difference([got], [wanted], tolerance).problem)
 
 
 def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Window:
@@ -109,7 +73,7 @@ def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Win
             _by_cache(model, cache, ids[:, :2])
             caches.skip(cache, size - 1)
             results.append(_by_cache(model, cache, ids[:, 2:]))
-        if _differs(model, *results):
+        if differs(model, *results):
             reason = "the model leaves its sliding window to its cache, and does not mask it"
             return window.up_to(size, reason, subject)
     return window

@@ -86,8 +86,8 @@ def of(classes: list[str]) -> Task:
 
 
 def is_one_tower(name: str) -> bool:
-    """Such a class gives a two-tower model's embedding, and no Auto class loads it."""
-    return name.endswith("WithProjection") and hasattr(transformers, name)
+    """One tower of two, or an encoder without its decoder. No Auto class loads those."""
+    return name.endswith(("WithProjection", "EncoderModel")) and hasattr(transformers, name)
 
 
 def of_model_type(model_type: str, has_labels: bool) -> Task:
