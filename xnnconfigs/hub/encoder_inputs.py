@@ -156,6 +156,10 @@ def pictures(subject: Subject) -> Modality:
     least, most = _ANY_SIDE
     shapes = (min(batch, 2), 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
     examples = [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
+    try:
+        subject.model(**examples[-1])
+    except RuntimeError:  # It takes only multiples of its stride.
+        examples[-1] = {"pixel_values": noise(subject.model, batch, channels, 2 * least, most)}
     limits |= {"get_image_height": most, "get_image_width": most}
     return Modality(examples, {0: batch, 2: most, 3: most}, real, limits, least)
 

@@ -17,10 +17,19 @@ def processor_of(subject: Subject) -> Any:
     return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
 
 
+def _vision_config(subject: Subject) -> Any:
+    return getattr(subject.model.config, "vision_config", subject.model.config)
+
+
+def _named_side(config: Any) -> Any:
+    backbone = getattr(config, "backbone_config", None)
+    return getattr(config, "image_size", None) or getattr(backbone, "image_size", None)
+
+
 def shape_of(subject: Subject) -> list[int]:
     """The user's size, or that which the processor makes, or else that which the config names."""
-    config = getattr(subject.model.config, "vision_config", subject.model.config)
-    side = getattr(config, "image_size", None) or _SIDE
+    config = _vision_config(subject)
+    side = _named_side(config) or _SIDE
     shape = [getattr(config, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side)]
     if timm := getattr(config, "pretrained_cfg", None):
         shape = list(timm["input_size"])
@@ -32,8 +41,8 @@ def shape_of(subject: Subject) -> list[int]:
 
 def has_no_size(subject: Subject) -> bool:
     """Whether nothing says how large its images are."""
-    config = getattr(subject.model.config, "vision_config", subject.model.config)
-    is_named = any(getattr(config, name, None) for name in ("image_size", "pretrained_cfg"))
+    config = _vision_config(subject)
+    is_named = _named_side(config) or getattr(config, "pretrained_cfg", None)
     return not (is_named or subject.sizes.image_size or processor_of(subject))
 
 

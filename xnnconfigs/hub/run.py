@@ -230,7 +230,8 @@ def _proven(
             label = verdict.fault and verdict.fault.label
             raise LoweringError(
                 f"the traced model differs from eager PyTorch on {label}. "
-                "Its algorithm may depend on its input's length, so try a smaller --capacity."
+                "Its algorithm may depend on its input's size, so try a smaller --capacity, or a "
+                "fixed --image-size."
             )
         return proof.config_at_fault(pipeline, lowered.job, checker, checked)
 
