@@ -4,28 +4,15 @@ import tempfile
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.runtime import Runtime
-from torch import nn
 
 import xnnconfigs
 from xnnconfigs import configs
 from xnnconfigs.compat.names import deserialize_pte_binary
+from xnnconfigs.configs.samples import Net
 from xnnconfigs.prepare.functional import functional_copy
 from xnnconfigs.prepare.run import normalize
 from xnnconfigs.prepare.workspace import Workspace
 from xnnconfigs.registry.selection import Selection
-
-
-class Net(nn.Module):
-    """Runs function(self, *inputs). Keywords become submodules or buffers."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part if isinstance(part, nn.Module) else nn.Buffer(part))
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def export(function, *inputs, dynamic=None):

@@ -25,3 +25,8 @@ def are_alike(first: object, second: object) -> bool:
     if not (isinstance(first, Node) and isinstance(second, Node) and fx.dtype(first)):
         return False
     return fx.dtype(first) == fx.dtype(second) and fx.shape(first) == fx.shape(second)
+
+
+def before_widening(node: Node) -> Node:
+    """The 16-bit tensor that this one was cast from, or else this one."""
+    return node.all_input_nodes[0] if widens(node) else node

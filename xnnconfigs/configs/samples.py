@@ -6,13 +6,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, randn
+from torch import Tensor, nn, randn
 from torch.export import Dim
 
 from xnnconfigs import Case
 
 values_only = partial(Case, may_stay=None, delegates=None, traps=False)
 """A case for ops that end up on the fallback kernels, in whole or in part."""
+
+
+class Net(nn.Module):
+    """Runs `function(self, *inputs)`. Each keyword becomes a submodule or a buffer."""
+
+    def __init__(self, function: Callable[..., object], **parts: nn.Module | Tensor) -> None:
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part if isinstance(part, nn.Module) else nn.Buffer(part))
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(self, *inputs)
 
 
 def varying(*shapes: Sequence[int]) -> dict[str, Any]:
@@ -41,3 +54,7 @@ def rotary(x: Tensor, angles: Tensor) -> Tensor:
     """RoPE as Llama has it, for [batch, tokens, heads, 8]."""
     x = x.transpose(1, 2)
     return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()
+
+
+def with_cache(function: Callable[..., object], make: Callable[..., Tensor], *shape: int) -> Net:
+    return Net(function, keys=make(shape), values=make(shape))

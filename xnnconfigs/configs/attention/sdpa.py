@@ -31,13 +31,14 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     call = _from_sdpa(graph, node) if fx.op(node) is SDPA else decomposed.parsed(graph, node)
     if call is None:
         return None
-    q, k, v = call.q, _before_widening(call.k), _before_widening(call.v)
-    if _broadcasts(q, k) or _broadcasts(q, v):
+    # The kernels compute in float32 anyway.
+    k, v = (dtypes.before_widening(fx.skip_copies(x)) for x in (call.k, call.v))
+    if _broadcasts(call.q, k) or _broadcasts(call.q, v):
         raise Refusal("its queries broadcast over its keys")
     fewer_keys, fewer_values = _unrepeated(graph, k), _unrepeated(graph, v)
     if fx.shape(fewer_keys)[:-2] == fx.shape(fewer_values)[:-2]:
         k, v = fewer_keys, fewer_values
-    queries, keys, values = map(_heads, (q, k, v))
+    queries, keys, values = map(_heads, (call.q, k, v))
     grouped = not fx.is_dynamic(queries) and not fx.is_dynamic(keys) and queries % keys == 0
     if keys != values or not (queries == keys or grouped):
         raise Refusal(f"it has {queries} query, {keys} key and {values} value heads")
@@ -50,12 +51,6 @@ def _from_sdpa(graph: GraphEditor, node: Node) -> Call:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
     q, scale = _with_fixed_scale(graph, q, scale)
     return Call(q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_blind_rows=True)
-
-
-def _before_widening(x: Node) -> Node:
-    """The kernels compute in float32 anyway."""
-    x = fx.skip_copies(x)
-    return x.all_input_nodes[0] if dtypes.widens(x) else x
 
 
 def _heads(x: Node) -> Any:

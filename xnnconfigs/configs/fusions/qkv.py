@@ -13,6 +13,7 @@ from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten
 
@@ -92,18 +93,11 @@ def merged_sums(graph: GraphEditor, node: Node) -> Node | None:
 # Cases.
 
 
-class _Gated(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gate, self.up = nn.Linear(8, 6), nn.Linear(8, 6, bias=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.gate(x).sigmoid() * self.up(x)
-
-
 @merged_linears.cases
 def _merged_linears() -> Iterator[Case]:
-    yield Case(_Gated(), randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)
+    gate, up = nn.Linear(8, 6), nn.Linear(8, 6, bias=False)
+    gated = Net(lambda m, x: m.gate(x).sigmoid() * m.up(x), gate=gate, up=up)
+    yield Case(gated, randn(1, 1, 8), nodes={"FullyConnected": 1}, traps=False)
 
 
 @merged_sums.cases

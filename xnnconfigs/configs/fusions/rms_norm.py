@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.algebra import factors_of
-from xnnconfigs.analysis.dtypes import widens
+from xnnconfigs.analysis.dtypes import before_widening
 
 aten = torch.ops.aten
 
@@ -34,8 +34,7 @@ def spelled_rms_norm(graph: GraphEditor, node: Node) -> Node | None:
         found = _sum_of_squares(variance) if exponent == -0.5 else None
         if not found:
             continue
-        x = found.x
-        narrow = x.all_input_nodes[0] if widens(x) else x
+        x, narrow = found.x, before_widening(found.x)
         product = factors_of(node, (x, narrow, variance))
         others = {n: power for n, power in product.powers.items() if n is not variance}
         if others.pop(x if x in others else narrow, 0) != 1 or set(others.values()) - {1, -1}:

@@ -3,11 +3,12 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn, randn
+from torch import randn
 from torch.export import Dim
 from torch.fx import Node
 
@@ -19,7 +20,7 @@ from xnnconfigs.configs.attention.call import Call
 from xnnconfigs.configs.attention.mask import bias
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
-from xnnconfigs.configs.samples import causal_attention
+from xnnconfigs.configs.samples import Net, causal_attention, with_cache
 
 aten = torch.ops.aten
 _REQUIRED = ("attention", "cached_attention", "cache_codes")
@@ -141,51 +142,35 @@ def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node
 # Cases.
 
 
-class _Cached(nn.Module):
-    def __init__(self, window: int = 12) -> None:
-        super().__init__()
-        self.window = window
-        self.keys, self.values = (nn.Buffer(randn(1, 2, 12, 4)) for _ in "kv")
-
-    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        self.keys.index_copy_(2, at, x[:, :2].sin())
-        self.values[:, :, at] = x[:, 2:].cos()
-        columns, rows = torch.arange(12), at[:, None]
-        mask = (columns <= rows) & (columns > rows - self.window)
-        return F.scaled_dot_product_attention(x, self.keys, self.values, mask, enable_gqa=True)
+def _cached(window: int, m: Any, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    m.keys.index_copy_(2, at, x[:, :2].sin())
+    m.values[:, :, at] = x[:, 2:].cos()
+    columns, rows = torch.arange(12), at[:, None]
+    mask = (columns <= rows) & (columns > rows - window)
+    return F.scaled_dot_product_attention(x, m.keys, m.values, mask, enable_gqa=True)
 
 
-def _steps() -> dict[str, Any]:
+def _steps(net: Net, **wanted: Any) -> Case:
     spans = (2, 5), (5, 6), (6, 12), (0, 2), (2, 3)
     first, *more = ((randn(1, 4, end - start, 4), torch.arange(start, end)) for start, end in spans)
     count = Dim("count", min=1, max=8)
-    return {"inputs": first, "more": more, "dynamic": [{2: count}, {0: count}], "delegates": 2}
+    return Case(net, first, more=more, dynamic=[{2: count}, {0: count}], delegates=2, **wanted)
 
 
 @kv_cache.cases
-def _kv_cache() -> Iterator[Case]:
-    yield Case(_Cached(), **_steps())
-    yield Case(_Cached(window=3), **_steps())
-
-
 @lowerings.cached_attention.cases
-def _cached_attention() -> Iterator[Case]:
-    yield Case(_Cached(), nodes={"Softmax": 2}, **_steps())
-
-
-class _Quantized(_Cached):
-    def __init__(self) -> None:
-        super().__init__()
-        self.keys = nn.Buffer(torch.zeros(1, 2, 12, 4, dtype=torch.int8))
-        self.scales = nn.Buffer(torch.ones(1, 2, 12, 1))
-
-    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        self.keys[:, :, at] = (x[:, :2] * 16).floor().to(torch.int8)
-        self.scales[:, :, at] = x[:, 2:, :, :1] / 16
-        keys = self.keys.float() * self.scales
-        return causal_attention(x, keys, keys, at)
+def _kv_cache() -> Iterator[Case]:
+    for window in (12, 3):
+        yield _steps(with_cache(partial(_cached, window), randn, 1, 2, 12, 4), nodes={"Softmax": 2})
 
 
 @int8.cache_codes.cases
 def _cache_codes() -> Iterator[Case]:
-    yield Case(_Quantized(), traps=False, **_steps())
+    def quantized(m: Any, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+        m.keys[:, :, at] = (x[:, :2] * 16).floor().to(torch.int8)
+        m.scales[:, :, at] = x[:, 2:, :, :1] / 16
+        keys = m.keys.float() * m.scales
+        return causal_attention(x, keys, keys, at)
+
+    keys = torch.zeros(1, 2, 12, 4, dtype=torch.int8)
+    yield _steps(Net(quantized, keys=keys, scales=torch.ones(1, 2, 12, 1)), traps=False)

@@ -1,9 +1,10 @@
 """A float32 cache is stored in float16."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn, randn
+from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
@@ -11,7 +12,7 @@ from xnnconfigs.analysis import matmuls
 from xnnconfigs.analysis.axes import PERMUTES
 from xnnconfigs.configs.attention import sdpa
 from xnnconfigs.configs.kv_cache import update
-from xnnconfigs.configs.samples import causal_attention
+from xnnconfigs.configs.samples import causal_attention, with_cache
 
 aten = torch.ops.aten
 _ON_THE_WAY = (*PERMUTES, aten.narrow.default, aten.repeat_interleave.self_int)
@@ -63,19 +64,15 @@ def _feeds_attention(write: Node) -> bool:
 # Cases.
 
 
-class _Cached(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.keys, self.values = (nn.Buffer(torch.zeros(1, 2, 12, 4)) for _ in "kv")
-
-    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        self.keys.index_copy_(2, at, x * 2)
-        self.values[:, :, at] = -x
-        return causal_attention(x, self.keys, self.values, at)
+def _cached(m: Any, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    m.keys.index_copy_(2, at, x * 2)
+    m.values[:, :, at] = -x
+    return causal_attention(x, m.keys, m.values, at)
 
 
 @half_cache.cases
 def _half_cache() -> Iterator[Case]:
     """The keys and values fit in float16, so nothing is rounded."""
     first, *more = ((randn(1, 2, 1, 4).half().float(), torch.tensor([at])) for at in range(3))
-    yield Case(_Cached(), first, more=more, delegates=2, traps=False)
+    net = with_cache(_cached, torch.zeros, 1, 2, 12, 4)
+    yield Case(net, first, more=more, delegates=2, traps=False)

@@ -1,15 +1,17 @@
 """ExecuTorch's llama:: attention ops become the ATen ops that they stand for."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn, randn
+from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.configs.attention.sdpa import SDPA
 from xnnconfigs.configs.kv_cache import int8
+from xnnconfigs.configs.samples import with_cache
 from xnnconfigs.core.dtypes import FLOATS
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
@@ -94,20 +96,14 @@ def _attend(graph: GraphEditor, named: dict[str, Any], keys: Node, values: Node)
 # Cases.
 
 
-class _Custom(nn.Module):
-    def __init__(self, fused: bool) -> None:
-        super().__init__()
-        self.fused = fused
-        self.keys, self.values = (nn.Buffer(torch.zeros(1, 12, 2, 8)) for _ in "kv")
-
-    def forward(self, q: torch.Tensor, k: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        start, llama, caches = at.item(), torch.ops.llama, (self.keys, self.values)
-        torch._check(start >= 0)
-        if self.fused:
-            return llama.sdpa_with_kv_cache(q, k, -k, *caches, start, 2, None, 0, True)
-        llama.update_cache(k, self.keys, start)
-        llama.update_cache(-k, self.values, start)
-        return llama.custom_sdpa(q, *caches, start, None, 0, True)
+def _custom(fused: bool, m: Any, q: torch.Tensor, k: torch.Tensor, at: torch.Tensor) -> Any:
+    start, llama = at.item(), torch.ops.llama
+    torch._check(start >= 0)
+    if fused:
+        return llama.sdpa_with_kv_cache(q, k, -k, m.keys, m.values, start, 2, None, 0, True)
+    llama.update_cache(k, m.keys, start)
+    llama.update_cache(-k, m.values, start)
+    return llama.custom_sdpa(q, m.keys, m.values, start, None, 0, True)
 
 
 @llama_ops.cases
@@ -116,4 +112,5 @@ def _llama_ops() -> Iterator[Case]:
 
     first, *more = ((randn(1, 2, 4, 8), randn(1, 2, 2, 8), torch.tensor(n)) for n in (0, 2, 4, 0))
     for fused in (True, False):
-        yield Case(_Custom(fused), first, more=more, delegates=2, traps=False)
+        net = with_cache(partial(_custom, fused), torch.zeros, 1, 12, 2, 8)
+        yield Case(net, first, more=more, delegates=2, traps=False)

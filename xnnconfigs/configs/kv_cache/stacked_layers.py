@@ -4,13 +4,14 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import nn, randn
+from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
-from xnnconfigs.configs.samples import causal_attention
+from xnnconfigs.configs.samples import Net, causal_attention
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -119,20 +120,16 @@ def _piece(use: Node) -> _Piece | None:
 # Cases.
 
 
-class _Layers(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.cache = nn.Buffer(randn(2, 2, 1, 2, 12, 4))
-
-    def forward(self, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-        for layer in range(2):
-            self.cache[layer, 0].index_copy_(2, at, x.sin())
-            self.cache[layer, 1, :, :, at] = x.cos()
-            x = causal_attention(x, self.cache[layer, 0], self.cache[layer, 1], at)
-        return x
+def _layers(m: Any, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    for layer in range(2):
+        m.cache[layer, 0].index_copy_(2, at, x.sin())
+        m.cache[layer, 1, :, :, at] = x.cos()
+        x = causal_attention(x, m.cache[layer, 0], m.cache[layer, 1], at)
+    return x
 
 
 @cache_layers.cases
 def _cache_layers() -> Iterator[Case]:
     first, *more = ((randn(1, 2, 1, 4), torch.tensor([at])) for at in (3, 4, 11, 0))
-    yield Case(_Layers(), first, more=more, delegates=3, traps=False)
+    net = Net(_layers, cache=randn(2, 2, 1, 2, 12, 4))
+    yield Case(net, first, more=more, delegates=3, traps=False)

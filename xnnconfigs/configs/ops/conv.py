@@ -1,6 +1,7 @@
 """Convolutions over one, two or three axes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn, randn
@@ -26,7 +27,6 @@ def convolution(
     axes = weight.ndim - 2
     if axes == 3:
         b.require(not transposed, "XNNPACK has no transposed 3-D convolution")
-        stride, padding, dilation = (_triple(b, sizes) for sizes in (stride, padding, dilation))
         return _by_frames(b, x, weight, bias, stride, padding, dilation, groups)
 
     def pair(values: Sequence[int], neutral: int) -> list[int]:
@@ -49,18 +49,11 @@ def _triple(b: Builder, sizes: Sequence[int]) -> list[int]:
     return [b.fixed(sizes[axis % len(sizes)], "geometry") for axis in range(3)]
 
 
-def _by_frames(
-    b: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-) -> Value:
+def _by_frames(b: Builder, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
     """A 3-D convolution as 2-D ones, on the frames that each tap along the depth sees."""
     b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)
+    *sizes, groups = geometry
+    stride, padding, dilation = (_triple(b, each) for each in sizes)
     frames = b.transpose(b.pad(x, 2, padding[0], padding[0]), 1, 2)
     taps = weight.shape[2]
     depth = (frames.shape[1] - dilation[0] * (taps - 1) - 1) // stride[0] + 1

@@ -11,7 +11,7 @@ from torch.fx.node import Argument
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, is_elementwise, permutation
 from xnnconfigs.analysis.constants import contents
-from xnnconfigs.analysis.dtypes import are_alike, is_float, widens
+from xnnconfigs.analysis.dtypes import are_alike, before_widening, is_float
 from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.strides import strides_matter
 from xnnconfigs.compat.names import is_contiguous_or_false
@@ -111,8 +111,8 @@ def _equal_source(node: Node) -> Node | None:
     if fx.op(node) in RESHAPES:
         while fx.shape(x) != fx.shape(node) and fx.op(x) in RESHAPES:
             x = x.all_input_nodes[0]
-    elif fx.op(node) is aten._to_copy.default and widens(x) and fx.dtype(x) != fx.dtype(node):
-        x = x.all_input_nodes[0]
+    elif fx.op(node) is aten._to_copy.default and fx.dtype(x) != fx.dtype(node):
+        x = before_widening(x)
     elif fx.op(node) in _DROPOUTS:
         return None if fx.arguments(node)["train"] and fx.arguments(node)["p"] else x
     elif fx.op(node) not in _COPIES:

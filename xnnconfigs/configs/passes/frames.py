@@ -13,6 +13,7 @@ from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, sources_of_axis
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
 from xnnconfigs.configs.quantization.convolutions import with_weights
+from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten
 _PICKS = (aten.slice.Tensor, aten.flip.default, aten.index.Tensor, aten.index_select.default)
@@ -152,21 +153,17 @@ def _picked_axes(pick: Node) -> list[int]:
 # Cases.
 
 
-class _Camera(nn.Module):
-    def __init__(self, padding: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(3, 4, 3, padding=padding)
-        self.mean, self.deviation = (nn.Buffer(torch.rand(3, 1, 1) + 0.2) for _ in "ms")
-
-    def forward(self, frame: torch.Tensor) -> torch.Tensor:
-        x = frame[..., :3].flip(-1).permute(2, 0, 1)[None] / 255
-        return self.conv((x - self.mean) / self.deviation)
+def _camera(m: Any, frame: torch.Tensor) -> torch.Tensor:
+    x = frame[..., :3].flip(-1).permute(2, 0, 1)[None] / 255
+    return m.conv((x - m.mean) / m.deviation)
 
 
 @early_float.cases
 @frame_folding.cases
 def _frames() -> Iterator[Case]:
     frame = torch.randint(256, (8, 9, 4), dtype=torch.uint8)
+    mean, deviation = (torch.rand(3, 1, 1) + 0.2 for _ in range(2))
     for padding in (0, 1):
         nodes = {"Div": 0, "StaticSlice": 0, "Add": padding}
-        yield Case(_Camera(padding), frame, nodes=nodes, traps=False)
+        net = Net(_camera, conv=nn.Conv2d(3, 4, 3, 1, padding), mean=mean, deviation=deviation)
+        yield Case(net, frame, nodes=nodes, traps=False)

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import has_axis, is_elementwise
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
-from xnnconfigs.configs.samples import varying
+from xnnconfigs.configs.samples import Net, varying
 
 aten = torch.ops.aten
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
@@ -92,20 +92,15 @@ def _has_settings(node: Node) -> bool:
 # Cases.
 
 
-class _Tail(nn.Module):
-    def __init__(self, pick: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.pick, self.gain = pick, nn.Parameter(randn(1, 1, 8))
-        self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.softmax(1)
-        return self.pick(x + self.mlp(x) * self.gain)
+def _tail(pick: Callable[[torch.Tensor], torch.Tensor]) -> Net:
+    mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    gain = randn(1, 1, 8)
+    return Net(lambda m, x: pick((h := x.softmax(1)) + m.mlp(h) * m.gain), mlp=mlp, gain=gain)
 
 
 @early_row.cases
 def _early_row() -> Iterator[Case]:
     lengths = varying((2, 3, 8), (2, 9, 8), (2, 2, 8))
-    yield Case(_Tail(lambda x: x[:, 0]), randn(2, 3, 8))
-    yield Case(_Tail(lambda x: x[:, 1:2]), traps=False, **lengths)
-    yield Case(_Tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2, traps=False, **lengths)
+    yield Case(_tail(lambda x: x[:, 0]), randn(2, 3, 8))
+    yield Case(_tail(lambda x: x[:, 1:2]), traps=False, **lengths)
+    yield Case(_tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2, traps=False, **lengths)

@@ -8,6 +8,7 @@ treat that axis as a batch, until it meets the merge and both vanish.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from operator import mul
 from typing import Any, TypeAlias
@@ -22,7 +23,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.axes import is_elementwise, permutation
 from xnnconfigs.configs.quantization import linears
-from xnnconfigs.configs.samples import batch_and_length
+from xnnconfigs.configs.samples import Net, batch_and_length
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
@@ -151,15 +152,9 @@ def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
 # Cases.
 
 
-class _Attending(nn.Module):
-    def __init__(self, need_weights: bool) -> None:
-        super().__init__()
-        self.attention = nn.MultiheadAttention(16, 4, batch_first=True)
-        self.need_weights = need_weights
-
-    def forward(self, x: torch.Tensor, hidden: torch.Tensor) -> list[torch.Tensor]:
-        results = self.attention(x, x, x, key_padding_mask=hidden, need_weights=self.need_weights)
-        return [result for result in results if result is not None]
+def _attend(need_weights: bool, m: Any, x: torch.Tensor, hidden: torch.Tensor) -> list[object]:
+    results = m.attention(x, x, x, key_padding_mask=hidden, need_weights=need_weights)
+    return [result for result in results if result is not None]
 
 
 @unmerged_axes.cases
@@ -169,7 +164,9 @@ def _unmerged_axes() -> Iterator[Case]:
 
     sizes = {0: Dim("batch", max=4), 1: Dim("length", max=9)}
     inputs: dict[str, Any] = {"more": [padded(4, 9), padded(1, 3)], "dynamic": [sizes, sizes]}
+    attention = nn.MultiheadAttention(16, 4, batch_first=True)
     for need_weights in (False, True):
-        yield Case(_Attending(need_weights), padded(2, 5), may_stay=["where"], **inputs)
+        net = Net(partial(_attend, need_weights), attention=attention)
+        yield Case(net, padded(2, 5), may_stay=["where"], **inputs)
     summed = Case(lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(), **batch_and_length(4))
     yield replace(summed, refused=Cause.DYNAMIC_SHAPE)
