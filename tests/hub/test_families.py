@@ -104,6 +104,18 @@ def test_a_cross_encoder_without_a_tokenizer_takes_token_types(tmp_path):
     close(got[0], model(ids, token_type_ids=types).logits)
 
 
+def test_a_depth_model_takes_its_size_from_its_backbone(tmp_path):
+    backbone = VISION | {"model_type": "dinov2", "num_hidden_layers": 2, "out_indices": [1, 2]}
+    config = {"backbone_config": backbone | {"reshape_hidden_states": False}, "patch_size": 8}
+    config |= {"reassemble_hidden_size": 32, "reassemble_factors": [2, 1], "initializer_range": 0.2}
+    config |= {"neck_hidden_sizes": [8, 16], "fusion_hidden_size": 16, "head_hidden_size": 8}
+    model = Family("", "DepthAnythingForDepthEstimation", config).built()
+    pixels = torch.randn(2, 3, 32, 32)
+    wanted = model(pixels).predicted_depth
+    assert wanted.std() > 0
+    close(methods_of(model, tmp_path / "a.pte")("forward", pixels)[0], wanted)
+
+
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 REFUSED = {
     "--capacity 16 or less": Family(

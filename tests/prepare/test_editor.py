@@ -44,6 +44,16 @@ def test_calls_constants_sizes_and_state():
     torch.testing.assert_close(applied(body, counter())[0].finish().module()(x), (2 * x).cos() * 2)
 
 
+def test_a_list_replaces_each_result_that_is_read():
+    def body(graph, node):
+        return [graph.call(aten.amin.default, node.args[0], [1])]
+
+    program, x = export(lambda x: x.max(1).values * 2, randn(3, 4)), randn(3, 4)
+    space, tally, _ = applied(body, program, aten.max.dim)
+    assert tally.fired["mine"] == 1
+    torch.testing.assert_close(space.finish().module()(x), x.amin(1) * 2)
+
+
 def replace(graph, node):
     graph.replace(node, graph.call(aten.neg.default, node.args[0]))
 

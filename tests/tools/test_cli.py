@@ -114,7 +114,7 @@ def test_explain_as_json_with_a_profile(cli, model):
 
 def test_names_from_the_model_stay_text(cli, model):
     def rename(text):
-        return text.replace("helpers.py", json.dumps(HOSTILE)[1:-1])
+        return text.replace("samples.py", json.dumps(HOSTILE)[1:-1])
 
     page = model.with_suffix(".html")
     _, out, _ = cli("explain", repacked(model, rename), "--html", page)

@@ -55,23 +55,27 @@ class Decoder:
 
     def traced(self, ids: torch.Tensor, logits: torch.Tensor) -> Traced:
         """`logits` are the model's for `ids`, without a cache."""
-        window, errors = self.window, []
+        window, errors, unbounded = self.window, [], []
         example = tokens(self.model, 1, window.example), torch.arange(window.example)
         for way in self._ways(ids, logits):
             try:
                 program = traced(self._step(way), example, window.bounds)
-            except (RuntimeError, TypeError) as error:
+            except Exception as error:  # Each model rejects a way with an error of its own.
                 errors.append(error)
                 continue
             if not any(map(_is_unbounded, program.graph.nodes)):
                 return Traced(way, program)
-        raise errors[0] if errors else RuntimeError("a size in it grows with the text")
+            unbounded.append(Traced(way, program))
+        if not unbounded:
+            raise errors[0]
+        return unbounded[0]  # A rewrite may yet bound that size.
 
     def _ways(self, ids: torch.Tensor, logits: torch.Tensor) -> Iterator[Way]:
         """Those that give these logits come first. Rounding may spoil all, so the rest follow."""
         doubtful = []
-        capacity = self.window.capacity
-        for way in (Way(), Way(True), Way(True, capacity), Way(hides_free_rows=True)):
+        placed = Way(gives_positions=True)
+        masked = replace(placed, mask_length=self.window.capacity)
+        for way in (Way(), placed, masked, Way(hides_free_rows=True)):
             if self._gives(way, ids, logits):
                 yield way
             else:
@@ -83,7 +87,7 @@ class Decoder:
         try:
             for at in range(_PROBED):
                 got = step(*step_inputs(ids, range(at, at + 1)))
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        except Exception:
             return False
         return not differs(self.model, got, self.head.last(logits[:, :_PROBED].float()))
 
