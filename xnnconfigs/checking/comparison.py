@@ -75,3 +75,7 @@ def assert_each_close(got: torch.Tensor, wanted: torch.Tensor, what: str) -> Non
         equal_nan=True,
         msg=lambda text: f"{what} differs from eager. {text}",
     )
+
+
+def whole_model_tolerance(dtype: torch.dtype) -> float:
+    return max(WHOLE_MODEL, TOLERANCES[dtype])

@@ -96,7 +96,7 @@ class Decoder:
 
 
 def differs(model: Any, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[model.dtype])
+    tolerance = comparison.whole_model_tolerance(model.dtype)
     return bool(comparison.difference([got], [wanted], tolerance).problem)
 
 

@@ -187,7 +187,7 @@ def _one_file(
         if destination
         else proof.temporary_files(lowered.manager)
     )
-    tolerance = max(comparison.WHOLE_MODEL, comparison.TOLERANCES[subject.model.dtype])
+    tolerance = comparison.whole_model_tolerance(subject.model.dtype)
     question = plan.question if tokenizer and tokenizer.loads_in_cpp else None
     with staged as files:
         with Host() as host:

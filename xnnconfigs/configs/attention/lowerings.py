@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -146,12 +145,20 @@ def _each_head(given: Sequence[Value]) -> Sequence[Value]:
 
 
 @composite(_cached_attention, like=_like_cached)
-def cached_attention(b: Builder, q: Value, keys: Values, values: Values, *settings: Any) -> Value:
+def cached_attention(
+    b: Builder,
+    q: Value,
+    keys: Values,
+    values: Values,
+    terms: Values,
+    steps: str,
+    scale: float,
+    cap: float,
+) -> Value:
     """Serializes what `kv_cache` makes: each key head's visible rows, read where they lie.
 
     The queries of a group are rows of one matmul, so each key is read once.
     """
-    terms, steps, scale, cap = settings
     q *= scale  # Queries, terms and the result are [batch, tokens, heads, width].
     keys, values = _each_head(keys), _each_head(values)
     heads = len(keys) // q.shape[0]

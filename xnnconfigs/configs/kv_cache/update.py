@@ -167,8 +167,12 @@ def _by_rows(graph: GraphEditor, node: Node, cache: Node) -> Node | None:
     whole_numbers = all(n is None or fx.dtype(n) == torch.int64 for n in indices)
     if len(indices) >= len(shape) or not whole_numbers or not is_only_use(graph, node, cache):
         return None
-    counted = torch.arange(math.prod(shape[:-1]), dtype=torch.int32).view(shape[:-1])
-    numbers = graph.once(("rows", shape), lambda: graph.constant(counted))
+
+    def numbered() -> Node:
+        counted = torch.arange(math.prod(shape[:-1]), dtype=torch.int32)
+        return graph.constant(counted.view(shape[:-1]))
+
+    numbers = graph.once(("rows", shape), numbered)
     rows = graph.call(aten.index.Tensor, numbers, indices)
     values = graph.with_rank(values, len(fx.shape(rows)) + 1)
     if fx.shape(values) != (*fx.shape(rows), shape[-1]) or fx.dtype(values) != fx.dtype(cache):

@@ -1,7 +1,6 @@
 """Channels-last tensors, which most fallback kernels read as if they were contiguous."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import randn
@@ -58,5 +57,6 @@ def _reads_by_position(node: Node, channels_last: list[Node]) -> bool:
 @contiguous_operands.cases
 def _contiguous_operands() -> Iterator[Case]:
     x = randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
-    moves = values_only(lambda x: (x.flip(1), x[:, None], x.topk(2, 1)[0], x.cumsum(2).sin()), x)
-    yield replace(moves, delegates=1)
+    yield values_only(
+        lambda x: (x.flip(1), x[:, None], x.topk(2, 1)[0], x.cumsum(2).sin()), x, delegates=1
+    )
