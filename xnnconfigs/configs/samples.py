@@ -28,16 +28,17 @@ class Net(nn.Module):
         return self.function(self, *inputs)
 
 
-def varying(*shapes: Sequence[int]) -> dict[str, Any]:
+def varying(*shapes: Sequence[int], from_zero: bool = False) -> dict[str, Any]:
     """A random input of each shape. An axis on which they differ is dynamic, over that range."""
     first, *more = map(randn, shapes)
-    axes = enumerate(zip(*shapes, strict=True))
-    dynamic = {at: Dim(f"axis{at}", min=min(n), max=max(n)) for at, n in axes if min(n) < max(n)}
+    axes = {at: n for at, n in enumerate(zip(*shapes, strict=True)) if min(n) < max(n)}
+    least = {at: None if from_zero else min(n) for at, n in axes.items()}
+    dynamic = {at: Dim(f"axis{at}", min=least[at], max=max(n)) for at, n in axes.items()}
     return {"inputs": first, "more": more, "dynamic": dynamic}
 
 
-def batch_and_length(*rest: int) -> dict[str, Any]:
-    return varying((2, 3, *rest), (4, 9, *rest), (1, 1, *rest))
+def batch_and_length(*rest: int, from_zero: bool = False) -> dict[str, Any]:
+    return varying((2, 3, *rest), (4, 9, *rest), (1, 1, *rest), from_zero=from_zero)
 
 
 def between_arithmetic(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

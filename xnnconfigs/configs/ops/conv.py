@@ -91,5 +91,5 @@ def _convolution() -> Iterator[Case]:
     yield Case(nn.ConvTranspose3d(4, 2, 2), clip, refused="3-D")
     yield Case(nn.Conv2d(4, 8, 7, padding=3, groups=4), x, nodes={"DepthwiseConv2d": 3})
     yield Case(nn.Conv2d(4, 4, (6, 9), (2, 1), (0, 5), (1, 2), groups=4), x, traps=False)
-    lengths = varying((2, 4, 8), (2, 4, 50), (2, 4, 2))
+    lengths = varying((2, 4, 8), (2, 4, 50), (2, 4, 2), from_zero=True)
     yield Case(nn.Conv1d(4, 4, 31, padding=15, groups=4), nodes={"DepthwiseConv2d": 2}, **lengths)

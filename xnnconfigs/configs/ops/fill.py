@@ -28,7 +28,7 @@ def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: obj
 
 @fill.cases
 def _fill() -> Iterator[Case]:
-    rows = varying((3, 4), (9, 4), (1, 4))
+    rows = varying((3, 4), (9, 4), (1, 4), from_zero=True)
     yield Case(lambda x: x + torch.full_like(x, 0.5), extreme=True, **rows)
     yield Case(lambda x: x * torch.full((128, 128), 2.0), randn(128, 128))
     yield Case(lambda x: x * torch.scalar_tensor(x.shape[0]), refused="run time", **rows)

@@ -81,11 +81,12 @@ def _repeated(b: Builder, x: Value, dim: int, count: int) -> Value:
 @flip.cases
 def _flip() -> Iterator[Case]:
     yield Case(lambda x: (x * 2).flip(1, 3), randn(2, 3, 4, 7), extreme=True)
-    yield Case(lambda x: (x * 2).flip(1), **varying((2, 263, 3), (9, 263, 3)))
-    yield Case(lambda x: (x * 2).flip(0), refused=Cause.DYNAMIC_SHAPE, **varying((3, 4), (9, 4)))
+    yield Case(lambda x: (x * 2).flip(1), **varying((2, 263, 3), (9, 263, 3), from_zero=True))
+    rows = varying((3, 4), (9, 4), from_zero=True)
+    yield Case(lambda x: (x * 2).flip(0), refused=Cause.DYNAMIC_SHAPE, **rows)
 
 
 @repeat.cases
 def _repeat() -> Iterator[Case]:
     yield Case(lambda x: (x * 2).repeat(1, 2, 13, 3), randn(2, 3, 4, 1), extreme=True)
-    yield Case(lambda x: (x * 2).repeat(2, 3, 1), **varying((2, 3), (9, 3)))
+    yield Case(lambda x: (x * 2).repeat(2, 3, 1), **varying((2, 3), (9, 3), from_zero=True))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,17 +90,21 @@ def adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[int]) -> tuple[Value
 # Cases.
 
 
+def _lengths(most: int = 9) -> dict[str, Any]:
+    return varying((2, 3, 4), (2, 3, most), (2, 3, 2), from_zero=True)
+
+
 @extreme.cases
 def _extreme_cases() -> Iterator[Case]:
-    x, lengths = randn(2, 3, 4, 7), varying((2, 3, 4), (2, 3, 9), (2, 3, 2))
+    x = randn(2, 3, 4, 7)
     yield Case(lambda x: (x.amax((1, 3)), x.min(-1, True)[0]), x, extreme=True)
     yield Case(lambda x: (x.max(), x.amin(), x.max(0).values), x, traps=False)
-    yield Case(lambda x: (x.amax(-1) - 9, (x + 9).amin((1, 2))), **lengths)
-    yield Case(lambda x: x.amax(-1), refused="longer", **varying((2, 3, 4), (2, 3, 9000)))
+    yield Case(lambda x: (x.amax(-1) - 9, (x + 9).amin((1, 2))), **_lengths())
+    yield Case(lambda x: x.amax(-1), refused="longer", **_lengths(9000))
     yield Case(lambda x: x.min(1), x, refused=Cause.DTYPE)
 
 
 @adaptive_max_pool.cases
 def _adaptive_max_pool() -> Iterator[Case]:
     yield Case(lambda x: F.adaptive_max_pool2d(x, (2, 3)), randn(2, 3, 6, 7), extreme=True)
-    yield Case(lambda x: F.adaptive_max_pool1d(x, 1), **varying((2, 3, 4), (2, 3, 9), (2, 3, 2)))
+    yield Case(lambda x: F.adaptive_max_pool1d(x, 1), **_lengths())

@@ -113,7 +113,7 @@ def _group_norm() -> Iterator[Case]:
     yield Case(nn.GroupNorm(2, 4), **_batch_and_length())
     for groups in (2, 6):
         line = nn.Sequential(nn.Conv1d(3, 6, 1), _with_weights(nn.GroupNorm(groups, 6)))
-        yield Case(line, **varying((2, 3, 7), (2, 3, 9), (2, 3, 2)))
+        yield Case(line, **varying((2, 3, 7), (2, 3, 9), (2, 3, 2), from_zero=True))
 
 
 @instance_norm.cases

@@ -40,5 +40,5 @@ def _bilinear_resize() -> Iterator[Case]:
     yield Case(nn.Upsample(scale_factor=3, mode="linear"), x[0])
     yield Case(nn.Upsample(3, mode="linear", align_corners=True), x[0], traps=False)
     yield Case(nn.Upsample(scale_factor=1.3, mode="bilinear"), x, refused="whole size")
-    heights = varying(x.shape, (2, 3, 8, 5))
+    heights = varying(x.shape, (2, 3, 8, 5), (2, 3, 2, 5))
     yield Case(nn.Upsample(scale_factor=2, mode="bilinear"), refused=Cause.DYNAMIC_SHAPE, **heights)

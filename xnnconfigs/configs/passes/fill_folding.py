@@ -63,4 +63,4 @@ def _fill_folding() -> Iterator[Case]:
         seen = torch.ones(x.shape[0], 8, dtype=torch.bool).unfold(1, 2, 2).sum(-1)
         return x * (seen > 1) + seen
 
-    yield Case(patch_mask, **varying((3, 4), (9, 4), (2, 4)))
+    yield Case(patch_mask, **varying((3, 4), (9, 4), (2, 4), from_zero=True))

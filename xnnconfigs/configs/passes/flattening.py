@@ -44,4 +44,4 @@ def _flattened_linear() -> Iterator[Case]:
     def flattened(x: torch.Tensor) -> torch.Tensor:
         return torch.addmm(bias, x.view(-1, 5), weight).view(*x.shape[:2], 7).sin()
 
-    yield Case(flattened, nodes={"StaticReshape": 0}, **batch_and_length(5))
+    yield Case(flattened, nodes={"StaticReshape": 0}, **batch_and_length(5, from_zero=True))

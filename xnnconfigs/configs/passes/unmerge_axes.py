@@ -23,7 +23,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.axes import is_elementwise, permutation
 from xnnconfigs.configs.quantization import linears
-from xnnconfigs.configs.samples import Net, batch_and_length
+from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
@@ -168,5 +168,5 @@ def _unmerged_axes() -> Iterator[Case]:
     for need_weights in (False, True):
         net = Net(partial(_attend, need_weights), attention=attention)
         yield Case(net, padded(2, 5), may_stay=["where"], **inputs)
-    summed = Case(lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(), **batch_and_length(4))
-    yield replace(summed, refused=Cause.DYNAMIC_SHAPE)
+    summed = Case(lambda x: x.flatten(0, 1).cumsum(0).view(x.shape).sin(), randn(2, 3, 4))
+    yield replace(summed, dynamic=sizes, refused=Cause.DYNAMIC_SHAPE)
