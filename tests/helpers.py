@@ -9,9 +9,9 @@ import xnnconfigs
 from xnnconfigs import configs
 from xnnconfigs.compat.names import deserialize_pte_binary
 from xnnconfigs.configs.samples import Net
-from xnnconfigs.prepare.functional import functional_copy
-from xnnconfigs.prepare.run import normalize
-from xnnconfigs.prepare.workspace import Workspace
+from xnnconfigs.lowering.prepare.functional import functional_copy
+from xnnconfigs.lowering.prepare.run import normalize
+from xnnconfigs.lowering.prepare.workspace import Workspace
 from xnnconfigs.registry.selection import Selection
 
 

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 from xnnconfigs.core.version import VERSION
 
 if TYPE_CHECKING:
-    from xnnconfigs.api import lower as lower
-    from xnnconfigs.api import recipe as recipe
     from xnnconfigs.builder import Builder as Builder
     from xnnconfigs.builder import Value as Value
     from xnnconfigs.core.case import Case as Case
@@ -26,22 +24,31 @@ if TYPE_CHECKING:
     from xnnconfigs.core.hooks import hookimpl as hookimpl
     from xnnconfigs.core.refusal import Cause as Cause
     from xnnconfigs.core.refusal import Refusal as Refusal
-    from xnnconfigs.exporting import export_program as export_program
-    from xnnconfigs.partitioner import ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner
-    from xnnconfigs.prepare.editor import GraphEditor as GraphEditor
+    from xnnconfigs.lowering.api import lower as lower
+    from xnnconfigs.lowering.api import recipe as recipe
+    from xnnconfigs.lowering.partitioner import (
+        ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner,
+    )
+    from xnnconfigs.lowering.prepare.editor import GraphEditor as GraphEditor
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
+    from xnnconfigs.torch_export import export_program as export_program
 
 __version__ = VERSION
+
+# `lowering` is a decorator to users. Python binds a subpackage to its name once, at its first
+# import, so that is done and undone here.
+importlib.import_module("xnnconfigs.lowering")
+del globals()["lowering"]
 
 _HOMES = {
     "Builder": "builder",
     "Case": "core.case",
     "Cause": "core.refusal",
     "Config": "core.config",
-    "ExtendedXnnpackPartitioner": "partitioner",
-    "GraphEditor": "prepare.editor",
+    "ExtendedXnnpackPartitioner": "lowering.partitioner",
+    "GraphEditor": "lowering.prepare.editor",
     "LoweringError": "core.errors",
     "PluginError": "core.errors",
     "Refusal": "core.refusal",
@@ -50,12 +57,12 @@ _HOMES = {
     "StrictError": "core.errors",
     "Value": "builder",
     "composite": "core.composite",
-    "export_program": "exporting",
+    "export_program": "torch_export",
     "hookimpl": "core.hooks",
-    "lower": "api",
+    "lower": "lowering.api",
     "lowering": "core.config",
     "policy": "core.config",
-    "recipe": "api",
+    "recipe": "lowering.api",
     "rewrite": "core.config",
     "upstream_pair": "core.config",
     "verify": "tools.verify",

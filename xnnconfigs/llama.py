@@ -9,11 +9,11 @@ from executorch.examples.models.llama import export_llama_lib
 from executorch.exir import ExecutorchProgramManager
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 
-from xnnconfigs.api import lower
 from xnnconfigs.compat import llama as exporter
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.files import write_atomically
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.lowering.api import lower
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
 
 __all__ = ["lower_llama"]
 

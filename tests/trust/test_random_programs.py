@@ -9,10 +9,10 @@ from torch.fx import Interpreter
 
 from tests.helpers import workspace
 from tests.trust.programs import random_case
+from xnnconfigs.claims.constants import stored
 from xnnconfigs.core.config import Rewrite
-from xnnconfigs.prepare.request import Request
-from xnnconfigs.prepare.run import Tally, apply
-from xnnconfigs.support.constants import stored
+from xnnconfigs.lowering.prepare.request import Request
+from xnnconfigs.lowering.prepare.run import Tally, apply
 from xnnconfigs.testing import check
 from xnnconfigs.testing.models import fresh
 

@@ -12,7 +12,7 @@ from xnnconfigs.checking import comparison
 from xnnconfigs.checking.accuracy import Accuracy, Comparison
 from xnnconfigs.checking.comparison import Difference, difference
 from xnnconfigs.checking.eager import Eager, rounds_its_input
-from xnnconfigs.job import Job
+from xnnconfigs.lowering.job import Job
 from xnnconfigs.runtime import arm
 from xnnconfigs.runtime.calls import Call, Result
 from xnnconfigs.runtime.host import Host

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from xnnconfigs.core.config import Config, Lowering, Policy, Rewrite, Technique, Upstream
-from xnnconfigs.job import Job
-from xnnconfigs.prepare.quantizing import follows_plan
+from xnnconfigs.lowering.job import Job
+from xnnconfigs.lowering.prepare.quantizing import follows_plan
 from xnnconfigs.registry.order import BUILTIN, STOCK
 
 _KINDS = (Lowering, Upstream, Rewrite, Policy, Technique)

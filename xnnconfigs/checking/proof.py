@@ -14,9 +14,9 @@ from xnnconfigs.checking.culprit import culprit_of
 from xnnconfigs.compat.segments import weight_files
 from xnnconfigs.core.errors import CheckError, LoweringWarning, warn
 from xnnconfigs.core.text import printable
-from xnnconfigs.job import Job
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import Lowered, Pipeline
+from xnnconfigs.lowering.job import Job
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.lowering.pipeline import Lowered, Pipeline
 
 
 @contextmanager

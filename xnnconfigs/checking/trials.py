@@ -11,7 +11,7 @@ from xnnconfigs.checking.checker import Check, Trial
 from xnnconfigs.checking.eager import Eager
 from xnnconfigs.checking.walk import Effort, walk
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.job import Job
+from xnnconfigs.lowering.job import Job
 from xnnconfigs.runtime.calls import Call
 
 _REJECTIONS = (RuntimeError, IndexError, AssertionError, ValueError)

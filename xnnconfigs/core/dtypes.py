@@ -27,3 +27,10 @@ def dtype_refusal(dtype: torch.dtype) -> Refusal:
 
 def rank_refusal(rank: int) -> Refusal:
     return Refusal(f"it needs a tensor of rank {rank}, and XNNPACK allows {MAX_RANK}", Cause.RANK)
+
+
+def raw(data: torch.Tensor) -> bytes:
+    flat = data.reshape(-1)
+    if flat.stride() != (1,):
+        flat = torch.empty(data.numel(), dtype=data.dtype).copy_(flat)
+    return flat.view(torch.uint8).numpy().tobytes()

@@ -38,7 +38,7 @@ def export(
     `options`, such as `quantize`, go to the partitioner.
     """
     from xnnconfigs.hub.run import Order, Sizes, exported
-    from xnnconfigs.writing import Destination
+    from xnnconfigs.lowering.writing import Destination
 
     if weights is not None and output is None:
         raise TypeError("weights names a file beside the output, so it needs output.")

@@ -15,15 +15,15 @@ from xnnconfigs.checking import comparison, proof
 from xnnconfigs.checking.checker import Checker, Files, Trial, Verdict
 from xnnconfigs.checking.trials import Trials
 from xnnconfigs.core.errors import InputError, LoweringError
-from xnnconfigs.job import Job
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.pipeline import Lowered, Pipeline
+from xnnconfigs.lowering.job import Job
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
+from xnnconfigs.lowering.pipeline import Lowered, Pipeline
+from xnnconfigs.lowering.writing import Destination, send_weights_out
 from xnnconfigs.quantization.samples import Samples
 from xnnconfigs.report.model import Report
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import Call
 from xnnconfigs.runtime.host import Host
-from xnnconfigs.writing import Destination, send_weights_out
 
 try:
     from transformers import PreTrainedModel

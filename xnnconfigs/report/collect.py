@@ -11,6 +11,8 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.graph import behind
+from xnnconfigs.claims.upstream import size_refusal, unclaimed_refusal
+from xnnconfigs.claims.verdicts import Denial, inherited_denial
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.composite import DEFINITIONS
@@ -21,8 +23,6 @@ from xnnconfigs.report import blame
 from xnnconfigs.report.cost import estimate
 from xnnconfigs.report.model import Leftover, NearMiss, Stretch
 from xnnconfigs.report.origins import origin_of, plugin_for
-from xnnconfigs.support.upstream import size_refusal, unclaimed_refusal
-from xnnconfigs.support.verdicts import Denial, inherited_denial
 
 _SPARED = Denial(
     "kv_cache",

@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.claims.steps import STORED
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.compat.segments import file_size
 from xnnconfigs.report.model import Footprint, Part
 from xnnconfigs.report.origins import origin_of
-from xnnconfigs.support.steps import STORED
 
 aten = torch.ops.aten
 _PARTS = 5

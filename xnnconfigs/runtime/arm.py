@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
+from xnnconfigs.core.dtypes import raw
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
 from xnnconfigs.runtime.cpus import cpu_named
-from xnnconfigs.serialize.schema import raw
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
 _QEMU_FOR_SME = 10

@@ -18,8 +18,8 @@ from xnnconfigs.core.case import Case
 from xnnconfigs.core.config import Config
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import Pipeline, by_method
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.lowering.pipeline import Pipeline, by_method
 from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare

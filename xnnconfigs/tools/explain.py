@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.inputs import example
 from xnnconfigs.core.errors import InputError, LoweringError, StrictError, warn
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.pipeline import Pipeline, by_method
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.lowering.pipeline import Pipeline, by_method
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import stray_quantization
 from xnnconfigs.runtime.calls import Call

@@ -6,15 +6,15 @@ from typing import Any
 from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from xnnconfigs.api import proven
 from xnnconfigs.checking.walk import SHORT
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.files import write_atomically
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.pipeline import Pipeline, Progress, by_method
+from xnnconfigs.lowering.api import proven
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
+from xnnconfigs.lowering.pipeline import Pipeline, Progress, by_method
+from xnnconfigs.lowering.writing import Destination, send_weights_out
 from xnnconfigs.report import text
 from xnnconfigs.runtime.host import Host
-from xnnconfigs.writing import Destination, send_weights_out
 
 
 def lower_to_files(

@@ -12,16 +12,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.claims import upstream
+from xnnconfigs.claims.lowerings import shape_refusal
+from xnnconfigs.claims.stages import staged
+from xnnconfigs.claims.verdicts import Denial
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.partition.delegates import Stretch
-from xnnconfigs.prepare.functional import functional_copy
+from xnnconfigs.lowering.partition.delegates import Stretch
+from xnnconfigs.lowering.prepare.functional import functional_copy
 from xnnconfigs.registry.targets import target_name
 from xnnconfigs.report import collect
 from xnnconfigs.report.model import Report
-from xnnconfigs.support import upstream
-from xnnconfigs.support.lowerings import shape_refusal
-from xnnconfigs.support.stages import staged
-from xnnconfigs.support.verdicts import Denial
 
 
 class _Enough(Exception):

@@ -12,8 +12,8 @@ from xnnconfigs.checking.trials import Trials
 from xnnconfigs.checking.walk import FULL
 from xnnconfigs.core.errors import InputError, unknown
 from xnnconfigs.core.text import printable
-from xnnconfigs.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.pipeline import Pipeline, Programs, Progress, by_method
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
+from xnnconfigs.lowering.pipeline import Pipeline, Programs, Progress, by_method
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
 

@@ -1,0 +1,103 @@
+"""Makes the quantization plan before the `quantize` rewrite, and holds that rewrite to it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from xnnconfigs import fx
+from xnnconfigs.analysis import inputs
+from xnnconfigs.analysis.evaluation import Snapshot
+from xnnconfigs.core import marks
+from xnnconfigs.core.config import Config, Rewrite, Technique
+from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.core.phases import Phase
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.lowering.prepare.editor import GraphEditor
+from xnnconfigs.lowering.prepare.request import Request
+from xnnconfigs.lowering.prepare.workspace import Workspace
+from xnnconfigs.quantization.layers import Weights
+from xnnconfigs.quantization.plan import PLANNED, ROUNDED, Layer, Method, Plan
+from xnnconfigs.quantization.planner import Planner
+from xnnconfigs.quantization.samples import held_out
+from xnnconfigs.registry.order import BUILTIN
+from xnnconfigs.registry.selection import Selection
+
+Spaces = Mapping[str | None, Workspace]
+"""By method. Outside `lower`, they come one at a time and have no name."""
+
+
+def follows_plan(config: Config) -> bool:
+    return config.plugin == BUILTIN and config.phase is Phase.QUANTIZE
+
+
+class Quantizer:
+    def __init__(
+        self,
+        request: Request,
+        selection: Selection,
+        is_lower: bool = False,
+        holds_out: bool = False,
+        progress: Callable[[str], object] = lambda step: None,
+    ) -> None:
+        """With `holds_out`, the last samples are kept for a check of the file."""
+        self.plan = Plan()
+        self.layer_names: set[str] = set()
+        self.is_in_charge = any(map(follows_plan, selection.active(Rewrite)))
+        """False if a plugin has replaced the `quantize` rewrite."""
+        self._request = request
+        self._holds_out = holds_out
+        self._techniques = {config.body: config.name for config in selection.active(Technique)}
+        self._planner = Planner(self.plan, request.recipe, self._techniques, is_lower, progress)
+        self._methods: dict[Workspace, Method] = {}
+        self._layers: list[Layer] = []
+
+    def make_plan(self, spaces: Spaces) -> Counter[str]:
+        """Leaves each layer's part of the plan on its node. Returns the techniques that it used."""
+        weights = Weights(self.plan.weights)
+        self._methods = {space: self._method(name, space) for name, space in spaces.items()}
+        self._layers = []
+        for space, method in self._methods.items():
+            self._layers += weights.layers_of(
+                space.graph, GraphEditor(space, self._request), method
+            )
+            self.plan.methods.append(method)
+        self.layer_names.update(*(fx.module_names(layer.node) for layer in self._layers))
+        self._planner.used.clear()
+        self._planner.run(self._layers)
+        for layer in self._layers:
+            if layer.weight.format:
+                layer.node.meta[PLANNED] = layer
+        for method in self._methods.values():
+            for node, rounding in method.roundings.items():
+                node.meta[ROUNDED] = rounding
+        return Counter({self._techniques[body]: n for body, n in self._planner.used.items()})
+
+    def confirm(self) -> None:
+        """After the rewrite, which takes the plan off each node that it quantizes."""
+        for layer in self._layers:
+            if layer.node.meta.pop(PLANNED, None):
+                _leave_float(layer)
+        for space, method in self._methods.items():
+            method.quantized_model = Snapshot.of(space.program, space.specs)
+            for node in space.graph.nodes:
+                if node.op == "call_function":
+                    marks.QUANTIZED.put(node, True)
+        self._methods, self._layers = {}, []
+
+    def _method(self, name: str | None, space: Workspace) -> Method:
+        calls = self._request.samples.calls_for(space.program, name)
+        seen = len(calls) - (held_out(len(calls)) if self._holds_out else 0)
+        example = inputs.example(space.program)
+        snapshot = Snapshot.of(space.program, space.specs)
+        return Method(name, snapshot, calls[:seen], calls[seen:], [example] if example else [])
+
+
+def _leave_float(layer: Layer) -> None:
+    denial = marks.DENIED.of(layer.node) or {}
+    reason = denial.get("reason", "a plugin lowers it")
+    problem = f"Cannot quantize the layer {layer.module!r}: {reason}. {denial.get('advice', '')}"
+    if denial.get("cause") == Cause.SWITCHED_OFF:
+        raise InputError(problem)
+    is_smoothed = layer.smoothing_target or layer.output_factors is not None
+    if is_smoothed or denial.get("cause") == Cause.UNKNOWN:
+        raise LoweringError(f"{problem} Or name the layer in keep_float.")
+    layer.weight.why_float = reason
