@@ -32,7 +32,7 @@ __all__ = [
 
 aten = torch.ops.aten
 ORIGINAL_OF_TWIN: dict[object, OpOverload] = {}
-RESHAPES = frozenset(
+KEEPS_ELEMENTS = frozenset(
     {
         *(aten.view.default, aten.view_copy.default, aten._unsafe_view.default),
         *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
@@ -50,7 +50,7 @@ WRITES = (
     aten.slice_scatter.default,
     aten.select_scatter.default,
 )
-_MOVES = RESHAPES | {
+_MOVES = KEEPS_ELEMENTS | {
     *(aten.permute.default, aten.permute_copy.default, aten.cat.default),
     *(aten.slice.Tensor, aten.slice_copy.Tensor, aten.slice_scatter.default),
     *(aten.select.int, aten.select_copy.int, aten.select_scatter.default),
@@ -109,7 +109,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def skip_copies(node: Node) -> Node:
     """Looks through clones, aliases and reshapes that change nothing."""
-    while op(node) in RESHAPES and shape(node.all_input_nodes[0]) == shape(node):
+    while op(node) in KEEPS_ELEMENTS and shape(node.all_input_nodes[0]) == shape(node):
         node = node.all_input_nodes[0]
     return node
 

@@ -68,7 +68,7 @@ def quotient(node: object) -> Iterator[tuple[Any, Any]]:
 
 
 def power(node: object) -> Power | None:
-    """A fixed power, spelled as pow, square, sqrt, rsqrt, reciprocal, `x * x` or `1 / x`."""
+    """A fixed power, written as pow, square, sqrt, rsqrt, reciprocal, `x * x` or `1 / x`."""
     if named := call(node, aten.pow.Tensor_Scalar):
         fixed = isinstance(named["exponent"], int | float)
         return Power(named["self"], named["exponent"]) if fixed else None

@@ -104,7 +104,7 @@ def test_a_head_with_boxes_beside_scores_is_left_wider():
     buffer, report = static(model)
     scores = outputs(buffer, x)[0][:, 4:]
     assert (scores - model(x)[:, 4:]).norm() < 0.06 * scores.norm()
-    assert "left wider: 4" in str(report) and "2 static" in str(report)
+    assert "kept in float: 4" in str(report) and "2 static" in str(report)
 
 
 def test_a_depthwise_convolution_with_outliers_is_left_wider():

@@ -234,12 +234,12 @@ def stored_integers(r):
     scales = pick(r, (rows, 1), (1, WIDTH), (), (rows, WIDTH))
     weight = r.choice(
         [
-            lambda m: m.codes.float() * m.scales,
-            lambda m: (m.codes.float() - m.zeros) * m.scales,
-            lambda m: m.codes * m.scales - m.zeros,
-            lambda m: (m.codes - m.zeros.to(torch.int8)) * m.scales,
+            lambda m: m.integers.float() * m.scales,
+            lambda m: (m.integers.float() - m.zeros) * m.scales,
+            lambda m: m.integers * m.scales - m.zeros,
+            lambda m: (m.integers - m.zeros.to(torch.int8)) * m.scales,
             lambda m: (
-                (m.codes.float().view(rows, 2, 4) * m.zeros[..., None]).view(rows, WIDTH) / 64
+                (m.integers.float().view(rows, 2, 4) * m.zeros[..., None]).view(rows, WIDTH) / 64
             ),
         ]
     )

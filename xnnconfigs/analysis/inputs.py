@@ -91,12 +91,12 @@ def example(program: ExportedProgram) -> list[Any] | None:
 def laid_out(program: ExportedProgram, leaves: list[Any]) -> list[Any]:
     """Each tensor with the order of axes in memory that the program was exported with."""
     found = list(leaves)
-    for place, (node, x) in enumerate(zip(user_inputs(program), leaves, strict=True)):
+    for index, (node, x) in enumerate(zip(user_inputs(program), leaves, strict=True)):
         if isinstance(x, torch.Tensor) and fx.dtype(node) and x.dim() == len(fx.shape(node)):
             fake = fx.tensors(node)[0]
             is_last = x.dim() == 4 and fake.dim_order() == (0, 2, 3, 1)
             layout = torch.channels_last if is_last else torch.contiguous_format
-            found[place] = x.detach().contiguous(memory_format=layout)
+            found[index] = x.detach().contiguous(memory_format=layout)
     return found
 
 
@@ -150,7 +150,7 @@ def _resized(x: Any, sizes: list[int]) -> Any:
             counts = (
                 x.dtype == torch.int64 and x.shape[dim] > 1 and bool((x.diff(dim=dim) == 1).all())
             )
-            laps, places = torch.arange(size) // x.shape[dim], torch.arange(size) % x.shape[dim]
+            laps, indices = torch.arange(size) // x.shape[dim], torch.arange(size) % x.shape[dim]
             offsets = (laps * x.shape[dim]).view(-1, *[1] * (x.dim() - dim - 1))
-            x = x.index_select(dim, places) + offsets if counts else x.index_select(dim, places)
+            x = x.index_select(dim, indices) + offsets if counts else x.index_select(dim, indices)
     return x

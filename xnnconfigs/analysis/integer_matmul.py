@@ -30,14 +30,14 @@ def integer_matmul_of(graph: Facts, node: Node) -> IntegerMatmul | None:
         named = _signed_operands(graph, cast.args[0]) if is_cast else None
         if not named or fx.shape(scales) != (fx.shape(node)[0], 1):
             continue
-        quantize, codes = before_reshapes(named["self"]), graph.value(named["mat2"])
+        quantize, integers = before_reshapes(named["self"]), graph.value(named["mat2"])
         x = quantized.dynamically_quantized(quantize)
-        if not x or codes is None or before_reshapes(scales) is not quantized.scale_of(quantize):
+        if not x or integers is None or before_reshapes(scales) is not quantized.scale_of(quantize):
             continue
-        if not quantized.is_symmetric(quantize) or fx.shape(x)[-1] != len(codes):
+        if not quantized.is_symmetric(quantize) or fx.shape(x)[-1] != len(integers):
             continue
-        ones = torch.ones(codes.shape[1], 1)
-        return IntegerMatmul(x, quantized.Stored(codes.t(), ones, ones * 0, 8, named["mat2"]))
+        ones = torch.ones(integers.shape[1], 1)
+        return IntegerMatmul(x, quantized.Stored(integers.t(), ones, ones * 0, 8, named["mat2"]))
     return None
 
 
@@ -50,8 +50,12 @@ def _signed_operands(graph: Facts, node: Node) -> dict[str, Any] | None:
     unsigned = match.call(named["self"], aten._to_copy.default) if named else None
     if not named or not unsigned or unsigned["dtype"] != torch.uint8:
         return None
-    codes, excess = graph.value(named["mat2"]), contents(graph, difference["other"])
-    if codes is None or excess is None or not excess.long().equal(codes.sum(0, True) * _SHIFT):
+    integers, excess = graph.value(named["mat2"]), contents(graph, difference["other"])
+    if (
+        integers is None
+        or excess is None
+        or not excess.long().equal(integers.sum(0, True) * _SHIFT)
+    ):
         return None
     for widened, shift in match.sum(unsigned["self"]):
         cast = match.call(widened, aten._to_copy.default)

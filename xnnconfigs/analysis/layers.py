@@ -1,4 +1,4 @@
-"""Linears and convolutions, in each of their spellings."""
+"""Linears and convolutions, in each of their forms."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A matmul as matmul, bmm, baddbmm or einsum spells it."""
+"""A matmul as matmul, bmm, baddbmm or einsum writes it."""
 
 import string
 from dataclasses import dataclass
@@ -40,10 +40,10 @@ def operands(node: Node) -> Matmul | None:
 
 def _einsum(node: Node, equation: str, left: Node, right: Node) -> Matmul | None:
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    spelled = equation.replace(" ", "").replace("->", ",").split(",")
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
     first, second, result = (
         letters.replace("...", spare[: len(fx.shape(tensor)) - len(letters) + 3])
-        for letters, tensor in zip(spelled, (left, right, node), strict=True)
+        for letters, tensor in zip(terms, (left, right, node), strict=True)
     )
     batch = [letter for letter in first if letter in second and letter in result]
     rows, columns = set(first) - set(second), set(second) - set(first)

@@ -11,7 +11,7 @@ from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS
 
 aten = torch.ops.aten
-_PICKS = (aten.select.int, aten.slice.Tensor, aten._to_copy.default, *fx.RESHAPES)
+_PICKS = (aten.select.int, aten.slice.Tensor, aten._to_copy.default, *fx.KEEPS_ELEMENTS)
 _LOG_SOFTMAX = (aten.log_softmax.int, aten._log_softmax.default)
 _SELECTIONS = (aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.nonzero)
 _CLAMPS = (aten.clamp_min.default, aten.clamp.default, aten.expand.default, aten.expand_as.default)

@@ -1,4 +1,4 @@
-"""The one parser of quantize and dequantize nodes, and of their spellings in plain arithmetic."""
+"""The one parser of quantize and dequantize nodes, also as plain arithmetic."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -33,12 +33,12 @@ _MOST_STEPS = 8
 
 @dataclass(frozen=True)
 class Stored:
-    """A constant that stands for `(codes - zero_points) * scales`.
+    """A constant that stands for `(integers - zero_points) * scales`.
 
-    Along each axis, the scales and zero points split the codes into blocks of equal length.
+    Along each axis, the scales and zero points split the integers into blocks of equal length.
     """
 
-    codes: torch.Tensor  # int8.
+    integers: torch.Tensor  # int8.
     scales: torch.Tensor  # float32.
     zero_points: torch.Tensor  # float32, in the shape of the scales.
     bits: int  # 4 or 8.
@@ -46,30 +46,30 @@ class Stored:
 
     @property
     def group_size(self) -> int:
-        return self.codes.shape[-1] // self.scales.shape[-1]
+        return self.integers.shape[-1] // self.scales.shape[-1]
 
     def spread(self, blocks: torch.Tensor) -> torch.Tensor:
         """One entry for each code."""
-        for dim, size in enumerate(self.codes.shape):
+        for dim, size in enumerate(self.integers.shape):
             blocks = blocks.repeat_interleave(size // blocks.shape[dim], dim)
         return blocks
 
     def dequantized(self) -> torch.Tensor:
-        return (self.codes - self.spread(self.zero_points)) * self.spread(self.scales)
+        return (self.integers - self.spread(self.zero_points)) * self.spread(self.scales)
 
     def transposed(self) -> "Stored":
-        turned = {name: getattr(self, name).t() for name in ("codes", "scales", "zero_points")}
+        turned = {name: getattr(self, name).t() for name in ("integers", "scales", "zero_points")}
         return replace(self, **turned)
 
     def at(self, index: int) -> "Stored":
         """One entry along the first axis."""
-        block = index % len(self.codes) * len(self.scales) // len(self.codes)
+        block = index % len(self.integers) * len(self.scales) // len(self.integers)
         scales, zero_points = self.scales[block], self.zero_points[block]
-        return replace(self, codes=self.codes[index], scales=scales, zero_points=zero_points)
+        return replace(self, integers=self.integers[index], scales=scales, zero_points=zero_points)
 
-    def by_rows(self) -> "Stored":
+    def per_channel(self) -> "Stored":
         """A matrix with blocks for each row, as long as they can be, and positive scales."""
-        rows = self.codes.shape[0]
+        rows = self.integers.shape[0]
         pairs = torch.stack([self.scales, self.zero_points])
         pairs = pairs.repeat_interleave(rows // pairs.shape[1], 1)
         blocks = pairs.shape[2]
@@ -85,11 +85,11 @@ class Stored:
         if not (negative | tiny).any():
             return self
         # -1 - code fits wherever the code does, and -code does not.
-        codes = torch.where(self.spread(negative), -1 - self.codes, self.codes)
+        integers = torch.where(self.spread(negative), -1 - self.integers, self.integers)
         zero_points = torch.where(negative, -1 - self.zero_points, self.zero_points)
         return replace(
             self,
-            codes=codes.masked_fill(self.spread(tiny), 0),
+            integers=integers.masked_fill(self.spread(tiny), 0),
             scales=self.scales.abs().masked_fill(tiny, 1),
             zero_points=zero_points.masked_fill(tiny, 0),
         )
@@ -146,22 +146,27 @@ def _contents(graph: Facts, operand: object) -> torch.Tensor | None:
 
 
 def _integers(graph: Facts, node: Node, span: range | None = None) -> Stored | None:
-    """Stored bytes as signed codes. `span` holds the values that they are declared to take."""
-    codes = graph.value(node)
-    if codes is None or codes.dtype not in _BYTES or not codes.numel() or not codes.dim():
+    """Stored bytes as signed integers. `span` holds the values that they are declared to take."""
+    integers = graph.value(node)
+    if (
+        integers is None
+        or integers.dtype not in _BYTES
+        or not integers.numel()
+        or not integers.dim()
+    ):
         return None
-    least, most = (int(end) for end in codes.aminmax())
+    least, most = (int(end) for end in integers.aminmax())
     if span:
         least, most = min(least, span.start), max(most, span.stop - 1)
-    bits, shift = 8, 128 * (codes.dtype == torch.uint8)
+    bits, shift = 8, 128 * (integers.dtype == torch.uint8)
     if least >= -8 and most <= 7:
         bits, shift = 4, 0
     elif least >= 0 and most <= 15:
         bits, shift = 4, 8
-    if shift or codes.dtype == torch.uint8:
-        codes = (codes.short() - shift).to(torch.int8)
-    ones = torch.ones([1] * codes.dim())
-    return Stored(codes, ones, ones * -shift, bits, node)
+    if shift or integers.dtype == torch.uint8:
+        integers = (integers.short() - shift).to(torch.int8)
+    ones = torch.ones([1] * integers.dim())
+    return Stored(integers, ones, ones * -shift, bits, node)
 
 
 def _dequantized(graph: Facts, node: Node) -> Stored | None:
@@ -206,13 +211,13 @@ def _reshaped(weight: Stored, shape: tuple[int, ...]) -> Stored:
     else:
         scales = weight.spread(weight.scales).reshape(shape)
         zero_points = weight.spread(weight.zero_points).reshape(shape)
-    codes = weight.codes.reshape(shape)
-    return replace(weight, codes=codes, scales=scales, zero_points=zero_points)
+    integers = weight.integers.reshape(shape)
+    return replace(weight, integers=integers, scales=scales, zero_points=zero_points)
 
 
 def _combined(weight: Stored, factor: torch.Tensor, offset: torch.Tensor) -> Stored:
     scales, zero_points = weight.scales, weight.zero_points
-    if any(n not in (1, size) for n, size in zip(scales.shape, weight.codes.shape, strict=True)):
+    if any(n not in (1, size) for n, size in zip(scales.shape, weight.integers.shape, strict=True)):
         scales, zero_points = weight.spread(scales), weight.spread(zero_points)
     scales, zero_points = torch.broadcast_tensors(scales * factor, zero_points + offset)
     return replace(weight, scales=scales, zero_points=zero_points)

@@ -23,7 +23,7 @@ class Quantization:
 
     bits: int = 8
     is_dynamic: bool = False  # XNNPACK chooses a scale and a zero point for each row as it runs.
-    scales: torch.Tensor | None = None  # By row, or by group within a row. A dry run has none.
+    scales: torch.Tensor | None = None  # Per channel, or per group in one. A dry run has none.
     group_size: int | None = None
     axes: int = 1  # A dynamic scale spans this many of the last axes.
 

@@ -43,7 +43,7 @@ class View:
         return moved == sorted(moved)
 
     def relabel(self, shape: Shape) -> None:
-        """Spells the sizes as the program does, so that later nodes recognize them."""
+        """Writes the sizes as the program does, so that later nodes recognize them."""
         self.tensor.shape = tuple(shape[dim] for dim in self.order)
 
 

@@ -16,7 +16,7 @@ _GROUP_STEP = 32
 
 
 def _check_depth(left: Value, right: Value, dim: int) -> None:
-    problem = f"{list(left.shape)} and {list(right.shape)} have no product"
+    problem = f"{list(left.shape)} and {list(right.shape)} have no matmul"
     check(left.ndim and right.ndim, problem)
     a, b = left.shape[-1], right.shape[dim]
     check(a == b or is_dynamic(a) or is_dynamic(b), problem)
@@ -99,11 +99,11 @@ class Matmuls(Elementwise):
     def _batched(self, a: Value, b: Value) -> Value:
         left = self._dense(a)
         swapped = self.transpose(b, -1, -2)
-        # XNNPACK mangles a product of one transpose with itself, unless the flag is set.
+        # XNNPACK mangles a matmul of one transpose with itself, unless the flag is set.
         flagged = b.axes[-2] > b.axes[-1] or b.tensor is a.tensor
         right = self._dense(swapped if flagged else b)
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        if b.ndim == 2 < a.ndim:  # A batched product would take each matrix of `a` on its own.
+        if b.ndim == 2 < a.ndim:  # A batched matmul would take each matrix of `a` on its own.
             flags = 0 if flagged else _TRANSPOSE_WEIGHTS
             inputs = [left, right, None]
             return self._value(self._layout.node("FullyConnected", inputs, shape, flags=flags))
@@ -128,7 +128,7 @@ class Matmuls(Elementwise):
                 f"it has {bits}-bit groups of {group_size}, and XNNPACK's groups have 4 bits "
                 f"and a multiple of {_GROUP_STEP} weights",
                 Cause.QUANTIZATION,
-                f"Quantize by row, or to 4 bits in groups of {_GROUP_STEP}.",
+                f"Quantize per channel, or to 4 bits in groups of {_GROUP_STEP}.",
             )
         elif columns % 2:  # Two 4-bit values share a byte.
             bits = 8

@@ -93,7 +93,7 @@ class Reductions(Matmuls):
         """Reduces at least one of the axes, which come in the order of memory."""
         order, innermost = x.order, x.order[-1]
         if innermost in dims and not is_dynamic(x.shape[innermost]):
-            # XNNPACK's mean is slow along the innermost axis, and a product with one row is not.
+            # XNNPACK's mean is slow along the innermost axis, and a matmul with one row is not.
             if len(dims) > 1:
                 dims = dims[:-1]
             elif x.shape[innermost] <= _LONGEST_ROW:

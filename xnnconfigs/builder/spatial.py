@@ -19,7 +19,7 @@ from xnnconfigs.core.sizes import Size, dynamic_count, is_dynamic, size_of
 
 _NHWC = (0, 2, 3, 1)
 _ALIGN_CORNERS = 0x8
-# Within these, unfolding costs little time and memory beside the product.
+# Within these, unfolding costs little time and memory beside the matmul.
 _WIDE = 256
 _MOST_TAPS = 3
 Pair = Sequence[int]
@@ -233,7 +233,7 @@ class Spatial(Norms):
         return sum(results[1:], results[0])
 
     def _patches(self, x: Value, weight: Value, bias: Value | None, sizes: list[int]) -> Value:
-        """Windows that tile the image are rows of a matrix product, which is far faster."""
+        """Windows that tile the image are rows of a matmul, which is far faster."""
         (rows, columns), (channels, inputs, high, wide) = sizes, weight.shape
         x = self.slice(self.slice(x, 2, 0, rows * high), 3, 0, columns * wide)
         tiles = self.reshape(x, (x.shape[0], inputs, rows, high, columns, wide))
@@ -244,7 +244,7 @@ class Spatial(Norms):
     def _unfolded(
         self, x: Value, weight: Value, bias: Value | None, stride: int, padding: int, count: int
     ) -> Value:
-        """A line's windows as rows of a product. With AVX2, a convolution runs at half its rate."""
+        """A line's windows as rows of a matmul. With AVX2, a convolution runs at half its rate."""
         channels, inputs, _, width = weight.shape
         shifts = range(-(-width // stride))
         length = (count + shifts[-1]) * stride

@@ -21,11 +21,11 @@ def extreme_inputs(program: Snapshot, sample: list[Any]) -> Iterator[tuple[str, 
     part = program.up_to(makers)
     wanted = {(n, target) for n in makers for target in (0, 1, fx.size_range(n, _made_size(n))[1])}
     bounds = {target for _, target in wanted if target is not None}
-    for place, node in enumerate(part.inputs):
-        if not node.users or not isinstance(sample[place], torch.Tensor):
+    for index, node in enumerate(part.inputs):
+        if not node.users or not isinstance(sample[index], torch.Tensor):
             continue
-        for x in _variants(sample[place], bounds):
-            inputs = [*sample[:place], x, *sample[place + 1 :]]
+        for x in _variants(sample[index], bounds):
+            inputs = [*sample[:index], x, *sample[index + 1 :]]
             reached = wanted & _sizes(part, makers, inputs)
             wanted -= reached
             if reached:

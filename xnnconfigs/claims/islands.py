@@ -76,10 +76,10 @@ class Island:
             if node in fused:
                 copy.meta[IS_IMPLICIT_Q_DQ_TAG] = True
         results = [copies[node] for node in self.outputs]
-        for place, result in enumerate(results):
+        for index, result in enumerate(results):
             if is_dequant(result) and result.meta.get(IS_IMPLICIT_Q_DQ_TAG):
-                results[place] = graph.node_copy(result)  # An op took the original into itself.
-                results[place].meta.pop(IS_IMPLICIT_Q_DQ_TAG)
+                results[index] = graph.node_copy(result)  # An op took the original into itself.
+                results[index].meta.pop(IS_IMPLICIT_Q_DQ_TAG)
         graph.output(tuple(results))
 
         buffers = {copies[node].name: data for node, data in weights.items()}

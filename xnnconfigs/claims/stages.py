@@ -26,13 +26,13 @@ def staged(
     nodes: Sequence[Node], inside: Iterable[Sequence[Node]], outside: Iterable[Sequence[Node]] = ()
 ) -> list[Unit]:
     """All units in an order in which they can run. A group that waits on itself is broken up."""
-    place = {node: index for index, node in enumerate(nodes)}
-    groups = [(sorted(g, key=place.__getitem__), True) for g in inside]
-    groups += [(sorted(g, key=place.__getitem__), False) for g in outside]
+    position = {node: index for index, node in enumerate(nodes)}
+    groups = [(sorted(g, key=position.__getitem__), True) for g in inside]
+    groups += [(sorted(g, key=position.__getitem__), False) for g in outside]
     while True:
         unit_of = {n: unit for unit in (Unit(*group) for group in groups) for n in unit.nodes}
         unit_of |= {node: Unit([node], False) for node in nodes if node not in unit_of}
-        order = _sorted(unit_of, place)
+        order = _sorted(unit_of, position)
         done = set(order)
         stuck = [unit_of[n] for n in nodes if unit_of[n] not in done and len(unit_of[n].nodes) > 1]
         if not stuck:
@@ -43,7 +43,7 @@ def staged(
     return order
 
 
-def _sorted(unit_of: dict[Node, Unit], place: dict[Node, int]) -> list[Unit]:
+def _sorted(unit_of: dict[Node, Unit], position: dict[Node, int]) -> list[Unit]:
     for node, unit in unit_of.items():
         for source in (unit_of[n] for n in node.all_input_nodes if unit_of[n] is not unit):
             unit.inputs[source] = source.users[unit] = None
@@ -54,7 +54,7 @@ def _sorted(unit_of: dict[Node, Unit], place: dict[Node, int]) -> list[Unit]:
     order: list[Unit] = []
     while True:
         for unit in sorter.get_ready():
-            heapq.heappush(ready, (place[unit.nodes[-1]], unit))
+            heapq.heappush(ready, (position[unit.nodes[-1]], unit))
         if not ready:
             return order
         order.append(heapq.heappop(ready)[1])

@@ -28,7 +28,7 @@ from xnnconfigs.compat.names import OpOverload, decomposition_table
 
 aten = torch.ops.aten
 _IN_PLACE = (PruneEmptyTensorsPass(), RemoveToCopyPass())
-_RESPELLED = {
+_RENAMED = {
     aten.reshape.default: aten.view.default,
     aten.item.default: aten._local_scalar_dense.default,
     aten.transpose.int: aten.permute.default,
@@ -56,7 +56,7 @@ class _Passes(
             args = 0, *args
         elif op is aten.pad.default:
             args = args[0], args[1], (args[3] or 0) if len(args) > 3 else 0
-        return super().call_operator(_RESPELLED.get(op, op), args, kwargs, meta)
+        return super().call_operator(_RENAMED.get(op, op), args, kwargs, meta)
 
 
 def to_edge_quickly(
@@ -118,6 +118,6 @@ def _needs_a_trace(node: Node, table: Mapping[Any, Any]) -> bool:
         return not node.meta["val"].dim()
     if op is aten.item.default:
         return bool(node.all_input_nodes[0].meta["val"].dim())
-    if op in _RESPELLED or op is aten.sym_size.int:
+    if op in _RENAMED or op is aten.sym_size.int:
         return False
     return op in table or op._can_decompose()

@@ -34,13 +34,15 @@ class _Segment:
 
     def write(self, head: bytearray) -> None:
         for field, value in ((_FIRST_FIELD, self.offset), (_SECOND_FIELD, self.size)):
-            if place := self.table.Offset(field):  # A field that is 0 is not stored.
-                struct.pack_into("<Q", head, self.table.Pos + place, value)
+            if position := self.table.Offset(field):  # A field that is 0 is not stored.
+                struct.pack_into("<Q", head, self.table.Pos + position, value)
 
 
 def _tables(owner: Table, field: int) -> list[Table]:
-    place = owner.Offset(field)
-    entries = range(owner.Vector(place), owner.Vector(place) + 4 * owner.VectorLen(place), 4)
+    position = owner.Offset(field)
+    entries = range(
+        owner.Vector(position), owner.Vector(position) + 4 * owner.VectorLen(position), 4
+    )
     return [Table(owner.Bytes, owner.Indirect(entry)) for entry in entries]
 
 

@@ -118,7 +118,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         pad_roll.fixed_moves,
         static_gather.fixed_indices,
         where.finite_comparisons,
-        # Legalize: the fusions read a number in its canonical spelling, and these change that.
+        # Legalize: the fusions read a number in its canonical form, and these change that.
         scalars.scalar_folding,
         float64.exact_numbers,
         memory_format.contiguous_operands,

@@ -83,7 +83,7 @@ class Ranges:
         return self.data_may_empty(size) or any(size.subs(symbol, 0) == 0 for symbol in symbols)
 
     def could_equal(self, a: Size, b: Size) -> bool:
-        """Compares at one large point, which tells a wrong formula from another spelling."""
+        """Compares at one large point, which tells a wrong formula from another form."""
         if same(a, b):
             return True
         symbols = sympy.sympify(a).free_symbols | sympy.sympify(b).free_symbols

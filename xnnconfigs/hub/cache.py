@@ -105,8 +105,8 @@ class _Layer(torch.nn.Module):
         layer.is_initialized = True
         if self.has_keys:
             _holding(layer, self.get_buffer("keys"), self.get_buffer("values"))
-        for kind, places in self.states.items():
-            for at in places:
+        for kind, indices in self.states.items():
+            for at in indices:
                 state = self.get_buffer(f"{kind}_{at}")
                 getattr(layer, kind)[at] = state.mul_((start > 0).to(state.dtype))  # A new text.
                 getattr(layer, f"is_{kind}_initialized")[at] = layer.has_previous_state[at] = True

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from xnnconfigs import fx
 from xnnconfigs.checking import comparison
 from xnnconfigs.hub import cache as caches
-from xnnconfigs.hub.decoding import Head, Step, Window, step_inputs
+from xnnconfigs.hub.decoding import DecoderStep, Head, Window, step_inputs
 from xnnconfigs.hub.plan import tokens, traced
 
 _PROBED = 2
@@ -91,8 +91,8 @@ class Decoder:
             return False
         return not differs(self.model, got, self.head.last(logits[:, :_PROBED].float()))
 
-    def _step(self, way: Way) -> Step:
-        return Step(self.model, way, self.filled, self.window.capacity, self.head)
+    def _step(self, way: Way) -> DecoderStep:
+        return DecoderStep(self.model, way, self.filled, self.window.capacity, self.head)
 
 
 def differs(model: Any, got: torch.Tensor, wanted: torch.Tensor) -> bool:

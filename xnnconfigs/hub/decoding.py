@@ -143,7 +143,7 @@ class Head:
         return F.pad(last, (0, missing), value=torch.finfo(last.dtype).min) if missing > 0 else last
 
 
-class Step(torch.nn.Module):
+class DecoderStep(torch.nn.Module):
     """`run(model, cache, x, *rest)` on the positions from `positions[0]` on."""
 
     def __init__(

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from xnnconfigs.checking.checker import Trial
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import decoding, usage
-from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
 from xnnconfigs.hub.material import Material, passages, stand_in_sounds, stand_in_texts
 from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
 from xnnconfigs.hub.sounds import Listener
@@ -55,7 +55,7 @@ class _Parts:
         return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
 
 
-class _AsrStep(Step):
+class _AsrStep(DecoderStep):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         ids, cross, positions = inputs
         return super().forward(ids, positions, cross)
@@ -83,7 +83,7 @@ def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
         return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
 
     ids = tokens(model, 1, window.capacity)
-    step = (_AsrStep if for_asr_runner else Step)(
+    step = (_AsrStep if for_asr_runner else DecoderStep)(
         model, parts.decode, filled, window.capacity, head
     )
     example = ids[:, : window.example], torch.arange(window.example), *cross

@@ -14,7 +14,7 @@ from xnnconfigs.checking.checker import Trial
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import image_tokens, images, sampling, usage
-from xnnconfigs.hub.decoding import Head, Reference, Step, Window
+from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
 from xnnconfigs.hub.material import Material, stand_in_pictures
 from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
 from xnnconfigs.runtime.calls import Call
@@ -65,13 +65,16 @@ def planned(subject: Subject) -> Plan:
     window, count = window.for_cache(filled), parts.see(model, image).shape[1]
     if count > min(window.chunk, window.capacity - _BEFORE - _AFTER):
         raise InputError(f"an image has {count} tokens: raise the chunk or capacity")
-    place, length = range(_BEFORE, _BEFORE + count), _BEFORE + count + _AFTER
+    index, length = range(_BEFORE, _BEFORE + count), _BEFORE + count + _AFTER
     embeddings = parts.embed(model, ids)
-    ids[:, place.start : place.stop] = marker
+    ids[:, index.start : index.stop] = marker
     parts = replace(parts, token_types=_token_types(model, ids[:, :length], parts.given(image)))
-    embeddings[:, place.start : place.stop] = features = parts.see(model, image)
+    embeddings[:, index.start : index.stop] = features = parts.see(model, image)
 
-    text, step = ids[:, -window.example :], Step(model, parts.decode, filled, window.capacity, head)
+    text, step = (
+        ids[:, -window.example :],
+        DecoderStep(model, parts.decode, filled, window.capacity, head),
+    )
     example = embeddings[:, : window.example], torch.arange(window.example)
     programs = {
         "vision_encoder": _vision_encoder(subject, parts, examples, slots),
@@ -86,7 +89,7 @@ def planned(subject: Subject) -> Plan:
         Trial("an image", Call([image], "vision_encoder"), [features]),
         Trial("some tokens", Call([text], "token_embedding"), [parts.embed(model, text)]),
         *reference.from_logits(
-            [*window.chunks(place.start), place, *window.chunks(length, place.stop)],
+            [*window.chunks(index.start), index, *window.chunks(length, index.stop)],
             caches.logits_of(model, cache, **prompt),
         ),
         *reference.walked(

@@ -55,7 +55,7 @@ class Planner:
     plan: Plan
     recipe: Recipe
     techniques: Collection[object]  # The functions of those that are switched on.
-    shares_tied_tables: bool
+    shares_tied_weights: bool
     progress: Callable[[str], object]
     used: Counter[object] = field(default_factory=Counter)  # How often each technique was.
 
@@ -69,7 +69,7 @@ class Planner:
         for weight in weights:
             choose_format(weight, self.recipe)
         if self.recipe.max_size:
-            budget.require_fit(self.plan, self.recipe.max_size, self.shares_tied_tables)
+            budget.require_fit(self.plan, self.recipe.max_size, self.shares_tied_weights)
         weights = [weight for weight in weights if weight.bits]
         groups = _groups(weights)
         gather_inputs({each: g.statistics for g in groups for each in g.layers}, self.progress)
@@ -168,7 +168,7 @@ class Planner:
             weight.rounded = rounding.rounded(weight.matrix, weight.bits, mean_squares, factors)
 
     def _upgraded(self, weights: list[Weight], max_size: int) -> list[Weight]:
-        plan, shares = self.plan, self.shares_tied_tables
+        plan, shares = self.plan, self.shares_tied_weights
         calls = {method: method.calls or method.example for method in plan.methods}
         losses = sensitivity.losses(plan, calls, self.progress)
         least = budget.estimated_size(plan, shares)

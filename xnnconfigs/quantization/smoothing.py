@@ -16,7 +16,7 @@ from xnnconfigs.quantization.plan import Kind, Layer
 aten = torch.ops.aten
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 # Each passes a positive factor for each channel on from its operand to its result.
-_TRANSPARENT = (*fx.RESHAPES, aten._to_copy.default, aten.type_as.default, aten.relu.default)
+_TRANSPARENT = (*fx.KEEPS_ELEMENTS, aten._to_copy.default, aten.type_as.default, aten.relu.default)
 
 
 def target_for(readers: Collection[Layer], layers: Mapping[Node, Layer]) -> Node | None:

@@ -67,9 +67,9 @@ def plan_static(
     for node, readers in found.entries.items():
         for reader in readers:
             rounding = method.roundings.setdefault(reader, Rounding())
-            for place, operand in enumerate(reader.all_input_nodes):
+            for index, operand in enumerate(reader.all_input_nodes):
                 if operand is node:
-                    rounding.operands[place] = grids[node]
+                    rounding.operands[index] = grids[node]
 
 
 def _telling_part(node: Node, x: torch.Tensor) -> torch.Tensor:

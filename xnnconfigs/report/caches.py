@@ -25,7 +25,7 @@ def records(
     found = []
     for node, name in state.items():
         write = finals[node]
-        while fx.op(write) in fx.RESHAPES:
+        while fx.op(write) in fx.KEEPS_ELEMENTS:
             write = write.all_input_nodes[0]
         if fx.op(write) not in _WRITES or len(fx.shape(node)) < 2:
             continue
@@ -48,9 +48,9 @@ def _why_copied(write: Node, is_lower: bool) -> str:
 def _reading(state: Node, write: Node) -> tuple[Reading, str]:
     readers = [user for user in write.users if user.op != "output"]
     for reader in readers:
-        if fx.op(reader) in fx.RESHAPES:
+        if fx.op(reader) in fx.KEEPS_ELEMENTS:
             readers += [user for user in reader.users if user.op != "output"]
-    readers = [reader for reader in readers if fx.op(reader) not in fx.RESHAPES]
+    readers = [reader for reader in readers if fx.op(reader) not in fx.KEEPS_ELEMENTS]
     whole = [n for n in readers if fx.op(n) not in _PICKS or not _has_run_time_size(n)]
     if whole or not readers:
         users = ", ".join(sorted({fx.base_name(node) for node in whole})) or "nothing"

@@ -138,11 +138,11 @@ def _leftover(node: Node, denial: Denial, cost: float) -> Leftover:
 
 
 def _types(node: Node) -> list[str]:
-    def spelled(size: object) -> str:
+    def written(size: object) -> str:
         size = size_of(size)
         names = {s: type(s)(fx.origin(node, s)[0]) for s in data_symbols([size])}
         return str(size.xreplace(names) if names else size)
 
     return [
-        f"{dtype_name(t.dtype)}[{', '.join(map(spelled, t.shape))}]" for t in fx.tensors(node)
+        f"{dtype_name(t.dtype)}[{', '.join(map(written, t.shape))}]" for t in fx.tensors(node)
     ] or ["number"]

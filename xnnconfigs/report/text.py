@@ -156,7 +156,9 @@ def weight_lines(weights: list[StoredWeight]) -> list[str]:
         parts.append(f"{static} static")
     lines = [f"quantized: {', '.join(parts)}"] if parts else []
     if widened := Counter(weight.name for weight in weights if weight.widened):
-        lines.append(f"left wider: {counted(widened, 3)}: static int8 would cost too much accuracy")
+        lines.append(
+            f"kept in float: {counted(widened, 3)}: static int8 would cost too much accuracy"
+        )
     for reason, found in sorted(floats.items(), key=lambda entry: -entry[1].total()):
         names = counted(Counter({name: 1 for name, _ in found.most_common()}), 3)
         lines.append(f"stays float: {names} ({decimal(found.total())}): {reason}")
@@ -189,11 +191,11 @@ def cache_lines(caches: list[Cache], everything: bool) -> list[str]:
 
 
 def _near_misses(report: Report) -> list[str]:
-    places = defaultdict(list)
+    indices = defaultdict(list)
     for miss in report.near_misses:
-        places[miss.config, miss.reason].append(short_source(miss.source) or miss.module)
+        indices[miss.config, miss.reason].append(short_source(miss.source) or miss.module)
     lines = []
-    for (config, reason), found in places.items():
+    for (config, reason), found in indices.items():
         lines.append(f"near miss: {counted(Counter({config: len(found)}), 1)}: {reason}")
         lines.append(f"        at:  {found[0]}")
     return lines
@@ -214,12 +216,12 @@ def side_by_side(reports: list[Report]) -> str:
 
 def short_source(source: str) -> str:
     """From a package's name on, or a file of the user's with its folder."""
-    place = re.match(r"(.*?)(:\d+(?::.*)?)$", source)
-    if not place:
+    position = re.match(r"(.*?)(:\d+(?::.*)?)$", source)
+    if not position:
         return source
-    parts = re.split(r"[/\\]", place[1])
+    parts = re.split(r"[/\\]", position[1])
     packages = [at for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
-    return "/".join(parts[packages[-1] + 1 :] if packages else parts[-2:]) + place[2]
+    return "/".join(parts[packages[-1] + 1 :] if packages else parts[-2:]) + position[2]
 
 
 def publish(report: Report) -> None:

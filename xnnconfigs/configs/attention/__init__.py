@@ -1,1 +1,1 @@
-"""Attention: its spellings, its masks, its caches, and the two ops that all of them become."""
+"""Attention: its forms, its masks, its caches, and the two ops that all of them become."""

@@ -1,4 +1,4 @@
-"""Attention by its meaning, whichever way the model spells it."""
+"""Attention by its meaning, whichever way the model writes it."""
 
 import math
 from dataclasses import dataclass
@@ -32,6 +32,6 @@ class Call:
     scale: float
     masks: tuple[Mask, ...] = ()  # In the order in which they apply.
     is_causal: bool = False
-    zeroes_blind_rows: bool = False  # SDPA gives 0 for a row of -inf, and softmax gives NaN.
+    zeroes_masked_rows: bool = False  # SDPA gives 0 for a row of -inf, and softmax gives NaN.
     cap: float = 0.0  # If set, the scores are `cap * tanh(scores)` before any mask.
     sinks: Node | None = None  # A column of scores that takes weight and has no value.

@@ -1,4 +1,4 @@
-"""Finds attention that is spelled as two matmuls with a softmax between them."""
+"""Finds attention that is decomposed into two matmuls with a softmax between them."""
 
 import math
 import operator

@@ -14,7 +14,7 @@ Tensors = Sequence[Tensor]
 Values = Sequence[Value]
 
 
-class Step(StrEnum):
+class TermOp(StrEnum):
     """What a term does to the scores. An op takes a string with one of these for each term."""
 
     ADD = "+"
@@ -32,12 +32,12 @@ def _attention(
     if cap:
         scores = scores.tanh() * cap
     for step, term in zip(steps, terms, strict=True):
-        if step == Step.ADD:
+        if step == TermOp.ADD:
             scores = scores + term
-        elif step == Step.SINK:
+        elif step == TermOp.SINK:
             scores = torch.cat([scores, term.expand(*scores.shape[:-1], 1)], -1)
         else:
-            scores = scores.fmin(term) if step == Step.AT_MOST else scores.maximum(term)
+            scores = scores.fmin(term) if step == TermOp.AT_MOST else scores.maximum(term)
     return (scores.softmax(-1)[..., : v.shape[-2]] @ v.float()).to(q.dtype)
 
 
@@ -82,11 +82,11 @@ class _Weighing:
         if self.cap:
             scores = b.tanh(scores) * self.cap
         for step, term in zip(self.steps, self.terms, strict=True):
-            if step == Step.ADD:
+            if step == TermOp.ADD:
                 scores += term
-            elif step == Step.AT_MOST:
+            elif step == TermOp.AT_MOST:
                 scores = b.minimum(b.nan_to_inf(scores), term, ordinary=True)
-            elif step == Step.AT_LEAST:
+            elif step == TermOp.AT_LEAST:
                 scores = b.maximum(scores, term, ordinary=True)
             else:  # In front, since a dynamic axis can be cut only there.
                 sinks = b.full_like(scores, 0, range(scores.ndim - 1)) + term
@@ -159,7 +159,7 @@ def cached_attention(
 
     The queries of a group are rows of one matmul, so each key is read once.
     """
-    q *= scale  # Queries, terms and the result are [batch, tokens, heads, width].
+    q *= scale  # Queries, terms and the result are [batch, tokens, heads, head_dim].
     keys, values = _each_head(keys), _each_head(values)
     heads = len(keys) // q.shape[0]
     group = q.shape[2] // heads

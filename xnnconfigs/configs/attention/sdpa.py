@@ -27,7 +27,7 @@ _INTERLEAVE = aten.repeat_interleave.self_int
 
 
 def parsed(graph: GraphEditor, node: Node) -> Call | None:
-    """The attention that ends in this node, however it is spelled."""
+    """The attention that ends in this node, whole or decomposed."""
     call = _from_sdpa(graph, node) if fx.op(node) is SDPA else decomposed.parsed(graph, node)
     if call is None:
         return None
@@ -50,7 +50,7 @@ def _from_sdpa(graph: GraphEditor, node: Node) -> Call:
     if dropout:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
     q, scale = _with_fixed_scale(graph, q, scale)
-    return Call(q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_blind_rows=True)
+    return Call(q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_masked_rows=True)
 
 
 def _heads(x: Node) -> Any:
@@ -68,9 +68,9 @@ def _with_fixed_scale(
     graph: GraphEditor, q: Node, scale: Node | float | None
 ) -> tuple[Node, float]:
     """A scale that is known only at run time goes into the queries."""
-    width = fx.shape(q)[-1]
-    if scale is None and not fx.is_dynamic(width):
-        return q, width**-0.5
+    head_dim = fx.shape(q)[-1]
+    if scale is None and not fx.is_dynamic(head_dim):
+        return q, head_dim**-0.5
     if isinstance(scale, int | float):
         return q, scale
     factor = graph.call(aten.scalar_tensor.default, scale or graph.size(q, -1), dtype=torch.float32)
@@ -103,7 +103,7 @@ def attend(graph: GraphEditor, call: Call) -> Node:
     terms = bias.terms_of(graph, call)
     settings = terms.nodes, terms.steps, float(call.scale), call.cap
     result = graph.fuse(lowerings.tiled_attention, call.q, call.k, call.v, *settings)
-    return bias.zero_blind_rows(graph, result, terms)
+    return bias.zero_masked_rows(graph, result, terms)
 
 
 def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
@@ -118,9 +118,11 @@ def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
 
 @rewrite(*ENDINGS, requires=["tiled_attention"], phase="fuse")
 def attention(graph: GraphEditor, node: Node) -> Node | None:
-    """SDPA, or two matmuls and a softmax, with any mask, and grouped heads however spelled.
+    """SDPA, or two matmuls and a softmax, with any mask, and grouped heads in any form.
 
-    The spelled form may have scales, a soft cap, biases, masked_fill or where, sinks and
+        softmax(q @ k.mT * scale + mask) @ v  ->  tiled_attention(q, k, v, mask, scale)
+
+    The decomposed form may have scales, a soft cap, biases, masked_fill or where, sinks and
     upcasts. Layers share their mask work. Dropout stays outside.
     """
     call = parsed(graph, node)

@@ -18,7 +18,10 @@ _SUM, _MEAN, _MAX = range(3)
 
 @rewrite(aten.embedding_bag.default, aten.embedding_bag.padding_idx, phase="expose")
 def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """A lookup, which `quantize` applies to, and a sum, mean or maximum over each bag."""
+    """A lookup, which `quantize` applies to, and a sum, mean or maximum over each bag.
+
+    embedding_bag(ids, weight)  ->  embedding(ids, weight).sum(1)
+    """
     call, named = graph.call, fx.arguments(node)
     if any(user.args[1] != 0 for user in node.users if user.users):
         return None

@@ -1,4 +1,4 @@
-"""The short-time Fourier transform of a real signal, as a product with sines and cosines."""
+"""The short-time Fourier transform of a real signal, as a matmul with sines and cosines."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from xnnconfigs.configs.decompositions.planes import Planes
 
 aten = torch.ops.aten
 _SQUARES = (aten.pow.Tensor_Scalar, aten.square.default)
-_LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A product's time grows with the window's square.
+_LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A matmul's time grows with the window's square.
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class _Transform:
 @rewrite(aten.stft.default, *_SQUARES, *planes.ENDINGS, phase="decompose")
 def stft(graph: GraphEditor, node: Node) -> Node | None:
     """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
+
+        stft(x, window).abs()  ->  sqrt((frames @ cosines) ** 2 + (frames @ sines) ** 2)
 
     With a dynamic length, the window may be 400 long. The magnitude overflows from 1e19 on.
     If something else needs the complex result, the FFT stays and serves all readers.

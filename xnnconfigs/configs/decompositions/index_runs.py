@@ -1,4 +1,4 @@
-"""Spells a choice of fixed places along one axis in slices, flips and joins.
+"""Writes a choice of fixed indices along one axis in slices, flips and joins.
 
 XNNPACK has no gather. Each piece is a node, so the fewer the better.
 """
@@ -27,56 +27,58 @@ class _Run:
     count: int = 1
 
 
-def _runs(places: Sequence[int]) -> list[_Run]:
+def _runs(indices: Sequence[int]) -> list[_Run]:
     runs: list[_Run] = []
-    for at, place in enumerate(places):
+    for at, index in enumerate(indices):
         last = runs[-1] if runs else None
         if last and last.count == 1:
-            step, following = place - last.start, places[at + 1 : at + 3]
-            goes_on = list(following) == [place + step, place + 2 * step]
+            step, following = index - last.start, indices[at + 1 : at + 3]
+            goes_on = list(following) == [index + step, index + 2 * step]
             if step in (0, 1) or (step >= -1 and goes_on):
                 last.step = step
-        if last and place == last.start + last.step * last.count:
+        if last and index == last.start + last.step * last.count:
             last.count += 1
         else:
-            runs.append(_Run(place))
+            runs.append(_Run(index))
     return runs
 
 
-def _period(places: Sequence[int], below: int) -> int | None:
+def _period(indices: Sequence[int], below: int) -> int | None:
     """The least k for which each place lies one fixed step beyond the place k before it."""
-    for period in range(2, min(below, len(places) // 2 + 1)):
-        step = places[period] - places[0]
-        if step > 0 and all(b - a == step for a, b in zip(places, places[period:], strict=False)):
+    for period in range(2, min(below, len(indices) // 2 + 1)):
+        step = indices[period] - indices[0]
+        if step > 0 and all(b - a == step for a, b in zip(indices, indices[period:], strict=False)):
             return period
     return None
 
 
-def picked(graph: GraphEditor, x: Node, dim: int, places: Sequence[int]) -> Node:
+def picked(graph: GraphEditor, x: Node, dim: int, indices: Sequence[int]) -> Node:
     """`x.index_select(dim, places)`, for places that count from the front."""
-    runs = _runs(places)
+    runs = _runs(indices)
     others = [fx.size_range(x, size)[0] for d, size in enumerate(fx.shape(x)) if d != dim]
-    elements = len(places) * math.prod(others)
+    elements = len(indices) * math.prod(others)
     most = max(_FEW_PIECES, min(_MOST_PIECES, elements // _LEAST_ELEMENTS))
-    if len(runs) > 2 and (period := _period(places, min(len(runs), most + 1))):
-        return _interleaved(graph, x, dim, places, period)
+    if len(runs) > 2 and (period := _period(indices, min(len(runs), most + 1))):
+        return _interleaved(graph, x, dim, indices, period)
     if len(runs) > most:
         advice = "Nothing: so many small pieces would be slower than the fallback."
         raise Refusal(f"its indices fall into {len(runs)} pieces", Cause.COST, advice)
     return _joined(graph, [_piece(graph, x, dim, run) for run in runs], dim)
 
 
-def _interleaved(graph: GraphEditor, x: Node, dim: int, places: Sequence[int], period: int) -> Node:
-    step, count = places[period] - places[0], len(places) // period
+def _interleaved(
+    graph: GraphEditor, x: Node, dim: int, indices: Sequence[int], period: int
+) -> Node:
+    step, count = indices[period] - indices[0], len(indices) // period
     size = fx.shape(x)[dim]
-    if size == period * count and list(places) == _shuffle(period, count):
+    if size == period * count and list(indices) == _shuffle(period, count):
         grid = graph.call(aten.unflatten.int, x, dim, [period, count])
         turned = graph.call(aten.transpose.int, grid, dim, dim + 1)
         return graph.call(aten.flatten.using_ints, turned, dim, dim + 1)
-    phases = [_piece(graph, x, dim, _Run(start, step, count)) for start in places[:period]]
+    phases = [_piece(graph, x, dim, _Run(start, step, count)) for start in indices[:period]]
     stacked = graph.call(aten.stack.default, phases, dim + 1)
     parts = [graph.call(aten.flatten.using_ints, stacked, dim, dim + 1)]
-    parts += [_piece(graph, x, dim, run) for run in _runs(places[count * period :])]
+    parts += [_piece(graph, x, dim, run) for run in _runs(indices[count * period :])]
     return _joined(graph, parts, dim)
 
 

@@ -22,6 +22,8 @@ _FIRST_BOXES, _GROWTH = 128, 4
 def nms(graph: GraphEditor, node: Node) -> Node | None:
     """torchvision's nms and batched_nms, as a loop with one step for each box.
 
+        nms(boxes, scores)  ->  the boxes by score, their overlaps, and a scan that strikes out
+
     Select the boxes by a score threshold first, and the cost follows the number that pass.
     """
     if str(fx.op(node)) != "torchvision.nms.default":  # torchvision may not be installed.

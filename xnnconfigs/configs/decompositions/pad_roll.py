@@ -24,7 +24,10 @@ _OTHERS = (aten.pad.default, aten.roll.default, aten.repeat_interleave.self_int)
 
 @rewrite(*_PADS, *_OTHERS, phase="decompose")
 def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
-    """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes."""
+    """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes.
+
+    x.roll(2)  ->  cat([x[-2:], x[:-2]])
+    """
     named = fx.arguments(node)
     x = named["self"]
     if not fx.shape(x) or 0 in (*fx.shape(x), *fx.shape(node)):
@@ -43,8 +46,8 @@ def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
     return x if x is not named["self"] else None
 
 
-def _padded_places(amounts: tuple[int, int], mode: str, places: torch.Tensor) -> torch.Tensor:
-    return F.pad(places.double()[None], amounts, mode)[0].long()
+def _padded_places(amounts: tuple[int, int], mode: str, indices: torch.Tensor) -> torch.Tensor:
+    return F.pad(indices.double()[None], amounts, mode)[0].long()
 
 
 def _rolled(graph: GraphEditor, x: Node, shifts: list[int], dims: list[int]) -> Node | None:
@@ -74,10 +77,10 @@ def _moved(
         reason = "XNNPACK cannot count from the end of a dynamic axis"
         advice = "Fix the size of that axis, or pad it with a constant."
         raise Refusal(reason, Cause.DYNAMIC_SHAPE, advice)
-    places = move(torch.arange(size))
+    indices = move(torch.arange(size))
     if is_float(x):
-        return picked(graph, x, dim, places.tolist())
-    return graph.call(aten.index_select.default, x, dim, graph.constant(places))
+        return picked(graph, x, dim, indices.tolist())
+    return graph.call(aten.index_select.default, x, dim, graph.constant(indices))
 
 
 # Cases.

@@ -172,6 +172,8 @@ def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
 def complex_arithmetic(graph: GraphEditor, node: Node) -> Node | None:
     """polar, complex, exp, conj, sums, products and quotients of complex64 run on real planes.
 
+        complex(a, b) * complex(c, d)  ->  a * c - b * d, a * d + b * c
+
     They are packed again for an op that needs complex numbers, such as istft.
     """
     is_ending = fx.op(node) in ENDINGS and fx.dtype(node) == torch.float32

@@ -118,6 +118,8 @@ _RECURRENT = torch.ops.xnnconfigs.recurrent.default
 def recurrent_layers(graph: GraphEditor, node: Node) -> list[Node] | None:
     """nn.LSTM, nn.GRU, nn.RNN and their cells. The input's matmul is done once for all steps.
 
+        lstm(x, h)  ->  y = linear(x, w_ih), and then for each step: cell(y[t] + linear(h, w_hh))
+
     Up to 64 steps are unrolled. More, or a dynamic number, become a loop.
     """
     named = fx.arguments(node)

@@ -13,7 +13,10 @@ aten = torch.ops.aten
 
 @rewrite(aten.bucketize.Tensor, phase="canonicalize")
 def bucketize(graph: GraphEditor, node: Node) -> Node | None:
-    """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach."""
+    """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach.
+
+    bucketize(x, boundaries)  ->  n - (x[..., None] <= boundaries).sum(-1)
+    """
     x, boundaries, _, right = fx.arguments(node).values()
     # A comparison would not widen a lone number.
     common = torch.promote_types(x.meta["val"].dtype, boundaries.meta["val"].dtype)

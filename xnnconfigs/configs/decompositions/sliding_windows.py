@@ -16,7 +16,10 @@ aten = torch.ops.aten
 
 @rewrite(aten.im2col.default, requires=["unfold"], phase="decompose")
 def image_patches(graph: GraphEditor, node: Node) -> Node | None:
-    """F.unfold of a fixed height and width."""
+    """F.unfold of a fixed height and width.
+
+    F.unfold(x, size)  ->  x.unfold(2, ...).unfold(3, ...), reshaped
+    """
     x, kernel, dilation, padding, stride = fx.arguments(node).values()
     if any(map(fx.is_dynamic, fx.shape(x)[-2:])):
         raise Refusal("its height or width is dynamic", Cause.DYNAMIC_SHAPE)
@@ -34,6 +37,8 @@ def image_patches(graph: GraphEditor, node: Node) -> Node | None:
 @rewrite(aten.as_strided.default, phase="canonicalize")
 def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     """as_strided with fixed sizes becomes reshapes, slices and unfolds.
+
+        x.as_strided([3, 4], [2, 1])  ->  x.flatten().unfold(0, 4, 2)[:3]
 
     The fallback kernel takes every tensor for contiguous, which eager does not.
     """
@@ -55,13 +60,13 @@ def strided_views(graph: GraphEditor, node: Node) -> Node | None:
     x = call(aten.slice.Tensor, x, 0, start, start + span)
     moving = [dim for dim in range(len(sizes)) if sizes[dim] > 1 and strides[dim]]
     moving.sort(key=lambda dim: -strides[dim])
-    for place, dim in enumerate(moving):
-        inner = moving[place + 1 :]
+    for index, dim in enumerate(moving):
+        inner = moving[index + 1 :]
         width = span_of([sizes[d] for d in inner], [strides[d] for d in inner])
         if width == strides[dim]:
-            x = call(aten.unflatten.int, x, place, [sizes[dim], width])
+            x = call(aten.unflatten.int, x, index, [sizes[dim], width])
         else:
-            x = call(aten.unfold.default, x, place, width, strides[dim])
+            x = call(aten.unfold.default, x, index, width, strides[dim])
     x = call(aten.reshape.default, x, [sizes[dim] for dim in moving])
     x = call(aten.permute.default, x, [moving.index(dim) for dim in sorted(moving)])
     x = call(aten.reshape.default, x, [n if d in moving else 1 for d, n in enumerate(sizes)])

@@ -23,7 +23,10 @@ _MOST_BINS = 1024
 
 @rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase="expose")
 def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
-    """sort and argsort, and histc of integers. Undoing a sort copies whole rows."""
+    """sort and argsort, and histc of integers. Undoing a sort copies whole rows.
+
+    x.sort()  ->  x.topk(n, largest=False)
+    """
     if fx.op(node) is aten.histc.default:
         return _counts(graph, node)
     if fx.op(node) is aten.index_copy.default:
@@ -69,7 +72,10 @@ def with_last(graph: GraphEditor, x: Node, descending: bool) -> Node:
 
 @rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase="decompose")
 def order_statistics(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """median and kthvalue, as the last of the k smallest elements."""
+    """median and kthvalue, as the last of the k smallest elements.
+
+    x.kthvalue(k)  ->  x.topk(k, largest=False)[..., -1]
+    """
     call, named = graph.call, fx.arguments(node)
     x, dim = named["self"], named.get("dim", 0)
     if "dim" not in named or not fx.shape(x):
@@ -114,8 +120,8 @@ def _unsorted(graph: GraphEditor, node: Node) -> Node | None:
     fills_it = fx.op(base) is aten.empty_like.default and fx.shape(rows) == fx.shape(base)
     if not fills_it or order not in graph.once("orders", set[Node]):
         return None
-    places = graph.call(aten.arange.default, graph.size(order, 0))
-    inverse = graph.call(aten.scatter.src, places, 0, order, places)
+    positions = graph.call(aten.arange.default, graph.size(order, 0))
+    inverse = graph.call(aten.scatter.src, positions, 0, order, positions)
     return graph.call(aten.index_select.default, rows, dim, inverse)
 
 

@@ -20,7 +20,10 @@ _ALONG_ONE_AXIS = (aten.index_select.default, aten.gather.default, aten.take_alo
 
 @rewrite(aten.index.Tensor, *_ALONG_ONE_AXIS, phase="decompose")
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
-    """index, index_select, gather and take_along_dim, at constant places in few or regular runs."""
+    """index, index_select, gather and take_along_dim, at constant indices in few or regular runs.
+
+    x[[0, 1, 2, 7]]  ->  cat([x[:3], x[7:8]])
+    """
     named = fx.arguments(node)
     x = named["self"]
     if not is_float(x) or not fx.shape(x) or 0 in fx.shape(node) or graph.value(x) is not None:
@@ -80,12 +83,12 @@ def _gathered(graph: GraphEditor, x: Node, dim: int, index: torch.Tensor) -> Nod
     order = [*(a for a in axes if a != dim and a not in alike), dim, *alike]
     width = math.prod(shape[axis] for axis in alike)
     rows = index.permute(order).reshape(-1, shape[dim], width)[..., 0]
-    places = rows + fx.shape(x)[dim] * torch.arange(len(rows))[:, None]
+    positions = rows + fx.shape(x)[dim] * torch.arange(len(rows))[:, None]
     if not alike and len(rows) == 1:
-        return picked(graph, x, dim, places.flatten().tolist())
+        return picked(graph, x, dim, positions.flatten().tolist())
     turned = graph.call(aten.permute.default, x, order)
     table = graph.call(aten.reshape.default, turned, [-1, width])
-    result = picked(graph, table, 0, places.flatten().tolist())
+    result = picked(graph, table, 0, positions.flatten().tolist())
     result = graph.call(aten.reshape.default, result, [shape[axis] for axis in order])
     return graph.call(aten.permute.default, result, [order.index(axis) for axis in axes])
 

@@ -67,6 +67,8 @@ class _Weights:
 def experts(graph: GraphEditor, node: Node) -> Node | None:
     """grouped_mm, and bmm with `weights[ids]`, become one linear for each expert.
 
+        grouped_mm(x, weights, ends)  ->  cat([linear(x[start:end], weights[e]) for each expert e])
+
     The weights are packed once, and `quantize` applies to them.
     """
     if str(fx.op(node)) in _GROUPED:
@@ -96,8 +98,8 @@ def _grouped(graph: GraphEditor, node: Node) -> Node:
     if not _is_fixed(graph, stack):
         raise Refusal("its matrices are not constants")
     weights, call = _weights(stack, has_outputs_first=False), graph.call
-    places = call(aten.arange.default, graph.size(x, 0))
-    passed = call(aten.ge.Tensor, places, call(aten.unsqueeze.default, ends, 1))
+    indices = call(aten.arange.default, graph.size(x, 0))
+    passed = call(aten.ge.Tensor, indices, call(aten.unsqueeze.default, ends, 1))
     ids = call(aten.sum.dim_IntList, passed, [0])
     routed = _counted_ids(ends, weights.count)
     most = _most_rows(routed, weights.count) if routed else None
@@ -173,8 +175,8 @@ def _by_expert(
 ) -> list[Node]:
     parts = []
     for expert in range(weights.count):
-        places = _places(graph, graph.call(aten.select.int, members, 0, expert), most)
-        rows = graph.call(aten.index_select.default, x, 0, places)
+        indices = _places(graph, graph.call(aten.select.int, members, 0, expert), most)
+        rows = graph.call(aten.index_select.default, x, 0, indices)
         parts.append(graph.call(aten.linear.default, rows, weights.of(graph, expert)))
     return parts
 

@@ -22,6 +22,8 @@ aten = torch.ops.aten
 def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     """Linears on one input, such as a decoder's queries, keys and values, become one.
 
+        linear(x, q), linear(x, k)  ->  slices of linear(x, cat([q, k]))
+
     That pays for a few rows, where a step waits for the threads and quantizes its input once
     instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
     with over 1,024 outputs stays alone.
@@ -82,11 +84,11 @@ def merged_sums(graph: GraphEditor, node: Node) -> Node | None:
     for first, second in match.sum(node):
         if not all(fx.op(x) is aten.slice.Tensor and len(x.users) == 1 for x in (first, second)):
             return None
-        (a, *place), (b, *other) = (fx.arguments(x).values() for x in (first, second))
+        (a, *index), (b, *other) = (fx.arguments(x).values() for x in (first, second))
         are_linears = fx.op(a) in ANY_LINEAR and fx.op(b) in ANY_LINEAR and are_alike(a, b)
-        if are_linears and place == other and len(a.users) == len(b.users) > 1:
+        if are_linears and index == other and len(a.users) == len(b.users) > 1:
             total = graph.call(aten.add.Tensor, *sorted((a, b)))
-            return graph.call(aten.slice.Tensor, total, *place)
+            return graph.call(aten.slice.Tensor, total, *index)
     return None
 
 

@@ -84,9 +84,9 @@ def _half_of(node: Node) -> _Half | None:
     if fx.op(node) is aten.roll.default:
         return _Half(_Halved(node.all_input_nodes[0], False), 0)
     if cut := match.call(node, aten.slice.Tensor):
-        x, start, step, width = cut["self"], cut["start"], cut["step"], fx.shape(cut["self"])[-1]
-        is_half = fx.shape(node) == (*fx.shape(x)[:-1], width // 2)
-        if is_half and (start, step) in ((0, 1), (width // 2, 1), (0, 2), (1, 2)):
+        x, start, step, head_dim = cut["self"], cut["start"], cut["step"], fx.shape(cut["self"])[-1]
+        is_half = fx.shape(node) == (*fx.shape(x)[:-1], head_dim // 2)
+        if is_half and (start, step) in ((0, 1), (head_dim // 2, 1), (0, 2), (1, 2)):
             return _Half(_Halved(x, step == 2), int(start > 0))
     pick = match.call(node, aten.select.int)
     if fx.op(node) is operator.getitem and (pick := match.call(node.args[0], aten.unbind.int)):
@@ -109,10 +109,10 @@ def _joined(node: Node, is_interleaved: bool) -> list[Node]:
 
 def _terms(node: object, half: int | None, source: _Halved, depth: int = 0) -> list[_Term] | None:
     """One half of a tensor as a sum of terms. With None, all of one that is half as wide as x."""
-    x, (*rows, width) = source.x, fx.shape(source.x)
+    x, (*rows, head_dim) = source.x, fx.shape(source.x)
     if not isinstance(node, Node) or fx.dtype(node) != fx.dtype(x) or depth > _MOST_STEPS // 2:
         return None
-    if fx.shape(node) != (*rows, width // 2 if half is None else width):
+    if fx.shape(node) != (*rows, head_dim // 2 if half is None else head_dim):
         return None
     op, inner = fx.op(node), partial(_terms, source=source, depth=depth + 1)
     if half is None and op is not aten.roll.default and (cut := _half_of(node)):
@@ -125,7 +125,7 @@ def _terms(node: object, half: int | None, source: _Halved, depth: int = 0) -> l
         return None
     first, *rest = fx.arguments(node).values()
     if op is aten.roll.default:
-        swaps = [abs(n) for n in rest[0]] == [width // 2] and rest[1] in ([-1], [len(rows)])
+        swaps = [abs(n) for n in rest[0]] == [head_dim // 2] and rest[1] in ([-1], [len(rows)])
         is_half = half is not None and not source.is_interleaved
         return inner(first, 1 - (half or 0)) if swaps and is_half else None
 
@@ -150,7 +150,7 @@ def _terms(node: object, half: int | None, source: _Halved, depth: int = 0) -> l
 
 
 def _rotated(graph: GraphEditor, source: _Halved, terms: list[_Term]) -> Node:
-    call, x, (*rows, width) = graph.call, source.x, fx.shape(source.x)
+    call, x, (*rows, head_dim) = graph.call, source.x, fx.shape(source.x)
     order = permutation(x)
     if order and order[-1] == len(rows):  # Turning the tables once spares each layer a node.
         back = [order.index(dim) for dim in range(len(order))]
@@ -159,12 +159,12 @@ def _rotated(graph: GraphEditor, source: _Halved, terms: list[_Term]) -> Node:
         terms = [replace(term, table=table) for term, table in zip(terms, turned, strict=True)]
         earlier = replace(source, x=x.all_input_nodes[0])
         return call(aten.permute.default, _rotated(graph, earlier, terms), order)
-    half = width // 2
+    half = head_dim // 2
 
     def entry(term: _Term) -> Node | None:
         table, at = term.table, term.table_half
         if at is not None:
-            cut = (at, width, 2) if source.is_interleaved else (at * half, (at + 1) * half)
+            cut = (at, head_dim, 2) if source.is_interleaved else (at * half, (at + 1) * half)
             table = call(aten.slice.Tensor, table, -1, *cut)
         return table if term.sign > 0 else call(aten.neg.default, table)
 
@@ -175,7 +175,7 @@ def _rotated(graph: GraphEditor, source: _Halved, terms: list[_Term]) -> Node:
         return by_table(graph, x, rows, table)
     apart = call(aten.transpose.int, _reshaped(graph, x, *rows, half, 2), -1, -2)
     result = _reshaped(graph, by_table(graph, apart, rows, table), *rows, 2, half)
-    return _reshaped(graph, call(aten.transpose.int, result, -1, -2), *rows, width)
+    return _reshaped(graph, call(aten.transpose.int, result, -1, -2), *rows, head_dim)
 
 
 def by_table(graph: GraphEditor, x: Node, rows: Sequence[int], table: Node) -> Node:

@@ -58,17 +58,17 @@ def _rotation_of(node: Node) -> _Rotation | None:
     mean = match.call(node, aten.mean.dim)
     if not mean or mean["dim"] != [-3, -2] or mean["dtype"] or len(fx.shape(node)) < 2:
         return None
-    *rows, heads, width = fx.shape(node)
-    if fx.shape(mean["self"]) != (*rows, heads, 2, 1, width) or dynamic_count(rows) > 1:
+    *rows, heads, head_dim = fx.shape(node)
+    if fx.shape(mean["self"]) != (*rows, heads, 2, 1, head_dim) or dynamic_count(rows) > 1:
         return None
-    for x, table in match.product(reshaped_from(mean["self"], (*rows, heads, 2, 2, width // 2))):
-        if not is_float(x) or fx.shape(x) != (*rows, heads, 2, 1, width // 2):
+    for x, table in match.product(reshaped_from(mean["self"], (*rows, heads, 2, 2, head_dim // 2))):
+        if not is_float(x) or fx.shape(x) != (*rows, heads, 2, 1, head_dim // 2):
             continue
-        part = match.call(reshaped_from(x, (*rows, heads * width)), aten.slice.Tensor)
-        is_shared = is_float(table) and fx.shape(table)[-4:] == (1, 2, 2, width // 2)
+        part = match.call(reshaped_from(x, (*rows, heads * head_dim)), aten.slice.Tensor)
+        is_shared = is_float(table) and fx.shape(table)[-4:] == (1, 2, 2, head_dim // 2)
         if part and is_shared and part["dim"] in (-1, len(rows)) and part["step"] == 1:
             is_fixed = all(isinstance(part[name], int) for name in ("start", "end"))
-            if is_fixed and part["start"] >= 0 and part["end"] - part["start"] == heads * width:
+            if is_fixed and part["start"] >= 0 and part["end"] - part["start"] == heads * head_dim:
                 return _Rotation(node, part["self"], part["start"], part["end"], table)
     return None
 

@@ -44,9 +44,11 @@ class _CacheRead:
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     """A step over a cache of fixed capacity costs by what its masks leave visible.
 
+        sdpa(q, k_cache, v_cache, mask)  ->  sdpa(q, k_cache[:n], v_cache[:n], mask[:, :n])
+
     The cache is written by index_copy, index_put or assignment; `lower` does that in place.
     It may be dequantized as it is read. A sliding window skips old positions.
-    A buffer laid out [batch, positions, heads, width] is stored with its heads first.
+    A buffer laid out [batch, positions, heads, head_dim] is stored with its heads first.
     """
     if fx.op(node) in fx.WRITES:
         return update.rewritten(graph, node) if update.state_behind(graph, node) else None
@@ -56,9 +58,9 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
         return None  # `attention` says why.
     if call is None:
         return None
-    reached = [place for x in (call.k, call.v) for place in slice_pushdown.reached(graph, x, -2)]
-    stored = [write for place, _ in reached if (write := update.written_by(place))]
-    overlays = [found for place in reached if (found := slice_pushdown.overlay(graph, *place))]
+    reached = [index for x in (call.k, call.v) for index in slice_pushdown.reached(graph, x, -2)]
+    stored = [write for index, _ in reached if (write := update.written_by(index))]
+    overlays = [found for index in reached if (found := slice_pushdown.overlay(graph, *index))]
     keys, values = _cache_behind(call.k), _cache_behind(call.v)
     if not (stored or overlays or (keys and values)):
         return None
@@ -66,7 +68,7 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
         if keys and values and keys.length and keys.length is values.length:
             span = slice_pushdown.Span(keys.length)
         else:
-            visible = live_range.shortened(graph, call, [place.index for place in overlays])
+            visible = live_range.shortened(graph, call, [index.index for index in overlays])
             call, span = replace(call, masks=visible.masks), visible.span
         result = _over_span(graph, call, span)
     except Refusal as refusal:
@@ -117,10 +119,10 @@ def _cache_behind(node: Node) -> _CacheRead | None:
 
 def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
     """Each head's filled rows are contiguous, so `lower` need not copy them."""
-    batch, heads, capacity, width = fx.shape(cache)
+    batch, heads, capacity, head_dim = fx.shape(cache)
     flat = cache.all_input_nodes[0]
-    if fx.op(cache) is not aten.reshape.default or fx.shape(flat)[-1] != width:
-        flat = graph.call(aten.reshape.default, cache, [-1, width])
+    if fx.op(cache) is not aten.reshape.default or fx.shape(flat)[-1] != head_dim:
+        flat = graph.call(aten.reshape.default, cache, [-1, head_dim])
     return [
         graph.call(aten.slice.Tensor, flat, 0, start, graph.call(operator.add, length, start))
         for start in range(0, batch * heads * capacity, capacity)
@@ -136,7 +138,7 @@ def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node
     terms = bias.terms_of(graph, call)
     settings = [turned(term) for term in terms.nodes], terms.steps, float(call.scale), call.cap
     result = graph.fuse(lowerings.cached_attention, turned(call.q), keys, values, *settings)
-    return bias.zero_blind_rows(graph, turned(result), terms)
+    return bias.zero_masked_rows(graph, turned(result), terms)
 
 
 # Cases.

@@ -22,6 +22,8 @@ _ON_THE_WAY = (*PERMUTES, aten.narrow.default, aten.repeat_interleave.self_int)
 def half_cache(graph: GraphEditor, node: Node) -> Node | None:
     """Stores a float32 KV cache in float16, which halves its memory. Off by default.
 
+        sdpa(q, cache.index_put(k))  ->  sdpa(q, half_cache.index_put(k.half()).float())
+
     The matmuls still sum in float32. A key or value beyond 65,504 becomes infinite.
     """
     cache = fx.skip_copies(node.all_input_nodes[0])
@@ -31,8 +33,8 @@ def half_cache(graph: GraphEditor, node: Node) -> Node | None:
         raise Refusal("the model also reads the old cache, or writes it twice")
     if named := fx.op(node) is aten.index_put.default and fx.arguments(node):
         indices, values = named["indices"], named["values"]
-    elif place := update.place_of(graph, node):
-        indices, values = [*[None] * place.dim, place.index], place.values
+    elif index := update.place_of(graph, node):
+        indices, values = [*[None] * index.dim, index.index], index.values
     else:
         raise Refusal("its write is not by position")
     if fx.arguments(node).get("accumulate"):

@@ -12,14 +12,14 @@ DEQUANTIZE = (decomposed.dequantize_per_token.default, decomposed.dequantize_per
 _BYTES = (torch.int8, torch.uint8)
 
 
-def _cache_codes(codes: torch.Tensor) -> torch.Tensor:
-    return codes.float()
+def _cache_codes(integers: torch.Tensor) -> torch.Tensor:
+    return integers.float()
 
 
 @composite(_cache_codes)
-def cache_codes(b: Builder, codes: Value) -> Value:
+def cache_codes(b: Builder, integers: Value) -> Value:
     """Widens the part of an int8 cache that attention reads."""
-    return b.from_bytes(codes)
+    return b.from_bytes(integers)
 
 
 def in_floats(graph: GraphEditor, node: Node) -> Node:
@@ -28,8 +28,10 @@ def in_floats(graph: GraphEditor, node: Node) -> Node:
     if fx.dtype(node) not in FLOATS or not coded:
         return node
     if fx.op(node) in DEQUANTIZE:
-        codes, scale, zero_point = (widened(graph, operand) for operand in node.args[:3])
-        result = graph.call(aten.mul.Tensor, graph.call(aten.sub.Tensor, codes, zero_point), scale)
+        integers, scale, zero_point = (widened(graph, operand) for operand in node.args[:3])
+        result = graph.call(
+            aten.mul.Tensor, graph.call(aten.sub.Tensor, integers, zero_point), scale
+        )
     elif fx.op(node) is aten._to_copy.default:
         result = graph.fuse(cache_codes, coded[0])
     elif fx.op(node) in (aten.mul.Tensor, aten.div.Tensor, aten.sub.Tensor):

@@ -83,9 +83,9 @@ def _shortened(
     if limits.are_exact and len(plain) == 1 and positions.shows_first_column(graph, plain[0].node):
         return spanning(count)
     if limits.are_exact and limits.highs:
-        adrift = _blind_by_limits(graph, limits, capacity)
+        adrift = _fully_masked_by_limits(graph, limits, capacity)
     else:
-        adrift = _blind_by_scan(graph, spanning(count).masks)
+        adrift = _fully_masked_by_scan(graph, spanning(count).masks)
     return spanning(call(aten.masked_fill.Scalar, count, adrift, capacity))
 
 
@@ -132,7 +132,7 @@ def _by_scan(graph: GraphEditor, mask: Mask, capacity: int) -> Node:
     return _after(graph, call(aten.mul.Tensor, call(aten.arange.default, capacity), visible))
 
 
-def _blind_by_limits(graph: GraphEditor, limits: Limits, capacity: int) -> Node:
+def _fully_masked_by_limits(graph: GraphEditor, limits: Limits, capacity: int) -> Node:
     """Whether some row sees nothing."""
     call = graph.call
     high = _folded(graph, aten.minimum.default, [high.each(graph) for high in limits.highs])
@@ -143,7 +143,7 @@ def _blind_by_limits(graph: GraphEditor, limits: Limits, capacity: int) -> Node:
     return call(aten.any.default, call(aten.le.Tensor, high, low))
 
 
-def _blind_by_scan(graph: GraphEditor, given: tuple[Mask, ...]) -> Node:
+def _fully_masked_by_scan(graph: GraphEditor, given: tuple[Mask, ...]) -> Node:
     call = graph.call
     shown = [m.node if m.is_boolean else call(aten.gt.Scalar, m.node, _VISIBLE) for m in given]
     anchored = call(aten.any.dim, _folded(graph, aten.logical_and.default, shown), -1)

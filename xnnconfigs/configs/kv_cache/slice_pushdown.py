@@ -50,10 +50,10 @@ def overlay(graph: GraphEditor, node: Node, axis: int) -> update.Place | None:
     """For a write of positions into a tensor that is no cache, such as a dequantized copy."""
     if fx.op(node) not in fx.WRITES or update.is_stored(node):
         return None
-    place = update.place_of(graph, node)
-    if not place or place.dim - len(fx.shape(node)) != axis:
+    write = update.place_of(graph, node)
+    if not write or write.dim - len(fx.shape(node)) != axis:
         return None
-    return place if fx.dtype(place.values) == fx.dtype(node) else None
+    return write if fx.dtype(write.values) == fx.dtype(node) else None
 
 
 def cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int = 0) -> Node:
@@ -72,8 +72,8 @@ def _cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int) -> N
             columns = graph.call(aten.add.Scalar, columns, first)
         return graph.call(aten.reshape.default, columns, [*shape[:-1], -1])
     number, sources = fill_value(graph, node), _sources(graph, node, axis)
-    place = overlay(graph, node, axis)
-    if place and place.index not in span.kept:  # The write may fall outside the span.
+    write = overlay(graph, node, axis)
+    if write and write.index not in span.kept:  # The write may fall outside the span.
         sources = None
     if number is not None and None not in (sizes := _sizes(graph, node, axis, span)):
         return graph.call(aten.full.default, sizes, number.item(), dtype=fx.dtype(node))
@@ -82,10 +82,10 @@ def _cut(graph: GraphEditor, node: Node, axis: int, span: Span, depth: int) -> N
     parts = {
         source: cut(graph, source, along, span, depth + 1) for source, along in sources.items()
     }
-    if place:
-        index = graph.call(aten.sub.Tensor, place.index, span.start) if span.start else place.index
+    if write:
+        index = graph.call(aten.sub.Tensor, write.index, span.start) if span.start else write.index
         base = parts[node.all_input_nodes[0]]
-        return graph.call(aten.index_put.default, base, [*[None] * place.dim, index], place.values)
+        return graph.call(aten.index_put.default, base, [*[None] * write.dim, index], write.values)
     if fx.op(node) in (*RESHAPES, aten.expand.default):
         op = aten.expand.default if fx.op(node) is aten.expand.default else aten.reshape.default
         source = node.all_input_nodes[0]

@@ -36,6 +36,8 @@ class _Piece:
 def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
 
+        cache[0], cache[1]  ->  cache_0, cache_1
+
     Each is then written in place.
     """
     buffer = node.all_input_nodes[0]

@@ -56,10 +56,10 @@ def rewritten(graph: GraphEditor, node: Node) -> Node | None:
         return _copied(graph, named["src"])
     if named.get("accumulate") or not fx.tensors(cache)[0].is_contiguous():
         return None
-    place = place_of(graph, node)
-    if place is None:
+    position = place_of(graph, node)
+    if position is None:
         return _by_rows(graph, node, cache) if fx.op(node) is aten.index_put.default else None
-    dim, index, values = place.dim, place.index, place.values
+    dim, index, values = position.dim, position.index, position.values
     wanted = list(fx.shape(cache))
     wanted[dim] = fx.shape(index)[0]
     if list(fx.shape(values)) != wanted or fx.dtype(values) != fx.dtype(cache):
@@ -89,7 +89,7 @@ def _copied(graph: GraphEditor, node: Node) -> Node:
     if fx.dtype(source) != fx.dtype(node) or len(fx.shape(source)) > len(fx.shape(node)):
         return node
     source = graph.with_rank(source, len(fx.shape(node)))
-    # Export has asserted that two dynamic sizes here are equal, however it spells them.
+    # Export has asserted that two dynamic sizes here are equal, however it writes them.
     pairs = zip(fx.shape(source), fx.shape(node), strict=True)
     fits = all(a == b or (fx.is_dynamic(a) and fx.is_dynamic(b)) for a, b in pairs)
     return source if fits else node

@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 @rewrite(*masks.CHOICES, phase="simplify")
 def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
-    """A where or masked_fill whose condition is the same everywhere is one of its branches."""
+    """A where or masked_fill whose condition is the same everywhere is one of its branches.
+
+    where(all true, a, b)  ->  a
+    """
     where = masks.where_of(node)
     assert where
     known = contents(graph, masks.before_broadcast(where.condition))
@@ -65,6 +68,8 @@ def blend(b: Builder, taken: Value, first: Value, second: Value) -> Value:
 def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
     """With `finite_where`, a condition that compares floats is computed in the delegate too.
 
+        where(a > b, x, y)  ->  blend(ceil(clamp(a - b, 0, 1)), x, y)
+
     Numbers that differ by less than 1e-38 count as equal.
     """
     where = masks.where_of(node)
@@ -72,9 +77,9 @@ def finite_comparisons(graph: GraphEditor, node: Node) -> Node | None:
     condition, branches = where.condition, [where.if_true, where.if_false]
     if not is_float(node) or not _compares_floats(graph, condition):
         return None
-    for place, branch in enumerate(branches):
+    for index, branch in enumerate(branches):
         if not isinstance(branch, Node):
-            branches[place] = graph.constant(torch.tensor(branch, dtype=fx.dtype(node)))
+            branches[index] = graph.constant(torch.tensor(branch, dtype=fx.dtype(node)))
         elif fx.dtype(branch) != fx.dtype(node):
             return None
     return graph.fuse(blend, _as_numbers(graph, condition), *branches)

@@ -1,4 +1,4 @@
-"""The canonical form: one spelling for each thing, so that no matcher need know the others."""
+"""The canonical form: one form for each thing, so that no matcher need know the others."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -39,7 +39,10 @@ _RENAMED = {aten.concat.default: aten.cat.default, aten.concatenate.default: ate
 
 @rewrite(*_ALONG_AXES, *_RENAMED, phase="canonicalize")
 def canonical_axes(graph: GraphEditor, node: Node) -> Node | None:
-    """The axes of reductions, softmax, slices, joins and unsqueeze count from the front."""
+    """The axes of reductions, softmax, slices, joins and unsqueeze count from the front.
+
+    x.mean(-1)  ->  x.mean(2)
+    """
     dim, gains_axis = fx.arguments(node)["dim"], fx.op(node) is aten.unsqueeze.default
     is_join = "tensors" in fx.arguments(node)
     rank = len(fx.shape(node if gains_axis or is_join else node.all_input_nodes[0]))
@@ -85,6 +88,8 @@ def canonical_slices(graph: GraphEditor, node: Node) -> Node | list[Node] | None
 @rewrite(*_COPIES, *_DROPOUTS, *RESHAPES, *PERMUTES, aten.type_as.default, phase="canonicalize")
 def no_ops(graph: GraphEditor, node: Node) -> Node | None:
     """Drops the views, clones, detaches and casts that change nothing, alone or in pairs.
+
+        x.view(x.shape).clone()  ->  x
 
     A copy stays if the program returns it, or if its strides can be seen.
     """

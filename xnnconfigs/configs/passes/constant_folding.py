@@ -19,6 +19,8 @@ _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
 def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Computes what depends on weights alone: weight norm, transposed weights, position tables.
 
+        linear(x, g * v / v.norm())  ->  linear(x, w)
+
     It leaves mutable buffers, random ops, dequantization, and results that would swell the file.
     """
     call = node.all_input_nodes[0] if fx.op(node) is operator.getitem else node

@@ -18,7 +18,10 @@ _READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
 
 @rewrite(phase="simplify")
 def shared_work(graph: GraphEditor, node: Node) -> Node | None:
-    """Calls that repeat an earlier one, as masks and positions do in each layer, use its result."""
+    """Calls that repeat an earlier one, as masks and positions do in each layer, use its result.
+
+    f(x), f(x)  ->  y = f(x), used twice
+    """
     on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
     if not (fx.is_pure(node) or (on_sizes and fx.op(node) is not operator.getitem)):
         return None

@@ -36,7 +36,10 @@ def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
 
 @rewrite(*_NONZERO, aten.index.Tensor, phase="canonicalize")
 def nonzero(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
-    """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows."""
+    """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows.
+
+    x[mask]  ->  the rows of x at nonzero(mask)
+    """
     x = node.all_input_nodes[0]
     if fx.op(node) is aten.index.Tensor:
         mask, *others = fx.arguments(node)["indices"]
@@ -45,27 +48,29 @@ def nonzero(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
         return _picked(graph, x, 0, _places(graph, mask, node)[0])
     if not fx.shape(x):
         return None
-    places = _places(graph, x, node)
+    indices = _places(graph, x, node)
     if fx.op(node) is aten.nonzero.default:
-        return graph.call(aten.stack.default, places, 1)
-    return places
+        return graph.call(aten.stack.default, indices, 1)
+    return indices
 
 
 def _places(graph: GraphEditor, mask: Node, maker: Node) -> list[Node]:
     """For each axis, the coordinates of the elements that are not zero."""
     found = graph.call(aten.nonzero.default, graph.call(aten.reshape.default, mask, [-1]))
     found.meta.setdefault("custom", maker.meta.get("custom", {}))
-    rest, places = graph.call(aten.reshape.default, found, [-1]), []
+    rest, indices = graph.call(aten.reshape.default, found, [-1]), []
     for dim in range(len(fx.shape(mask)) - 1, 0, -1):
         size = graph.size(mask, dim)
-        places.append(graph.call(aten.remainder.Scalar, rest, size))
+        indices.append(graph.call(aten.remainder.Scalar, rest, size))
         rest = graph.call(aten.div.Scalar_mode, rest, size, rounding_mode="floor")
-    return [rest, *reversed(places)]
+    return [rest, *reversed(indices)]
 
 
 @rewrite(aten.split_with_sizes.default, aten.split.Tensor, phase="canonicalize")
 def dynamic_split(graph: GraphEditor, node: Node) -> list[Node] | None:
     """A split of a tensor with dynamic sizes becomes slices.
+
+        x.split([a, b])  ->  x[:a], x[a : a + b]
 
     The edge verifier fails on a data-dependent split, and fixes the first size of a dynamic one.
     """
@@ -91,6 +96,8 @@ def dynamic_split(graph: GraphEditor, node: Node) -> list[Node] | None:
 def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     """A slice whose limits may lie outside its axis, as in `x[mask][:5]`, picks its rows by number.
 
+        y[:5]  ->  y[arange(min(len(y), 5))]
+
     ExecuTorch cannot trace a slice unless it can decide whether the limits are clamped.
     """
     call, (x, dim, start, end, step) = graph.call, fx.arguments(node).values()
@@ -106,13 +113,13 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
         return None
     size = call(aten.scalar_tensor.default, call(aten.sym_size.int, x, dim), dtype=torch.int64)
 
-    def place(limit: int | Node) -> Node:
+    def position(limit: int | Node) -> Node:
         given = call(aten.scalar_tensor.default, limit, dtype=torch.int64)
         wrapped = call(aten.clamp.default, call(aten.add.Tensor, given, size), 0)
         inside = call(aten.minimum.default, given, size)
         return call(aten.where.self, call(aten.lt.Scalar, given, 0), wrapped, inside)
 
-    first, last = place(start or 0), size if end is None else place(end)
+    first, last = position(start or 0), size if end is None else position(end)
 
     def counted() -> Node:
         span = call(aten.add.Scalar, call(aten.sub.Tensor, last, first), step - 1)

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 @rewrite(aten.expand.default, phase="clean-up")
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
-    """An expand to a dynamic size becomes a product with a row of ones made outside."""
+    """An expand to a dynamic size becomes a product with a row of ones made outside.
+
+    x.expand(n, -1)  ->  x * ones(n, 1)
+    """
     x, sizes = fx.arguments(node)["self"], fx.arguments(node)["size"]
     if fx.dtype(node) not in FLOATS or x.op == "placeholder":
         return None
@@ -29,7 +32,10 @@ def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
 
 @rewrite(aten.sym_size.int, phase="clean-up")
 def early_sizes(graph: GraphEditor, node: Node) -> Node | None:
-    """Reads a size from the first tensor that has it. Asking a later one would cut the delegate."""
+    """Reads a size from the first tensor that has it. Asking a later one would cut the delegate.
+
+    linear(x).shape[0]  ->  x.shape[0]
+    """
     tensor, dim = fx.arguments(node).values()
     size = graph.size(tensor, dim)
     return size if isinstance(size, Node) and size.args != node.args else None

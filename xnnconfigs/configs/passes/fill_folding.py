@@ -18,7 +18,10 @@ _KEEP_A_FILL = (*RESHAPES, *PERMUTES, *PICKS, aten.expand.default, aten.unfold.d
 
 @rewrite(phase="simplify")
 def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """What is computed from a tensor full of one number is such a tensor too, at any size."""
+    """What is computed from a tensor full of one number is such a tensor too, at any size.
+
+    ones(b, t)[:, None] * 2  ->  full([b, 1, t], 2)
+    """
     if not fx.dtype(node) or not fx.is_pure(node) or "unbacked_bindings" in node.meta:
         return None
     number = _fill_of_result(graph, node)

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 @rewrite(aten.reshape.default, phase="expose")
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
-    """A linear between a flattening and its undoing runs on the axes as they were."""
+    """A linear between a flattening and its undoing runs on the axes as they were.
+
+    linear(x.reshape(-1, n)).reshape(b, t, m)  ->  linear(x)
+    """
     matmul = node.all_input_nodes[0]
     is_linear = fx.op(matmul) in (aten.linear.default, aten.addmm.default)
     linear = linear_of(matmul) if is_linear else None

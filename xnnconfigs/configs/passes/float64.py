@@ -19,7 +19,10 @@ _WITH_TENSOR = {
 
 @rewrite(*_WITH_TENSOR, phase="legalize")
 def exact_numbers(graph: GraphEditor, node: Node) -> Node | None:
-    """A number beside a float64 tensor keeps its digits, which ExecuTorch would cut to float32."""
+    """A number beside a float64 tensor keeps its digits, which ExecuTorch would cut to float32.
+
+    x * 0.1  ->  x * tensor(0.1, dtype=float64)
+    """
     named = fx.arguments(node)
     x, number = named.pop("self"), named.pop("other")
     if not isinstance(x, Node) or fx.dtype(x) != torch.float64 or not isinstance(number, float):

@@ -54,6 +54,8 @@ def _history(graph: GraphEditor, node: Node) -> _History:
 def index_folding(graph: GraphEditor, node: Node) -> Node | None:
     """Stores what indices and masks make of constants, such as a window's position bias.
 
+        bias[constant indices]  ->  constant
+
     All results together may take 4 MiB, or a tenth of the weights if that is more.
     """
     if is_constant(graph, node):
@@ -89,12 +91,12 @@ def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
 
 @index_folding.cases
 def _index_folding() -> Iterator[Case]:
-    table, places = randn(50, 4), torch.randint(50, (40, 40))
+    table, indices = randn(50, 4), torch.randint(50, (40, 40))
 
     def windowed(x: torch.Tensor) -> torch.Tensor:
         regions = x.new_zeros(40)
         regions[25:] = 1
         gaps = regions[:, None] - regions
-        return (x + table[places].permute(2, 0, 1) + gaps.masked_fill(gaps != 0, -100)).softmax(-1)
+        return (x + table[indices].permute(2, 0, 1) + gaps.masked_fill(gaps != 0, -100)).softmax(-1)
 
     yield Case(windowed, randn(2, 4, 40, 40), nodes={"StaticTranspose": 0, "Subtract": 0})

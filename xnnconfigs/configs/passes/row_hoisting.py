@@ -20,9 +20,11 @@ _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 def early_row(graph: GraphEditor, node: Node) -> Node | None:
     """When one token alone is read, as for the next word or a class, it is picked early.
 
+        linear(norm(x))[:, -1]  ->  linear(norm(x[:, -1]))
+
     The linears and norms after the last attention then run on that row alone.
     """
-    x, dim, *place = fx.arguments(node).values()
+    x, dim, *index = fx.arguments(node).values()
     axis = dim % len(fx.shape(x)) - len(fx.shape(x))
     one_row = fx.op(node) is aten.select.int or fx.shape(node)[axis] == 1
     if not one_row or fx.shape(x)[axis] == 1 or len(node.all_input_nodes) > 1:
@@ -36,7 +38,7 @@ def early_row(graph: GraphEditor, node: Node) -> Node | None:
         if operand in moved or not fx.dtype(operand) or len(fx.shape(operand)) < -axis:
             return moved.get(operand, operand)
         if fx.shape(operand)[axis] != 1:
-            return graph.call(fx.op(node), operand, axis, *place)
+            return graph.call(fx.op(node), operand, axis, *index)
         drops_axis = fx.op(node) is aten.select.int
         return graph.call(aten.squeeze.dim, operand, axis) if drops_axis else operand
 

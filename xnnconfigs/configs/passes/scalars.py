@@ -15,7 +15,10 @@ _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 
 @rewrite(*(packet.Tensor for packet in _BINARY), aten.reciprocal.default, phase="legalize")
 def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """Keeps a number operand a literal, at full precision, and casts integer operands first."""
+    """Keeps a number operand a literal, at full precision, and casts integer operands first.
+
+    aten.mul.Tensor(x, 0.5)  ->  aten.mul.Scalar(x, 0.5)
+    """
     dtype = fx.dtype(node)
     if dtype not in FLOATS:
         return None

@@ -27,7 +27,7 @@ from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten
 Size: TypeAlias = int | sympy.Expr
-_RESHAPES = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
+_MERGES_AND_SPLITS = (aten.reshape.default, aten.unflatten.int, aten.flatten.using_ints)
 _SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 
 
@@ -68,7 +68,7 @@ class _Unmerger:
         self._anchor = anchor
 
     def reshaped(self, x: Node, shape: tuple[Size, ...]) -> Node:
-        while fx.shape(x) != shape and fx.op(x) in _RESHAPES:
+        while fx.shape(x) != shape and fx.op(x) in _MERGES_AND_SPLITS:
             x = x.all_input_nodes[0]
         if fx.shape(x) == shape:
             return x
@@ -92,7 +92,7 @@ class _Unmerger:
     def _pushed(self, x: Node, split: _Split) -> Node:
         """x with one axis split, computed without ever merging it."""
         call, op, rank = self._graph.call, fx.op(x), len(fx.shape(x))
-        if op in _RESHAPES:
+        if op in _MERGES_AND_SPLITS:
             return self.reshaped(x.all_input_nodes[0], split.of(fx.shape(x)))
         if order := permutation(x):
             return self._permuted(x.all_input_nodes[0], order, split)
@@ -137,9 +137,12 @@ class _Unmerger:
         return self._split(operand, replace(split, dim=dim))
 
 
-@rewrite(*_RESHAPES, phase="simplify")
+@rewrite(*_MERGES_AND_SPLITS, phase="simplify")
 def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
-    """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention."""
+    """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention.
+
+    f(x.reshape(b * h, t, d)).reshape(b, h, t, d)  ->  f(x)
+    """
     x, shape = node.all_input_nodes[0], fx.shape(node)
     if sum(map(fx.is_dynamic, shape)) < 2 or fx.data_sizes(node):
         return None

@@ -66,7 +66,7 @@ def static_quantization(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if bias := quantized.stored(graph, layer.bias):
         layer = replace(layer, bias=graph.constant(bias.dequantized(), like=layer.bias))
-    values, scales = weight.codes, weight.spread(weight.scales)
+    values, scales = weight.integers, weight.spread(weight.scales)
     if convolution:
         values, scales = convolution.by_output(values), convolution.by_output(scales)
     elif linear and not linear.has_outputs_first:

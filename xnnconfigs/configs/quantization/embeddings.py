@@ -1,4 +1,4 @@
-"""Quantized embedding tables, and quantized constants that no kernel reads."""
+"""Quantized embeddings, and quantized constants that no kernel reads."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,13 +23,16 @@ _RUNNABLE = (decomposed.dequantize_per_tensor.default, decomposed.dequantize_per
 
 @rewrite(aten.embedding.default, phase="fold")
 def quantized_embedding(graph: GraphEditor, node: Node) -> Node | None:
-    """A lookup in a table of 8 or 4 bits dequantizes only the rows that it picks."""
+    """A lookup in an embedding of 8 or 4 bits dequantizes only the rows that it picks.
+
+    dequantize(w, scales)[ids]  ->  dequantize(w[ids], scales[ids])
+    """
     table, indices, *_ = fx.arguments(node).values()
     weight = quantized.stored(graph, table)
     if weight is None:
         return None
-    weight = weight.by_rows()
-    values, scales = weight.codes, weight.scales
+    weight = weight.per_channel()
+    values, scales = weight.integers, weight.scales
     if weight.bits == 4 and weight.group_size % 2 == 0:
         values = rounding.packed(values)
     if torch.equal(scales.bfloat16().float(), scales):
@@ -55,26 +58,26 @@ def lookup(graph: GraphEditor, table: Sequence[Node], indices: Node) -> Node:
     return graph.call(aten.reshape.default, rows, [*sizes, fx.shape(rows)[1]])
 
 
-def _table_rows(codes: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
-    if codes.dtype == torch.uint8:
-        codes = torch.stack([codes % 16, codes // 16], -1).flatten(1).float() - 8
-    groups = codes.float().unflatten(1, (scales.shape[1], -1))
+def _table_rows(integers: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
+    if integers.dtype == torch.uint8:
+        integers = torch.stack([integers % 16, integers // 16], -1).flatten(1).float() - 8
+    groups = integers.float().unflatten(1, (scales.shape[1], -1))
     if zero_points is not None:
         groups = groups - zero_points[..., None]
     return (groups * scales.float()[..., None]).flatten(1)
 
 
-def _like_rows(codes: Tensor, *rest: object) -> Tensor:
+def _like_rows(integers: Tensor, *rest: object) -> Tensor:
     """Tracing the definition would infer sizes, and inflate their bounds."""
-    width = codes.shape[1] * (2 if codes.dtype == torch.uint8 else 1)
-    return codes.new_empty((codes.shape[0], width), dtype=torch.float32)
+    width = integers.shape[1] * (2 if integers.dtype == torch.uint8 else 1)
+    return integers.new_empty((integers.shape[0], width), dtype=torch.float32)
 
 
 @composite(_table_rows, like=_like_rows)
-def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | None) -> Value:
-    """Dequantizes the rows that a lookup picked. A uint8 holds two codes, the low half first."""
-    numbers, (count, groups) = b.from_bytes(codes), scales.shape
-    if codes.dtype == torch.uint8:
+def table_rows(b: Builder, integers: Value, scales: Value, zero_points: Value | None) -> Value:
+    """Dequantizes the rows that a lookup picked. A uint8 holds two values, the low half first."""
+    numbers, (count, groups) = b.from_bytes(integers), scales.shape
+    if integers.dtype == torch.uint8:
         high = b.floor(numbers * (1 / 16))
         numbers = b.concat([(numbers - high * 16)[..., None], high[..., None]], -1) - 8
     width = math.prod(numbers.shape[1:])
@@ -88,6 +91,8 @@ def table_rows(b: Builder, codes: Value, scales: Value, zero_points: Value | Non
 def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
     """A small quantized constant that no quantized kernel reads is stored as floats.
 
+        x + dequantize(w, scales)  ->  x + constant
+
     A large one would swell the file, so it gets an error that names a form that works.
     """
     weight = quantized.stored(graph, node)
@@ -96,7 +101,7 @@ def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
     if any(fx.op(user) in LINEARS for user in node.users):
         return None  # `quantized_linear` has said why, or is off.
     dtype = node.meta["val"].dtype
-    if weight.codes.numel() * dtype.itemsize <= _SMALL_BYTES:
+    if weight.integers.numel() * dtype.itemsize <= _SMALL_BYTES:
         return graph.constant(weight.dequantized().to(dtype), like=node)
     readers = ", ".join(sorted({fx.base_name(user) for user in node.users}))
     raise Refusal(
@@ -113,9 +118,9 @@ def stray_dequantization(graph: GraphEditor, node: Node) -> Node | None:
 @table_rows.cases
 def _quantized_embedding() -> Iterator[Case]:
     for most, groups, dtype in ((128, 1, torch.int64), (8, 2, torch.int32)):
-        codes = torch.randint(-most, most, (50, 16), dtype=torch.int8)
+        integers = torch.randint(-most, most, (50, 16), dtype=torch.int8)
         scales, zero_points = randn(50, groups), torch.randint(2, (50, groups), dtype=torch.int8)
-        parameters = codes, [1, 16 // groups], scales, zero_points, torch.int8, -most, most - 1
+        parameters = integers, [1, 16 // groups], scales, zero_points, torch.int8, -most, most - 1
         table = partial(torch.ops.torchao.dequantize_affine, *parameters)
         ids = torch.tensor([[2, 49, 0]], dtype=dtype)
         yield Case(lambda ids, table=table: F.embedding(ids, table(), 2) * 2, ids)

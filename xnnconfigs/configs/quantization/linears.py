@@ -49,7 +49,7 @@ def quantized_product(
 def weight_only_product(
     b: Builder, x: Value, weight: Value, scales: Value, bias: Value | None, bits: int
 ) -> Value:
-    """Serializes a linear with float inputs, and 8-bit or 4-bit weights by row."""
+    """Serializes a linear with float inputs, and 8-bit or 4-bit weights per channel."""
     return b.quantized_linear(x, weight, scales, bias, bits, quantize_input=False)
 
 
@@ -58,30 +58,32 @@ ANY_LINEAR = (aten.linear.default, quantized_product.op, weight_only_product.op)
 
 @rewrite(*LINEARS, aten.mul.Tensor, requires=["quantized_product", "LinearConfig"], phase="fold")
 def quantized_linear(graph: GraphEditor, node: Node) -> Node | None:
-    """A linear with a quantized weight becomes one node, from torchao's ops or spelled out.
+    """A linear with a quantized weight becomes one node, from torchao's ops or decomposed.
 
-    Weights have 8 or 4 bits by row, with or without zero points. If the input is quantized as
+        linear(dequantize(quantize(x)), dequantize(w, scales))  ->  quantized_product(x, w, scales)
+
+    Weights have 8 or 4 bits per channel, with or without zero points. If the input is quantized as
     the model runs, they may also have 4 bits in groups of a multiple of 32.
     """
     if found := integer_matmul_of(graph, node):
-        flat = graph.call(aten.reshape.default, found.x, [-1, found.weight.codes.shape[1]])
-        result = product(graph, flat, found.weight, None, quantize_input=True)
+        flat = graph.call(aten.reshape.default, found.x, [-1, found.weight.integers.shape[1]])
+        result = stored_matmul(graph, flat, found.weight, None, quantize_input=True)
         return graph.cast(result, fx.dtype(node))
     linear = linear_of(node)
     weight = quantized.stored(graph, linear.weight) if linear else None
     if not linear or not weight or any(map(_is_static, node.all_input_nodes)):
         return None
-    weight = (weight if linear.has_outputs_first else weight.transposed()).by_rows()
+    weight = (weight if linear.has_outputs_first else weight.transposed()).per_channel()
     if rows := quantized.before_rounding(linear.x):
-        return product(graph, rows, weight, linear.bias, quantize_input=True)
+        return stored_matmul(graph, rows, weight, linear.bias, quantize_input=True)
     constant = quantized.stored(graph, linear.x)
     if not constant:
-        return product(graph, linear.x, weight, linear.bias, quantize_input=False)
+        return stored_matmul(graph, linear.x, weight, linear.bias, quantize_input=False)
     # Its scales may be any, so the kernel must not round it again.
     values, dtype = constant.dequantized(), node.meta["val"].dtype
     if not _broken_rule(weight, quantize_input=False):
         rows = graph.constant(values.to(dtype), like=linear.x)
-        return product(graph, rows, weight, linear.bias, quantize_input=False)
+        return stored_matmul(graph, rows, weight, linear.bias, quantize_input=False)
     result = graph.constant((values @ weight.dequantized().t()).to(dtype), like=linear.x)
     return graph.call(aten.add.Tensor, result, linear.bias or 0)
 
@@ -92,13 +94,13 @@ def _is_static(operand: Node) -> bool:
     return fixed and operand.all_input_nodes[0].op != "placeholder"
 
 
-def product(
+def stored_matmul(
     graph: GraphEditor, x: Node, weight: quantized.Stored, bias: Node | None, quantize_input: bool
 ) -> Node:
-    """`x @ weight.T + bias`, for a weight that `by_rows` gave."""
+    """`x @ weight.T + bias`, for a weight that `per_channel` gave."""
     if refusal := _broken_rule(weight, quantize_input):
         raise refusal
-    values = weight.codes
+    values = weight.integers
     if weight.bits == 4 and values.shape[1] % 2 == 0:
         values = rounding.packed(values)
     stored = constants(graph, weight, values, weight.scales)
@@ -129,12 +131,12 @@ def constants(graph: GraphEditor, weight: quantized.Stored, *tensors: Tensor) ->
 
 def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | None:
     group = weight.group_size
-    if group == weight.codes.shape[1]:
+    if group == weight.integers.shape[1]:
         return None
     has = f"its weight has {weight.bits} bits in groups of {group}"
-    by_row = f"or int{weight.bits} by row (PerAxis(0))"
+    per_channel = f"or int{weight.bits} per channel (PerAxis(0))"
     grouped = f"Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_SIZE}))"
-    nearest = f"Use {grouped}, {by_row}."
+    nearest = f"Use {grouped}, {per_channel}."
     if not quantize_input:
         rule = "XNNPACK takes groups only if the input is quantized too"
     elif weight.bits != 4:
@@ -143,8 +145,8 @@ def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | No
         rule = f"XNNPACK's groups hold a multiple of {GROUP_SIZE} weights"
     else:
         return None
-    if weight.codes.shape[1] % GROUP_SIZE:
-        nearest = f"Quantize it to int{weight.bits} by row (PerAxis(0))."
+    if weight.integers.shape[1] % GROUP_SIZE:
+        nearest = f"Quantize it to int{weight.bits} per channel (PerAxis(0))."
     return Refusal(f"{has}, and {rule}", Cause.QUANTIZATION, nearest)
 
 
@@ -202,9 +204,9 @@ def _whole_rows() -> Iterator[Case]:
 def _weight_only() -> Iterator[Case]:
     scales, zero_points = randn(8, 1) / 50, torch.randint(-3, 4, (8, 1))
 
-    def layer(codes: Tensor, x: Tensor) -> Tensor:
-        return x @ ((codes.to(x.dtype) - zero_points) * scales.to(x.dtype)).t()
+    def layer(integers: Tensor, x: Tensor) -> Tensor:
+        return x @ ((integers.to(x.dtype) - zero_points) * scales.to(x.dtype)).t()
 
     for most in (8, 128):
-        codes = torch.randint(-most, most, (8, 4096), dtype=torch.int8)
-        yield Case(partial(layer, codes), randn(3, 4096) / 64, traps=False)
+        integers = torch.randint(-most, most, (8, 4096), dtype=torch.int8)
+        yield Case(partial(layer, integers), randn(3, 4096) / 64, traps=False)

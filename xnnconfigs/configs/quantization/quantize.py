@@ -56,8 +56,8 @@ def quantize(graph: GraphEditor, node: Node) -> Node | None:
     layer: Layer | None = node.meta.pop(PLANNED, None)
     rounding: Rounding = node.meta.pop(ROUNDED, Rounding())
     operands = node.all_input_nodes
-    for place, grid in rounding.operands.items():
-        node.replace_input_with(operands[place], activations.rounded(graph, operands[place], grid))
+    for index, grid in rounding.operands.items():
+        node.replace_input_with(operands[index], activations.rounded(graph, operands[index], grid))
     if layer:
         result = _layer(graph, layer)
     elif rounding.result:

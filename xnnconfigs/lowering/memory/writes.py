@@ -23,12 +23,12 @@ def write_state_in_place(program: ExportedProgram) -> None:
 
 def writes_in_place(program: ExportedProgram, order: Iterable[Node]) -> list[Node]:
     """The writes that can run in place, if the calls run in this order."""
-    place = {node: index for index, node in enumerate([*order, program.graph.output_node()])}
+    position = {node: index for index, node in enumerate([*order, program.graph.output_node()])}
     finals = Constants(program).finals
-    return [write for state, final in finals.items() for write in _chain(state, final, place)]
+    return [write for state, final in finals.items() for write in _chain(state, final, position)]
 
 
-def _chain(state: Node, final: Node, place: dict[Node, int]) -> list[Node]:
+def _chain(state: Node, final: Node, position: dict[Node, int]) -> list[Node]:
     """The writes from `state` to `final`, if each is the last reader of what it overwrites."""
     writes = []
     node = final
@@ -36,7 +36,7 @@ def _chain(state: Node, final: Node, place: dict[Node, int]) -> list[Node]:
         if fx.op(node) is not aten.index_put.default or not marks.IN_PLACE.of(node):
             return []
         old, indices, values, *_ = fx.arguments(node).values()
-        is_last = max(old.users, key=place.__getitem__) is node
+        is_last = max(old.users, key=position.__getitem__) is node
         # A view shares the memory, and may be read after the write.
         is_viewed = any(fx.op(user) is aten.view_copy.default for user in old.users)
         if not is_last or is_viewed or old is values or old in indices:

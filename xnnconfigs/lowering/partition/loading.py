@@ -36,10 +36,10 @@ def cut_for_loading(units: list[Unit], constants: Collection[Node]) -> None:
     cuts = set()
     for part in range(1, parts):
         target = (2**parts - 2 ** (parts - part)) / (2**parts - 1)
-        places = [i for i, share in enumerate(shares) if _LEEWAY < share < 1 - _LEEWAY]
-        misses = {i: max(abs(shares[i] - target), _LEEWAY) for i in places}
-        if places:
-            cuts.add(min(places, key=lambda i: (misses[i], widths[i])))
+        indices = [i for i, share in enumerate(shares) if _LEEWAY < share < 1 - _LEEWAY]
+        misses = {i: max(abs(shares[i] - target), _LEEWAY) for i in indices}
+        if indices:
+            cuts.add(min(indices, key=lambda i: (misses[i], widths[i])))
     for unit in units:
         unit.stage += len(cuts) * (unit.stage > stage)
     for index, unit in enumerate(members):
@@ -48,9 +48,9 @@ def cut_for_loading(units: list[Unit], constants: Collection[Node]) -> None:
 
 def _crossing(members: list[Unit]) -> list[int]:
     """For a cut after each unit, how many results would have to cross it."""
-    place = {unit: index for index, unit in enumerate(members)}
+    position = {unit: index for index, unit in enumerate(members)}
     changes = [0] * len(members)
     for index, unit in enumerate(members):
         changes[index] += 1
-        changes[max((place.get(user, index) for user in unit.users), default=index)] -= 1
+        changes[max((position.get(user, index) for user in unit.users), default=index)] -= 1
     return list(accumulate(changes))

@@ -20,17 +20,17 @@ def with_results_apart(program: ExportedProgram) -> ExportedProgram:
     A trace compares the shape of a view that is returned with that of its base. If the examples
     agree, it takes the two as equal for good. Inside a delegate, the copy costs nothing.
     """
-    places = _lookalike_results(program)
-    if not places:
+    indices = _lookalike_results(program)
+    if not indices:
         return program
     graph, signature = copied_graph(program), copy.deepcopy(program.graph_signature)
     results = fx.results(graph)
-    for place in places:
-        view = results[place]
+    for index in indices:
+        view = results[index]
         with graph.inserting_before(graph.output_node()):
-            results[place] = graph.call_function(torch.ops.aten.clone.default, (view,))
-        results[place].meta = {k: v for k, v in view.meta.items() if k != "unbacked_bindings"}
-        signature.output_specs[place].arg = TensorArgument(results[place].name)
+            results[index] = graph.call_function(torch.ops.aten.clone.default, (view,))
+        results[index].meta = {k: v for k, v in view.meta.items() if k != "unbacked_bindings"}
+        signature.output_specs[index].arg = TensorArgument(results[index].name)
     graph.output_node().args = (tuple(results),)
     return with_graph(program, graph, signature)
 
@@ -39,13 +39,13 @@ def _lookalike_results(program: ExportedProgram) -> list[int]:
     shapes: dict[Shape, set[Shape]] = {}
     for node in filter(fx.dtype, program.graph.nodes):
         shapes.setdefault(_example_shape(node), set()).add(fx.shape(node))
-    places = []
-    for place, node in enumerate(fx.results(program.graph)):
-        is_returned = program.graph_signature.output_specs[place].kind == OutputKind.USER_OUTPUT
+    indices = []
+    for index, node in enumerate(fx.results(program.graph)):
+        is_returned = program.graph_signature.output_specs[index].kind == OutputKind.USER_OUTPUT
         is_computed = isinstance(node, Node) and fx.dtype(node) and node.op != "placeholder"
         if is_returned and is_computed and len(shapes[_example_shape(node)]) > 1:
-            places.append(place)
-    return places
+            indices.append(index)
+    return indices
 
 
 def _example_shape(node: Node) -> Shape:

@@ -23,7 +23,7 @@ def set_results_apart(space: Workspace) -> None:
     state, results = space.constants.state, fx.results(space.graph)
     specs = space.program.graph_signature.output_specs
     finals: set[Node] = set()
-    for place, (spec, result) in enumerate(zip(specs, results, strict=True)):
+    for index, (spec, result) in enumerate(zip(specs, results, strict=True)):
         if not isinstance(result, Node) or not fx.dtype(result):
             continue
         base, is_state = _base(result), spec.kind != OutputKind.USER_OUTPUT
@@ -32,7 +32,7 @@ def set_results_apart(space: Workspace) -> None:
         if is_state:
             finals.add(base)
         if (base in state or borrowed) and not is_unchanged:
-            results[place] = _copy(space, result)
+            results[index] = _copy(space, result)
     space.graph.output_node().args = (tuple(results),)
 
 

@@ -172,16 +172,16 @@ class Workspace:
         self.specs[node] = InputSpec(InputKind.BUFFER, argument, name, model.persistent)
         self.constants.state[node] = name
         output, results = self.graph.output_node(), fx.results(self.graph)
-        place = [spec.target for spec in specs].index(model.target) + 1
+        index = [spec.target for spec in specs].index(model.target) + 1
 
         def undo() -> None:
-            del specs[place], home[name], self.specs[node], self.constants.state[node]
+            del specs[index], home[name], self.specs[node], self.constants.state[node]
             self._erase(node)
 
         self.on_refusal(undo)
         self.save(output)
-        specs.insert(place, OutputSpec(OutputKind.BUFFER_MUTATION, argument, name))
-        output.args = ((*results[:place], node, *results[place:]),)
+        specs.insert(index, OutputSpec(OutputKind.BUFFER_MUTATION, argument, name))
+        output.args = ((*results[:index], node, *results[index:]),)
         return node
 
     def fake(self, data: torch.Tensor) -> torch.Tensor:

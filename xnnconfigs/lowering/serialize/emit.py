@@ -52,12 +52,12 @@ class _Emitter:
         placeholders = self._graph.find_nodes(op="placeholder")
         arguments = [node for node in placeholders if node not in self._constants]
         # Sizes are passed too, and not read.
-        inputs = {self._input(n): place for place, n in enumerate(arguments) if fx.dtype(n)}
+        inputs = {self._input(n): position for position, n in enumerate(arguments) if fx.dtype(n)}
         for run in self._runs():
             self._emit(run)
         outputs: dict[Tensor, int] = {}
-        for place, node in enumerate(fx.results(self._graph), len(arguments)):
-            outputs[self._output(node, outputs)] = place
+        for position, node in enumerate(fx.results(self._graph), len(arguments)):
+            outputs[self._output(node, outputs)] = position
         use_int8_kernels(outputs)
         quantize_filters(ops_behind(outputs))
         fold_into_weights(outputs)

@@ -76,12 +76,12 @@ class _Writer:
         if op.kind in ("Multiply", "Div"):
             inputs = [self._veiled(tensor, op) for tensor in inputs]
         fields = {"flags": 0, **{name: _number(value) for name, value in op.attributes.items()}}
-        for place, (name, tensor) in enumerate(zip_longest(names.inputs, inputs)):
+        for position, (name, tensor) in enumerate(zip_longest(names.inputs, inputs)):
             if tensor is None:
                 fields[name] = NO_ID
             else:
-                packed = loading.is_packed(op, place)
-                fields[name] = self._id(tensor, packed, loading.seal(op, place, tensor))
+                packed = loading.is_packed(op, position)
+                fields[name] = self._id(tensor, packed, loading.seal(op, position, tensor))
         for name, tensor in zip(names.outputs, op.outputs, strict=True):
             fields[name] = self._id(tensor)
         limits = schema.OutputMinMax(*map(_number, op.clamp)) if op.clamp else None

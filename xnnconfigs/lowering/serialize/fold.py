@@ -170,7 +170,7 @@ def _is_quantized(matmul: Op) -> bool:
 
 
 def _takes_quantized(op: Op, affine: _Affine) -> bool:
-    """Whether the scales by row of a quantized linear, and its bias, can take the constant in."""
+    """Whether a quantized linear's per-channel scales, and its bias, can take the constant in."""
     weight = op.inputs[1] if op.kind == "FullyConnected" else None
     if not weight or not weight.quantization or weight.shared or weight.external_file:
         return False

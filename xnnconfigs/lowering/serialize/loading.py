@@ -16,18 +16,18 @@ def is_stored(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.data is not None
 
 
-def is_filter(op: Op, place: int) -> bool:
-    return place == _FILTER and op.kind in _PACKING
+def is_filter(op: Op, index: int) -> bool:
+    return index == _FILTER and op.kind in _PACKING
 
 
-def is_packed(op: Op, place: int) -> bool:
+def is_packed(op: Op, index: int) -> bool:
     """Whether the runtime copies this input at load, and then frees it."""
-    if op.kind not in _PACKING or place not in (_FILTER, _BIAS):
+    if op.kind not in _PACKING or index not in (_FILTER, _BIAS):
         return False
-    return is_stored(op.inputs[place])
+    return is_stored(op.inputs[index])
 
 
-def seal(op: Op, place: int, tensor: Tensor) -> bytes:
+def seal(op: Op, index: int, tensor: Tensor) -> bytes:
     """What is appended to a constant's bytes: a digest of all else that its packing depends on.
 
     The weight cache spans the process, and knows a packed weight by the name of its bytes alone.
@@ -36,14 +36,14 @@ def seal(op: Op, place: int, tensor: Tensor) -> bytes:
     """
     if not is_stored(tensor):
         return b""
-    if not is_filter(op, place) and len(tensor.shape) != 2:
+    if not is_filter(op, index) and len(tensor.shape) != 2:
         return b""
     facts: list[object] = [tensor.shape, *_numbers(tensor)]
-    if is_filter(op, place) and op.kind != "FullyConnected":
+    if is_filter(op, index) and op.kind != "FullyConnected":
         facts += [op.kind, sorted(op.attributes.items())]
-    elif is_filter(op, place) and op.attributes.get("flags"):
+    elif is_filter(op, index) and op.attributes.get("flags"):
         facts.append(op.attributes["flags"])
-    if is_filter(op, place):
+    if is_filter(op, index):
         others = [t for t in (op.inputs[0], *op.inputs[_BIAS:], *op.outputs) if t]
         facts += [_numbers(t) for t in others if t.declaration or t.dtype != tensor.dtype]
     return hashlib.sha256(repr(facts).encode()).digest()[:SEAL_BYTES]

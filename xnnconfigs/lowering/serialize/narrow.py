@@ -16,15 +16,15 @@ def narrow_constants(ops: list[Op]) -> None:
     """A filter is widened once, at load. Any other constant is widened by a node."""
     narrowed: dict[tuple[Tensor, bool], Tensor] = {}
     for op in ops:
-        for place, tensor in enumerate(op.inputs):
+        for index, tensor in enumerate(op.inputs):
             if not tensor or not _is_worth_narrowing(tensor):
                 continue
-            packed = is_filter(op, place)
+            packed = is_filter(op, index)
             if not packed and op.kind in ("BatchMatrixMultiply", "FullyConnected"):
                 continue  # A constant operand is packed once, and a computed one on each call.
             if (tensor, packed) not in narrowed:
                 narrowed[tensor, packed] = _as_filter(tensor) if packed else _widened(tensor, op)
-            op.inputs[place] = narrowed[tensor, packed]
+            op.inputs[index] = narrowed[tensor, packed]
 
 
 def _is_worth_narrowing(tensor: Tensor) -> bool:

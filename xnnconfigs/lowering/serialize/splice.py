@@ -41,9 +41,9 @@ class Splice:
             self._copy(xnode)
         results = {}
         for index in island.graph.output_ids:
-            place = self._external_id(index) - len(island.inputs)
-            node, value = island.outputs[place], self._values[index]
-            if island.channels_last[place]:
+            position = self._external_id(index) - len(island.inputs)
+            node, value = island.outputs[position], self._values[index]
+            if island.channels_last[position]:
                 value = builder.permute(value, (0, 3, 1, 2))
             if fx.shape(node):
                 value.relabel(fx.shape(node))

@@ -107,11 +107,11 @@ class _Fuser:
     def _binary(
         self, op: Op, operands: list[Tensor | None], grid: Grid, depth: int
     ) -> Tensor | None:
-        for place, tensor in enumerate(op.inputs):
+        for index, tensor in enumerate(op.inputs):
             # `x * sigmoid(x)` is one lookup table only if its two factors have 8 bits.
             gate = _GATES.get(tensor.producer.kind) if tensor and tensor.producer else None
-            if tensor and gate and op.kind == "Multiply" and operands[1 - place]:
-                operands[place] = self._fused(tensor, gate, depth + 1)
+            if tensor and gate and op.kind == "Multiply" and operands[1 - index]:
+                operands[index] = self._fused(tensor, gate, depth + 1)
         scales = [operand.grid.scale for operand in operands if operand and operand.grid]
         if len(scales) < 2:
             return None

@@ -24,14 +24,14 @@ from xnnconfigs.lowering.serialize.loading import is_filter, is_packed, is_store
 def avoid_weight_cache(ops: list[Op], inputs: Iterable[Tensor], layout: Layout) -> bool:
     """True if the delegate's constants are now all packed, and must be stored in its blob."""
     stored = [
-        (op, place, tensor)
+        (op, index, tensor)
         for op in ops
-        for place, tensor in enumerate(op.inputs)
+        for index, tensor in enumerate(op.inputs)
         if tensor and is_stored(tensor)
     ]
-    if not any(is_filter(op, place) and tensor.dtype in HALVES for op, place, tensor in stored):
+    if not any(is_filter(op, index) and tensor.dtype in HALVES for op, index, tensor in stored):
         return False
-    loose = [(op, place, tensor) for op, place, tensor in stored if not is_packed(op, place)]
+    loose = [(op, index, tensor) for op, index, tensor in stored if not is_packed(op, index)]
     source = next(iter(inputs), None)
     needs_names = any(tensor.external_file for _, _, tensor in stored) or any(
         tensor.declaration or tensor.dtype not in FLOATS for _, _, tensor in loose
@@ -41,19 +41,19 @@ def avoid_weight_cache(ops: list[Op], inputs: Iterable[Tensor], layout: Layout) 
         return False
     layout.graph.restart_before(ops)
     made: dict[Tensor, Tensor] = {}
-    for op, place, tensor in loose:
+    for op, index, tensor in loose:
         if tensor not in made:
             made[tensor] = _computed(tensor, _one(source, layout), layout)
-        op.inputs[place] = made[tensor]
+        op.inputs[index] = made[tensor]
     return True
 
 
 def _widen_filters(ops: list[Op]) -> None:
     for op in ops:
-        for place, tensor in enumerate(op.inputs):
-            is_half = tensor and is_packed(op, place) and tensor.dtype in HALVES
+        for index, tensor in enumerate(op.inputs):
+            is_half = tensor and is_packed(op, index) and tensor.dtype in HALVES
             if tensor and is_half and tensor.data is not None:
-                op.inputs[place] = replace(tensor, dtype=torch.float32, data=tensor.data.float())
+                op.inputs[index] = replace(tensor, dtype=torch.float32, data=tensor.data.float())
 
 
 def _one(source: Tensor, layout: Layout) -> Tensor:

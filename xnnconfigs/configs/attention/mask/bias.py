@@ -9,7 +9,7 @@ from torch.fx import Node
 from xnnconfigs import GraphEditor, Refusal, fx
 from xnnconfigs.analysis import masks, positions
 from xnnconfigs.configs.attention.call import Call, Mask
-from xnnconfigs.configs.attention.lowerings import Step
+from xnnconfigs.configs.attention.lowerings import TermOp
 
 aten = torch.ops.aten
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
@@ -17,13 +17,13 @@ _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.
 
 @dataclass
 class Terms:
-    """Tensors that broadcast against the scores, and a Step for each."""
+    """Tensors that broadcast against the scores, and a TermOp for each."""
 
     nodes: list[Node] = field(default_factory=list)
     steps: str = ""
     rows: Node | None = None  # 1 for a row that sees something, else 0. SDPA zeroes the latter.
 
-    def append(self, step: Step, node: Node) -> None:
+    def append(self, step: TermOp, node: Node) -> None:
         self.nodes.append(node)
         self.steps += step
 
@@ -33,16 +33,16 @@ def terms_of(graph: GraphEditor, call: Call) -> Terms:
     if call.is_causal and call.masks:
         raise Refusal("it has both a mask and is_causal")
     if call.is_causal:
-        terms.append(Step.ADD, _causal(graph, call.q, call.k))
+        terms.append(TermOp.ADD, _causal(graph, call.q, call.k))
     for mask in call.masks:
         if mask.replaces:
             _replacing(graph, mask, terms)
-        elif call.zeroes_blind_rows and mask.hidden == -math.inf:
-            _sparing_blind_rows(graph, mask, terms)
+        elif call.zeroes_masked_rows and mask.hidden == -math.inf:
+            _sparing_masked_rows(graph, mask, terms)
         else:
-            terms.append(Step.ADD, _added(graph, mask))
+            terms.append(TermOp.ADD, _added(graph, mask))
     if call.sinks:
-        terms.append(Step.SINK, _as_numbers(graph, call.sinks))
+        terms.append(TermOp.SINK, _as_numbers(graph, call.sinks))
     return terms
 
 
@@ -89,14 +89,14 @@ def _replacing(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
     signs = call(aten.sub.Scalar, _as_numbers(graph, mask.node), 0.5)
     ceiling = call(aten.mul.Scalar, signs, math.inf)
     if mask.hidden == -math.inf:
-        terms.append(Step.AT_MOST, ceiling)
+        terms.append(TermOp.AT_MOST, ceiling)
         return
     floor = call(aten.neg.default, ceiling)
-    terms.append(Step.AT_MOST, call(aten.clamp.default, ceiling, mask.hidden))
-    terms.append(Step.AT_LEAST, call(aten.clamp.default, floor, None, mask.hidden))
+    terms.append(TermOp.AT_MOST, call(aten.clamp.default, ceiling, mask.hidden))
+    terms.append(TermOp.AT_LEAST, call(aten.clamp.default, floor, None, mask.hidden))
 
 
-def _sparing_blind_rows(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
+def _sparing_masked_rows(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
     call, known = graph.call, graph.value(mask.node)
     sees_something = positions.shows_first_column(graph, mask.node)
     if known is not None:
@@ -113,13 +113,13 @@ def _sparing_blind_rows(graph: GraphEditor, mask: Mask, terms: Terms) -> None:
         terms.rows = call(aten.clamp.default, seen, None, 1)
     if terms.rows and not mask.is_boolean:
         # The floor is -inf under a row that sees something, and 0 under the others.
-        blind = call(aten.rsub.Scalar, terms.rows, 1)
-        floor = call(aten.rsub.Scalar, call(aten.reciprocal.default, blind), 1)
+        fully_masked = call(aten.rsub.Scalar, terms.rows, 1)
+        floor = call(aten.rsub.Scalar, call(aten.reciprocal.default, fully_masked), 1)
         scores = call(aten.maximum.default, scores, floor)
-    terms.append(Step.ADD, scores)
+    terms.append(TermOp.ADD, scores)
 
 
-def zero_blind_rows(graph: GraphEditor, result: Node, terms: Terms) -> Node:
+def zero_masked_rows(graph: GraphEditor, result: Node, terms: Terms) -> Node:
     if terms.rows is None:
         return result
     return graph.call(aten.mul.Tensor, result, graph.cast(terms.rows, fx.dtype(result)))
