@@ -34,6 +34,11 @@ def methods(start, *names):
     return {name: export(net, *inputs) for name, (net, inputs) in found.items()}, found
 
 
+def sharing():
+    planner = MemoryPlanningPass(share_mutable_buffers=True)
+    return ExecutorchBackendConfig(memory_planning_pass=planner)
+
+
 def assert_same_calls(buffer, eager, *order):
     run = runner(buffer)  # It loads each method at its first call.
     for name in order:
@@ -46,8 +51,11 @@ def assert_same_calls(buffer, eager, *order):
 def test_methods_share_their_cache(start, names):
     programs, eager = methods(start, *names)
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(strict=["softmax", "bmm", "matmul"])
-    with pytest.warns(UserWarning, match=r"share the buffer 'cache'.*share_memory_arenas=true"):
-        buffer = xnnconfigs.lower(programs, partitioner).buffer
+    with pytest.raises(
+        xnnconfigs.LoweringError, match=r"'cache'.*one method.*share_mutable_buffers"
+    ):
+        xnnconfigs.lower(programs, partitioner)
+    buffer = xnnconfigs.lower(programs, partitioner, backend_config=sharing()).buffer
     assert_same_calls(buffer, eager, *names, *names)
     if start is torch.zeros and "peek" not in names:
         assert "aten::index_put_" in kernels(buffer)
@@ -55,9 +63,8 @@ def test_methods_share_their_cache(start, names):
 
 def plainly_shared(programs):
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(disable=["kv_cache"])
-    planner = MemoryPlanningPass(share_mutable_buffers=True)
     edge = to_edge_transform_and_lower(programs, partitioner=[partitioner])
-    return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planner)).buffer
+    return edge.to_executorch(sharing()).buffer
 
 
 def test_a_later_method_does_not_fold_what_an_earlier_one_writes():

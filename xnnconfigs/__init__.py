@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from xnnconfigs.core.refusal import Cause as Cause
     from xnnconfigs.core.refusal import Refusal as Refusal
     from xnnconfigs.lowering.api import lower as lower
-    from xnnconfigs.lowering.api import recipe as recipe
     from xnnconfigs.lowering.partitioner import (
         ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner,
     )
     from xnnconfigs.lowering.prepare.editor import GraphEditor as GraphEditor
+    from xnnconfigs.lowering.recipe import recipe as recipe
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
@@ -62,7 +62,7 @@ _HOMES = {
     "lower": "lowering.api",
     "lowering": "core.config",
     "policy": "core.config",
-    "recipe": "lowering.api",
+    "recipe": "lowering.recipe",
     "rewrite": "core.config",
     "upstream_pair": "core.config",
     "verify": "tools.verify",

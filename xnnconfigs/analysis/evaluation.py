@@ -1,7 +1,7 @@
 """Runs a graph eagerly, call after call, and frees each value after its last reader."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,13 +24,14 @@ class Snapshot:
     buffers: dict[Node, str]  # With their names, by which methods share them.
     updated: dict[int, Node]  # The buffer that each of these results is written to.
     returned: list[int]
+    written: Sequence[int] = ()  # These results are the inputs that the program writes to.
 
     @classmethod
     def of(
         cls, program: ExportedProgram, specs: Mapping[Node, InputSpec] | None = None
     ) -> "Snapshot":
         """`specs` stands in for the signature's while the program is being rewritten."""
-        signature, graph = program.graph_signature, Graph()
+        signature, graph = program.graph_signature, Graph(program.graph_module)
         if specs is None:
             placeholders = program.graph.find_nodes(op="placeholder")
             specs = dict(zip(placeholders, signature.input_specs, strict=True))
@@ -51,6 +52,7 @@ class Snapshot:
             inputs=[copies[n] for n, spec in specs.items() if spec.kind == InputKind.USER_INPUT],
             updated={at: lifted[s.target] for at, s in outputs if s.target and s.target in lifted},
             returned=[at for at, spec in outputs if spec.kind == OutputKind.USER_OUTPUT],
+            written=[at for at, spec in outputs if spec.kind == OutputKind.USER_INPUT_MUTATION],
         )
 
     @property
@@ -58,6 +60,23 @@ class Snapshot:
         """The nodes, or numbers, that the caller gets."""
         results: Any = self.graph.output_node().args[0]
         return [results[at] for at in self.returned]
+
+    @property
+    def as_the_runtime_returns(self) -> "Snapshot":
+        """The same, with the inputs that it writes to before its results."""
+        return replace(self, returned=[*self.written, *self.returned], written=())
+
+    def reached_from(self, is_source: Callable[[Node], bool]) -> set[Node]:
+        """The nodes that depend on a source, in this call or through a buffer in a later one."""
+        finals: Any = self.graph.output_node().args[0]
+        buffers = {finals[at]: buffer for at, buffer in self.updated.items()}
+        waiting = list(filter(is_source, self.graph.nodes))
+        found = set(waiting)
+        for node in waiting:
+            new = {*node.users, buffers.get(node, node)} - found
+            found |= new
+            waiting += new
+        return found
 
     def up_to(self, results: Sequence[Node]) -> "Snapshot":
         """The part that gives these nodes' values, and writes no buffer."""

@@ -19,30 +19,37 @@ _ORDINARY = 1e9
 
 @dataclass(frozen=True)
 class Difference:
-    """Between the outputs of one call."""
+    """Between two values of one output."""
 
-    error: float  # The largest, as a share of its output's largest value.
-    problem: str = ""  # Empty if each output is within its tolerance.
+    error: float = 0.0  # The largest, as a share of the output's largest value.
+    count: int = 0  # Of the elements that are beyond the tolerance.
+    problem: str = ""  # Empty if there is none.
+
+
+def difference_of(got: Any, wanted: Any, tolerance: float | None) -> Difference:
+    """By default the tolerance goes by the dtype. Integers have none."""
+    if wanted is None or isinstance(wanted, str):
+        return Difference()
+    ours, theirs = torch.as_tensor(got), torch.as_tensor(wanted)
+    if ours.shape != theirs.shape:
+        return Difference(math.inf, 1, f"has shape {list(ours.shape)}, not {list(theirs.shape)}")
+    if theirs.is_complex():
+        ours, theirs = torch.view_as_real(ours), torch.view_as_real(theirs)
+    errors = _errors(ours.double(), theirs.double())
+    if not errors.numel():
+        return Difference()
+    if tolerance is None:
+        tolerance = TOLERANCES.get(theirs.dtype, TOLERANCES[torch.float32])
+    error = errors.max().item()
+    count = int((errors > (tolerance if theirs.is_floating_point() else 0)).sum())
+    return Difference(error, count, f"is off by {error:.1e} of its largest value" if count else "")
 
 
 def difference(got: Sequence[Any], wanted: Sequence[Any], tolerance: float | None) -> Difference:
-    worst, problem = 0.0, ""
-    for index, pair in enumerate(zip(returned(got, len(wanted)), wanted, strict=True)):
-        if pair[1] is None or isinstance(pair[1], str):
-            continue
-        ours, theirs = map(torch.as_tensor, pair)
-        if ours.shape != theirs.shape:
-            shapes = f"shape {list(ours.shape)}, not {list(theirs.shape)}"
-            return Difference(math.inf, f"output {index} has {shapes}")
-        if theirs.is_complex():
-            ours, theirs = torch.view_as_real(ours), torch.view_as_real(theirs)
-        error = _error(ours.double(), theirs.double())
-        allowed = TOLERANCES.get(theirs.dtype, TOLERANCES[torch.float32])
-        allowed = allowed if tolerance is None else tolerance
-        if error > (allowed if theirs.is_floating_point() else 0):
-            problem = problem or f"output {index} is off by {error:.1e} of its largest value"
-        worst = max(worst, error)
-    return Difference(worst, problem)
+    """The worst among the outputs of one call."""
+    pairs = zip(returned(got, len(wanted)), wanted, strict=True)
+    found = (difference_of(*pair, tolerance) for pair in pairs)
+    return max(found, key=lambda each: (bool(each.problem), each.error), default=Difference())
 
 
 def returned(outputs: Sequence[Any], count: int) -> Sequence[Any]:
@@ -55,13 +62,14 @@ def ordinary(x: torch.Tensor) -> torch.Tensor:
     return x.where(x.abs() < _ORDINARY, 0)
 
 
-def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+def _errors(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Of the elements that differ."""
     differs = (got != wanted) & ~(got.isnan() & wanted.isnan())
     if not differs.any():
-        return 0.0
+        return torch.empty(0)
     scale = ordinary(wanted).abs().max().clamp(min=1e-6)
     errors = ((got - wanted).abs() / wanted.abs().maximum(scale))[differs]
-    return errors.nan_to_num(math.inf, math.inf).max().item()
+    return errors.nan_to_num(math.inf, math.inf)
 
 
 def assert_each_close(got: torch.Tensor, wanted: torch.Tensor, what: str) -> None:

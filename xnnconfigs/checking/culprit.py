@@ -1,20 +1,26 @@
 """Finds the config behind a fault, by switching configs off."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 
 from xnnconfigs.core.config import Config, Lowering, Policy, Rewrite, Technique, Upstream
-from xnnconfigs.lowering.job import Job
-from xnnconfigs.lowering.prepare.quantizing import follows_plan
 from xnnconfigs.registry.order import BUILTIN, STOCK
 
 _KINDS = (Lowering, Upstream, Rewrite, Policy, Technique)
 
 
-def culprit_of(job: Job, cures: Callable[[list[str]], bool]) -> str | None:
-    """Bisects the configs that fired. Plugins come first, and what others build on comes last."""
-    configs = job.options.selection.configs
-    needed = _needed_to_quantize(configs) if job.options.request.recipe else set()
-    fired = [c for c in configs if job.report.fired[c.name] and c.name not in needed]
+def culprit_of(
+    configs: list[Config],
+    counts: Counter[str],
+    needed: Collection[str],
+    cures: Callable[[list[str]], bool],
+) -> str | None:
+    """Bisects the configs that fired. Plugins come first, and what others build on comes last.
+
+    Those that are `needed`, and what they require, stay on.
+    """
+    needed = _with_requirements(configs, needed)
+    fired = [c for c in configs if counts[c.name] and c.name not in needed]
     fired.sort(key=lambda c: (c.plugin in (BUILTIN, STOCK), _KINDS.index(type(c))))
     suspects = [config.name for config in fired]
     low, high = 0, 1
@@ -34,9 +40,9 @@ def culprit_of(job: Job, cures: Callable[[list[str]], bool]) -> str | None:
     return culprit
 
 
-def _needed_to_quantize(configs: list[Config]) -> set[str]:
+def _with_requirements(configs: list[Config], names: Collection[str]) -> set[str]:
     by_name = {config.name: config for config in configs}
-    needed = [c.name for c in configs if follows_plan(c)]
+    needed = list(names)
     for name in needed:
         needed += by_name[name].requires if name in by_name else ()
     return set(needed)

@@ -1,6 +1,6 @@
 """Runs the methods of a program eagerly, as they are or with noise of the size of rounding."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +19,16 @@ class Eager:
     """With `shares_state`, buffers of one name are the same in all methods, as on the host."""
 
     def __init__(
-        self, methods: Mapping[str, Snapshot], shares_state: bool = True, seed: int | None = None
+        self,
+        methods: Mapping[str, Snapshot],
+        shares_state: bool = True,
+        seed: int | None = None,
+        watched: Collection[Node] = (),
     ) -> None:
         """With a `seed`, each result gets the noise that another order of arithmetic could give."""
+        self.seen: dict[Node, Any] = {}
+        """The values of the `watched` nodes in the last call."""
+        self._watched, self._is_noisy = set(watched), seed is not None
         self._generator = torch.Generator().manual_seed(seed or 0)
         self._rounded = {
             node.all_input_nodes[0]
@@ -32,16 +39,23 @@ class Eager:
         state: dict[str, Any] = {}
         self._evaluators = {
             name: Evaluator(
-                method, None if seed is None else self._with_noise, state if shares_state else None
+                method.as_the_runtime_returns, self._observe, state if shares_state else None
             )
             for name, method in methods.items()
         }
 
     @torch.no_grad()
     def call(self, call: Call, may_fail: bool = False) -> list[Any]:
+        """As the runtime does, it gives the inputs that the call wrote to, and then the results."""
+        self.seen = {}
         return self._evaluators[call.method].call(call.inputs, may_fail)
 
-    def _with_noise(self, node: Node, values: object, result: Any) -> Any:
+    def _observe(self, node: Node, values: object, result: Any) -> Any:
+        if node in self._watched:
+            self.seen[node] = result
+        return self._with_noise(node, result) if self._is_noisy else result
+
+    def _with_noise(self, node: Node, result: Any) -> Any:
         if not isinstance(result, torch.Tensor) or result.dtype not in _LAST_DIGITS:
             return result
         if node in self._rounded and result.numel():

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 _FIRST = 4
 
@@ -18,7 +19,7 @@ class Route:
 
         If that is too much, it leaves out the positions between the thresholds.
         """
-        whole = list(self._spans(self._inside, has_gaps=False))
+        whole = list(islice(self._spans(self._inside, has_gaps=False), most_calls + 1))
         if len(whole) <= most_calls and self.capacity <= (most_positions or self.capacity):
             return whole
         thresholds = self._inside

@@ -17,6 +17,7 @@ from xnnconfigs.checking.positions import Positions, longest_state_axis, positio
 from xnnconfigs.checking.spans import Route
 from xnnconfigs.core.sizes import LARGEST
 
+_SHIFTS = (*fx.WRITES, torch.ops.aten.cat.default, torch.ops.aten.roll.default)
 Labelled = Iterator[tuple[str, list[Any]]]
 
 
@@ -28,9 +29,11 @@ class Effort:
     """With a larger capacity, the positions between the thresholds are left out."""
     sizes: int
     """The most for data-dependent sizes."""
+    further_calls: int
+    """The most for a stateful program that is given no positions."""
 
 
-FULL, SHORT = Effort(300, 2**16, 24), Effort(20, 128, 3)
+FULL, SHORT = Effort(300, 2**16, 24, 1030), Effort(20, 128, 3, 134)
 
 
 def walk(
@@ -49,11 +52,17 @@ def walk(
             given = zip(snapshot.inputs, call, strict=True)
             varied = [_varied(node, x, generator) for node, x in given]
             yield label, [call[at] if at in positions.inputs else x for at, x in enumerate(varied)]
-    elif snapshot.updated:  # It may count its positions itself.
-        caches = any(fx.op(node) in fx.WRITES for node in snapshot.graph.nodes)
-        for number in range(min(longest_state_axis(snapshot), effort.calls) if caches else 0):
+    elif snapshot.updated:
+        for number in range(min(_memory_of(snapshot), effort.further_calls)):
             given = zip(snapshot.inputs, sample, strict=True)
             yield f"further call {number + 1}", [_varied(node, x, generator) for node, x in given]
+
+
+def _memory_of(snapshot: Snapshot) -> int:
+    """After how many calls a write is read at the latest: it may pass along buffers."""
+    state = snapshot.reached_from(lambda node: node in snapshot.updated.values())
+    moves = any(fx.op(node) in _SHIFTS for node in state)
+    return len(snapshot.updated) + 1 + (longest_state_axis(snapshot) if moves else 0)
 
 
 def _along(
@@ -81,7 +90,10 @@ def _along(
             call = inputs.resized(program, sample, {count: len(span)} if count in now else {})
             for at in positions.inputs:
                 x = call[at]
-                call[at] = x - x.min() + span.start if isinstance(x, torch.Tensor) else span.start
+                if not isinstance(x, torch.Tensor):
+                    call[at] = span.start
+                elif x.numel():
+                    call[at] = x - x.min() + span.start
             yield f"positions {span.start}:{span.stop}{suffix}", call
 
 

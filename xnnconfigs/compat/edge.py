@@ -3,6 +3,7 @@
 Its passes each change one call and hand it on, so they can run as one class.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,10 +64,18 @@ def to_edge_quickly(
     programs: Mapping[str, ExportedProgram],
     constant_methods: dict[str, Any] | None,
     config: EdgeCompileConfig,
+    generate_etrecord: bool,
 ) -> EdgeProgramManager:
     """For functional programs of our own, which it changes."""
+    record = stock._create_empty_etrecord() if generate_etrecord else None
+    if record:
+        record.add_exported_program(copy.deepcopy(dict(programs)))
     edge = {name: _edge_program(program, config) for name, program in programs.items()}
-    return EdgeProgramManager(edge, constant_methods, config)
+    manager = EdgeProgramManager(edge, constant_methods, config)
+    if record:
+        record.add_edge_dialect_program(copy.deepcopy(manager))
+        manager._etrecord = record
+    return manager
 
 
 def _edge_program(program: ExportedProgram, config: EdgeCompileConfig) -> ExportedProgram:

@@ -34,8 +34,8 @@ OUR_FILE = "xnnconfigs-weights"
 """The .ptd file of `--weights`. Each constant in it is named by its contents."""
 IN_PLACE = Mark[bool]("xnnconfigs.in_place")
 """The in-place kernel takes this index_put."""
-QUANTIZED = Mark[bool]("xnnconfigs.quantized")
-"""A partitioner with `quantize=` has prepared the program that this node is in."""
+PREPARED = Mark[bool]("xnnconfigs.prepared")
+"""A partitioner whose options need rewrites has prepared the program that this node is in."""
 READ_WHOLE = Mark[str]("xnnconfigs.read_whole")
 """Why attention reads all of this cache."""
 RESERVED = Mark[bool]("xnnconfigs.reserved")

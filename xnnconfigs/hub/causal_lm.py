@@ -8,10 +8,10 @@ import torch
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import decoding, sampling, usage
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.calling import Decoder, Way, differs
 from xnnconfigs.hub.decoding import Head, Reference, Window
-from xnnconfigs.hub.material import Material
-from xnnconfigs.hub.plan import Evidence, Plan, Progress, Run, Subject, tokens
+from xnnconfigs.hub.plan import Blueprint, Progress, RealInputs, Run, Subject, tokens
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
@@ -21,7 +21,7 @@ _by_cache = Way()
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
 
 
-def planned(subject: Subject) -> Plan:
+def planned(subject: Subject) -> Blueprint:
     model, head, window = subject.model, Head.of(subject), Window.of(subject)
     filled = _filled_cache(model)
     window = _within_masked_windows(subject, window.for_cache(filled), filled)
@@ -38,10 +38,10 @@ def planned(subject: Subject) -> Plan:
         ),
         *Reference("forward", head, other).from_logits(window.chunks(_AGAIN), logits),
     ]
-    return Plan(
+    return Blueprint(
         {"forward": found.program},
         trials,
-        partial(_evidence, subject, window, head),
+        partial(_real_inputs, subject, window, head),
         usage.chat(subject.tokenizer),
         window.constants(model),
         most_tokens=window.capacity,
@@ -79,16 +79,16 @@ def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Win
     return window
 
 
-def _evidence(
+def _real_inputs(
     subject: Subject,
     window: Window,
     head: Head,
-    material: Material,
+    data: CalibrationData,
     is_thorough: bool,
     progress: Progress,
-) -> Evidence:
-    material.require("texts")
-    texts = sampling.texts_for(subject, material, window.capacity, is_thorough, progress)
+) -> RealInputs:
+    data.require("texts")
+    texts = sampling.texts_for(subject, data, window.capacity, is_thorough, progress)
     logits = subject.model(torch.stack(texts.held_out), use_cache=False).logits
     held_out = [
         trial
@@ -98,7 +98,7 @@ def _evidence(
     calls = window.calibration(texts.seen)
     if not is_thorough:  # A recurrent decoder reads all its weights for each token.
         calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
-    return Evidence(texts.source, {"forward": calls}, held_out)
+    return RealInputs(texts.source, {"forward": calls}, held_out)
 
 
 def _question(subject: Subject, window: Window) -> Question | None:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.checker import Trial
 from xnnconfigs.checking.spans import Route
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub.plan import Subject, Tensors, known_positions

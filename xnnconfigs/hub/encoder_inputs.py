@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from xnnconfigs.core.errors import InputError, warn
-from xnnconfigs.hub import images, material
-from xnnconfigs.hub.material import Material
+from xnnconfigs.hub import calibration_data, images
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.plan import Subject, known_positions, noise, tokens
 from xnnconfigs.hub.sounds import Listener
 
@@ -34,7 +34,7 @@ class Real:
 class Modality:
     examples: list[Inputs]  # The first is traced.
     bounds: dict[int, int]
-    real: Callable[[Material], Real]
+    real: Callable[[CalibrationData], Real]
     constants: dict[str, int] = field(default_factory=dict)
     least: int = 1
 
@@ -69,15 +69,17 @@ def text(subject: Subject, model: Any = None, has_types: bool = False) -> Modali
         types = {"token_type_ids": torch.zeros_like(ids)} if has_types else {}
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
 
-    def real(given: Material) -> Real:
+    def real(given: CalibrationData) -> Real:
         if not subject.tokenizer:
             if given.texts:
                 raise InputError("the model comes with no tokenizer, so it cannot read your text")
             return Real("random tokens", [], [made_up(1, min(capacity, n)) for n in range(12, 20)])
-        lines = material.passages(given.texts) or material.stand_in_texts()
+        lines = calibration_data.passages(given.texts) or calibration_data.stand_in_texts()
         parts = (
             map(tokenized, _spread(part, most))
-            for part, most in zip(Material(lines).split("texts"), (_SEEN, _UNSEEN), strict=True)
+            for part, most in zip(
+                CalibrationData(lines).split("texts"), (_SEEN, _UNSEEN), strict=True
+            )
         )
         rows = model.get_input_embeddings().num_embeddings
         seen, unseen = (
@@ -142,9 +144,12 @@ def pictures(subject: Subject) -> Modality:
     channels, height, width = images.shape_of(subject)
     batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else _IMAGES)
 
-    def real(given: Material) -> Real:
+    def real(given: CalibrationData) -> Real:
         seen, unseen = given.split("pictures")
-        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or material.stand_in_pictures()
+        parts = (
+            _spread(seen, _SEEN),
+            _spread(unseen, _UNSEEN) or calibration_data.stand_in_pictures(),
+        )
         inputs = ([{"pixel_values": images.pixels_of(subject, x)} for x in part] for part in parts)
         return Real("your pictures" if seen else "synthetic pictures", *inputs)
 
@@ -168,9 +173,9 @@ def sound(subject: Subject) -> Modality:
     listener = Listener(subject)
     name, bounds = listener.name, listener.bounds
 
-    def real(given: Material) -> Real:
+    def real(given: CalibrationData) -> Real:
         seen, unseen = given.split("sounds")
-        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or material.stand_in_sounds()
+        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or calibration_data.stand_in_sounds()
         inputs = ([{name: listener.input_of(each)} for each in part] for part in parts)
         return Real("your sound" if seen else "synthetic sound", *inputs)
 

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.checker import Trial
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub import encoder_inputs, usage
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.encoder_inputs import Inputs, Modality
-from xnnconfigs.hub.material import Material
-from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, traced
+from xnnconfigs.hub.plan import Blueprint, Method, Progress, RealInputs, Subject, Tensors, traced
 from xnnconfigs.runtime.calls import Call
 
 Outputs = dict[str, torch.Tensor]
@@ -51,7 +51,7 @@ def _meaning(name: str, x: torch.Tensor) -> Meaning | None:
     if not x.is_floating_point():
         return None
     if name.endswith("logits") and x.dim() in (2, 3) and x.shape[-1] > 1:
-        return Meaning.LOGITS
+        return Meaning.CLASSES if x.dim() == 2 else Meaning.LOGITS
     is_embedding = name.endswith(("hidden_state", "pooler_output", "embeds", "embedding"))
     return Meaning.EMBEDDING if is_embedding and x.dim() in (2, 3) else Meaning.SIGNAL
 
@@ -62,7 +62,7 @@ def _tensors(model: Any, inputs: Inputs) -> Outputs:
     return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
 
 
-def planned(subject: Subject) -> Plan:
+def planned(subject: Subject) -> Blueprint:
     model = subject.model
     if model.config.is_encoder_decoder and subject.task == "feature-extraction":
         raise InputError("an encoder-decoder is exported with its language head only")
@@ -120,7 +120,7 @@ def _poisoned(subject: Subject) -> Iterator[None]:
             weight.data = data
 
 
-def two_towers(subject: Subject) -> Plan:
+def two_towers(subject: Subject) -> Blueprint:
     """A text and an image that belong together get unit vectors with a large dot product."""
 
     def embedded(tower: str, model: Any, inputs: Inputs) -> Outputs:
@@ -139,7 +139,7 @@ def two_towers(subject: Subject) -> Plan:
     return plan
 
 
-def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Plan:
+def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
     model, programs, trials = subject.model, {}, []
     limits: dict[str, int] = {}
     for each in encoders:
@@ -151,10 +151,10 @@ def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Plan:
         )
         limits = modality.constants | limits
 
-    def evidence(material: Material, is_thorough: bool, progress: Progress) -> Evidence:
-        material.require(*(_KINDS.get(each.inputs[0], "sounds") for each in encoders))
-        real = {each.name: each.modality.real(material) for each in encoders}
-        return Evidence(
+    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
+        data.require(*(_KINDS.get(each.inputs[0], "sounds") for each in encoders))
+        real = {each.name: each.modality.real(data) for each in encoders}
+        return RealInputs(
             " and ".join(dict.fromkeys(found.source for found in real.values())),
             {name: [tuple(x.values()) for x in found.seen] for name, found in real.items()},
             [
@@ -164,4 +164,6 @@ def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Plan:
             ],
         )
 
-    return Plan(programs, trials, evidence, code, limits, most_tokens=limits.get("get_max_seq_len"))
+    return Blueprint(
+        programs, trials, real_inputs, code, limits, most_tokens=limits.get("get_max_seq_len")
+    )

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from xnnconfigs.checking.checker import Trial
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
@@ -61,7 +61,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RealInputs:
     """Real inputs for a quantized file."""
 
     source: str  # Such as "the model's own text".
@@ -74,12 +74,12 @@ Run = Callable[[Call], list[Any]]
 
 
 @dataclass
-class Plan:
+class Blueprint:
     programs: dict[str, ExportedProgram]
     trials: list[Trial]
     """They run first, on the file as it is when loaded."""
-    evidence: Callable[[Material, bool, Progress], Evidence]
-    """It gets the user's material, and whether the quantization needs many samples."""
+    real_inputs: Callable[[CalibrationData, bool, Progress], RealInputs]
+    """It gets the user's data, and whether the quantization needs many samples."""
     usage: str
     """Python that runs the file, given `path` and the tokenizer's `folder`."""
     constants: dict[str, Any] = field(default_factory=dict)

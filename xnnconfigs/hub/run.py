@@ -11,18 +11,18 @@ import torch
 from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
 
-from xnnconfigs.checking import comparison, proof
-from xnnconfigs.checking.checker import Checker, Files, Trial, Verdict
-from xnnconfigs.checking.trials import Trials
+from xnnconfigs.checking import comparison
+from xnnconfigs.checking.accuracy import Basis
+from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.errors import InputError, LoweringError
-from xnnconfigs.lowering.job import Job
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.lowering.pipeline import Lowered, Pipeline
+from xnnconfigs.lowering import building, proving, run
+from xnnconfigs.lowering import order as lowering
+from xnnconfigs.lowering.options import Options
 from xnnconfigs.lowering.writing import Destination, send_weights_out
 from xnnconfigs.quantization.samples import Samples
 from xnnconfigs.report.model import Report
 from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.calls import Call, Files
 from xnnconfigs.runtime.host import Host
 
 try:
@@ -31,9 +31,9 @@ except ImportError as error:
     raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
 
 from xnnconfigs.hub import encoder_inputs, runner, seq2seq, tasks, tokenizer_files
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.loading import Checkpoint, Loaded
-from xnnconfigs.hub.material import Material
-from xnnconfigs.hub.plan import Evidence, Plan, Progress, Sizes, Subject, weights_read
+from xnnconfigs.hub.plan import Blueprint, Progress, RealInputs, Sizes, Subject, weights_read
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ class Exported:
     task: str
     verdict: Verdict
     usage: str
-    evidence: str = ""  # What the accuracy was measured on.
     answer: str = ""
     files: list[Path] = field(default_factory=list)
     weights: Path | None = None
@@ -73,9 +72,10 @@ def exported(order: Order, progress: Progress) -> Exported:
         order.destination.check(
             *(Path(x) for x in inputs if x and isinstance(x, str | os.PathLike))
         )
-    material = Material.of(calibration)
-    partitioner = ExtendedXnnpackPartitioner(**options)  # A slip is answered before the long work.
-    quantizes = bool(options_of(partitioner).request.recipe)
+    data = CalibrationData.of(calibration)
+    checked = Options.of(**options)  # A slip is answered before the long work.
+    lowering.require_a_loss(checked)
+    quantizes = checked.is_lossy
     if calibration is not None and not quantizes:
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
     if order.cpu:
@@ -84,8 +84,8 @@ def exported(order: Order, progress: Progress) -> Exported:
     progress(f"exporting for {subject.task}")
     plan = _planned(tasks.named(subject.task).planned, subject)
     if not order.destination:
-        return _one_file(order, partitioner, material, progress, plan, subject, None, None)
-    one_file = partial(_one_file, order, partitioner, material, progress)
+        return _one_file(order, checked, data, progress, plan, subject, None, None)
+    one_file = partial(_one_file, order, checked, data, progress)
     with tokenizer_files.saved(subject, plan) as tokenizer:
         result = one_file(plan, subject, order.destination, tokenizer)
         result.weights = order.destination.weights
@@ -122,7 +122,7 @@ def _subject(order: Order, stays_mapped: bool, progress: Progress) -> Subject:
     )
 
 
-def _planned(planner: Callable[[Subject], Plan], subject: Subject) -> Plan:
+def _planned(planner: Callable[[Subject], Blueprint], subject: Subject) -> Blueprint:
     try:
         with torch.no_grad():
             plan = planner(subject)
@@ -143,101 +143,68 @@ def _planned(planner: Callable[[Subject], Plan], subject: Subject) -> Plan:
 
 def _one_file(
     order: Order,
-    partitioner: ExtendedXnnpackPartitioner,
-    material: Material,
+    options: Options,
+    data: CalibrationData,
     progress: Progress,
-    plan: Plan,
+    plan: Blueprint,
     subject: Subject,
     destination: Destination | None,
     tokenizer: tokenizer_files.Saved | None,
 ) -> Exported:
-    options, evidence = options_of(partitioner), Evidence("", {}, [])
-    if material.calls is not None:
-        options, evidence = (
-            options.with_samples(Samples.of(material.calls)),
-            Evidence("your samples", {}, []),
-        )
+    real_inputs = RealInputs("", {}, [])
+    if data.calls is not None:
+        options = options.with_samples(Samples.of(data.calls))
     elif recipe := options.request.recipe:
         with torch.no_grad():
-            evidence = plan.evidence(material, options.uses_gptq or bool(recipe.max_size), progress)
-        if recipe.rounds_inputs and any(evidence.calibration.values()):
-            options = options.with_samples(Samples.of(evidence.calibration))
+            real_inputs = plan.real_inputs(
+                data, options.uses_gptq or bool(recipe.max_size), progress
+            )
+        if recipe.rounds_inputs and any(real_inputs.calibration.values()):
+            options = options.with_samples(Samples(real_inputs.calibration, holds_out=False))
     config = ExecutorchBackendConfig()
     if destination and destination.weights:
         config = send_weights_out(plan.programs.values())
     config.memory_planning_pass = MemoryPlanningPass(alloc_graph_input=plan.copies_inputs)
-    pipeline = Pipeline(
-        plan.programs,
-        partitioner,
-        plan.constants or None,
-        config,
-        progress,
-        options,
-        holds_out_samples=material.calls is not None,
-    )
-    lowered = pipeline.run()
-    if order.profile:
-        _profile(pipeline, plan, lowered.job)
-    progress("checking against eager")
-    trials = [*plan.trials, *evidence.held_out]
-    if material.calls is not None:
-        trials += _sample_trials(lowered.job, pipeline)
-    staged = (
-        destination.staged(lowered.manager)
-        if destination
-        else proof.temporary_files(lowered.manager)
-    )
-    tolerance = comparison.whole_model_tolerance(subject.model.dtype)
-    question = plan.question if tokenizer and tokenizer.loads_in_cpp else None
-    with staged as files:
-        with Host() as host:
-            checker = Checker(host, float_tolerance=tolerance, cpu=order.cpu)
-            verdict = _proven(checker, pipeline, lowered, files, trials)
-            answer = plan.answer(_runner(host, files)) if plan.answer and not question else ""
-        if question and tokenizer and not any(c.status == "skipped" for c in verdict.checks):
+    answers: list[str] = []
+
+    def try_out(files: Files, host: Host) -> None:
+        if plan.question and tokenizer and tokenizer.loads_in_cpp:
             progress("asking through ExecuTorch's runner")
-            answer = runner.answer(files, tokenizer.folder, question)
+            answers.append(runner.answer(files, tokenizer.folder, plan.question))
+        elif plan.answer:
+            answers.append(plan.answer(_runner(host, files)))
+
+    tolerance = comparison.whole_model_tolerance(subject.model.dtype)
+    trials, basis = [*plan.trials, *real_inputs.held_out], Basis(real_inputs.source)
+    checks = lowering.Checks(
+        reference=lowering.Reference(trials, basis, tolerance), cpu=order.cpu, try_out=try_out
+    )
+    wanted = lowering.Order(plan.programs, options, plan.constants or None, config, checks=checks)
+    result = run.lowered(replace(wanted, destination=destination, progress=progress))
+    proving.require_right(result.verdict)
+    if order.profile:
+        progress("profiling")
+        _profile(wanted, plan, result.report)
     written = destination.paths if destination else []
-    report = lowered.job.report
     return Exported(
-        lowered.manager, report, subject.task, verdict, plan.usage, evidence.source, answer, written
+        result.manager,
+        result.report,
+        subject.task,
+        result.verdict,
+        plan.usage,
+        "".join(answers),
+        written,
     )
 
 
-def _profile(pipeline: Pipeline, plan: Plan, job: Job) -> None:
+def _profile(order: lowering.Order, plan: Blueprint, report: Report) -> None:
     """On a lowering of its own, since the event tracer needs other debug handles in the file."""
-    from xnnconfigs.checking.profile import measure  # Its imports are slow.
+    from xnnconfigs.lowering.profile import measure  # Its imports are slow.
 
-    pipeline.progress("profiling")
-    other = replace(pipeline, partitioner=ExtendedXnnpackPartitioner(), progress=lambda step: None)
-    edge = other.delegated()
+    start = building.delegated(order, building.prepared(order))
     calls = {trial.call.method: trial.call for trial in reversed(plan.trials)}
-    measure(job.report, edge, partial(other.planned, edge), [calls[name] for name in plan.programs])
-
-
-def _sample_trials(job: Job, pipeline: Pipeline) -> list[Trial]:
-    trials = Trials(job, pipeline.programs)
-    trials.add_samples()
-    return [replace(trial, is_checked=False) for trial in trials.accepted]
-
-
-def _proven(
-    checker: Checker, pipeline: Pipeline, lowered: Lowered, files: Files, trials: list[Trial]
-) -> Verdict:
-    def find_culprit() -> str | None:
-        checked = [trial for trial in trials if trial.is_checked]
-        if not checker.traced_rightly(lowered.job, checked):
-            label = verdict.fault and verdict.fault.label
-            raise LoweringError(
-                f"the traced model differs from eager PyTorch on {label}. "
-                "Its algorithm may depend on its input's size, so try a smaller --capacity, or a "
-                "fixed --image-size."
-            )
-        return proof.config_at_fault(pipeline, lowered.job, checker, checked)
-
-    verdict = checker.verdict(lowered.job, files, trials)
-    proof.require_right(verdict, lowered.job, find_culprit, pipeline.progress)
-    return verdict
+    finish = partial(building.finished, order, start)
+    measure(report, start.edge, finish, [calls[name] for name in plan.programs])
 
 
 def _runner(host: Host, files: Files) -> Callable[[Call], list[Any]]:

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from xnnconfigs.checking.checker import Files
 from xnnconfigs.core.errors import CheckError
 from xnnconfigs.core.text import printable
+from xnnconfigs.runtime.calls import Files
 
 # In a process of its own, since it prints and brings kernels.
 _SCRIPT = """

@@ -8,7 +8,7 @@ import torch
 
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.cache import growing_cache, logits_of
-from xnnconfigs.hub.material import Material
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.plan import Subject
 from xnnconfigs.quantization.samples import held_out
 
@@ -18,7 +18,7 @@ _QUESTIONS = (
     "Tell me a short story about a lighthouse.",
     "What is 17 times 23? Show your steps.",
     "How do vaccines work?",
-    "Plan a weekend in Lisbon.",
+    "Blueprint a weekend in Lisbon.",
     "Explain what a database index is.",
     "Write an email that asks for a day off.",
 )
@@ -67,7 +67,7 @@ class Texts:
 
 def texts_for(
     subject: Subject,
-    material: Material,
+    data: CalibrationData,
     capacity: int,
     is_thorough: bool,
     progress: Callable[[str], object],
@@ -75,18 +75,18 @@ def texts_for(
 ) -> Texts:
     """The tokens of the user's text, or else of the model's own."""
     amount = Amount.for_model(subject.model, capacity, is_thorough)
-    if not material.texts:
+    if not data.texts:
         ids = list(_sampled(subject.model, subject.tokenizer, amount, progress, banned))
         return Texts("the model's own text", ids[: amount.texts], ids[amount.texts :])
     if not subject.tokenizer:
         raise InputError("the model comes with no tokenizer, so it cannot read your text")
-    found = subject.tokenizer("\n\n".join(material.texts), verbose=False).input_ids
+    found = subject.tokenizer("\n\n".join(data.texts), verbose=False).input_ids
     found = torch.tensor([token for token in found if token not in banned], dtype=torch.long)
     if len(found) < _FEWEST_GIVEN:
         raise InputError(f"calibration needs at least {_FEWEST_GIVEN} tokens, and has {len(found)}")
     length = min(amount.length, len(found) // 4)
     parts = list(found[: len(found) // length * length].split(length))
-    unseen = min(amount.held_out, held_out(len(parts)))
+    unseen = min(amount.held_out, len(held_out(len(parts))))
     seen = parts[:-unseen]
     # The user's text need not be sampled first, so there is time for more of it.
     return Texts("your text", seen[:: -(-len(seen) // (2 * amount.texts))], parts[-unseen:])

@@ -8,12 +8,26 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from xnnconfigs.checking.checker import Trial
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import decoding, usage
+from xnnconfigs.hub.calibration_data import (
+    CalibrationData,
+    passages,
+    stand_in_sounds,
+    stand_in_texts,
+)
 from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
-from xnnconfigs.hub.material import Material, passages, stand_in_sounds, stand_in_texts
-from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Method,
+    Progress,
+    RealInputs,
+    Subject,
+    Tensors,
+    tokens,
+    traced,
+)
 from xnnconfigs.hub.sounds import Listener
 from xnnconfigs.runtime.calls import Call
 
@@ -61,7 +75,7 @@ class _AsrStep(DecoderStep):
         return super().forward(ids, positions, cross)
 
 
-def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
+def planned(subject: Subject, for_asr_runner: bool = False) -> Blueprint:
     model, window = subject.model, Window.of(subject, _CAPACITY, _CHUNK)
     head = Head.of(subject) if for_asr_runner else Head()
     if model.main_input_name == "input_ids":
@@ -112,17 +126,19 @@ def planned(subject: Subject, for_asr_runner: bool = False) -> Plan:
         label = f"an input of shape {list(source.shape)}"
         trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
 
-    def evidence(material: Material, is_thorough: bool, progress: Progress) -> Evidence:
-        found = _evidence(subject, parts, window, head, material, progress)
+    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
+        found = _real_inputs(subject, parts, window, head, data, progress)
         steps = [tuple(ordered(call)) for call in found.calibration["text_decoder"]]
         held_out = [
             next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
         ]
-        return Evidence(found.source, found.calibration | {"text_decoder": steps}, held_out)
+        return RealInputs(found.source, found.calibration | {"text_decoder": steps}, held_out)
 
     code = usage.seq2seq(subject, window.capacity)
     constants = window.constants(model)
-    return Plan(programs, trials, evidence, code, constants, False, most_tokens=window.capacity)
+    return Blueprint(
+        programs, trials, real_inputs, code, constants, False, most_tokens=window.capacity
+    )
 
 
 def _logits(model: Any, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -131,34 +147,34 @@ def _logits(model: Any, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor
 
 
 def _sources(
-    subject: Subject, material: Material, capacity: int
+    subject: Subject, data: CalibrationData, capacity: int
 ) -> tuple[str, list[Any], list[Any], Callable[[Any], torch.Tensor]]:
     """What they are, those for calibration, those for the check, and what makes inputs of them."""
     if subject.model.main_input_name != "input_ids":
-        material.require("sounds")
-        seen, unseen = material.split("sounds")
+        data.require("sounds")
+        seen, unseen = data.split("sounds")
         source = "your sound" if seen else "synthetic sound"
         return source, seen, unseen or stand_in_sounds()[:1], Listener(subject).input_of
-    material.require("texts")
+    data.require("texts")
     if not subject.tokenizer:
         return "random tokens", [], [0, 1], lambda seed: tokens(subject.model, 1, 8, seed)
-    seen, unseen = Material(passages(material.texts) or stand_in_texts()).split("texts")
+    seen, unseen = CalibrationData(passages(data.texts) or stand_in_texts()).split("texts")
     settings = {"truncation": True, "max_length": capacity, "return_tensors": "pt"}
-    source = "your text" if material.texts else "built-in sentences"
+    source = "your text" if data.texts else "built-in sentences"
     return source, seen, unseen, lambda text: subject.tokenizer(text, **settings).input_ids
 
 
-def _evidence(
+def _real_inputs(
     subject: Subject,
     parts: _Parts,
     window: Window,
     head: Head,
-    material: Material,
+    data: CalibrationData,
     progress: Progress,
-) -> Evidence:
+) -> RealInputs:
     model = subject.model
-    name, seen, unseen, input_of = _sources(subject, material, window.capacity)
-    found = Evidence(name, {"encoder": [], "text_decoder": []}, [])
+    name, seen, unseen, input_of = _sources(subject, data, window.capacity)
+    found = RealInputs(name, {"encoder": [], "text_decoder": []}, [])
     items = [*seen[:_SEEN], *unseen[:_UNSEEN]]
     for number, item in enumerate(items):
         progress(f"running the model: sample {number + 1} of {len(items)}")

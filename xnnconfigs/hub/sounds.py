@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.material import Sound
+from xnnconfigs.hub.calibration_data import Sound
 from xnnconfigs.hub.plan import Subject, noise
 
 _RATE, _SECONDS = 16000, 30

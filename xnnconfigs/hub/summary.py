@@ -23,10 +23,8 @@ def lines(result: Exported, has_full_report: bool) -> list[str]:
             text.summary(report),
             f"outside, the costliest first: {text.counted(called, 6) or 'nothing'}",
             *text.cache_lines(report.caches, everything=False),
+            *verdict.lines,
         ]
-    found.append(verdict.summary)
-    if verdict.accuracy:
-        found.append(f"on {result.evidence}: {verdict.accuracy.figures}")
     found += [result.answer] if result.answer else []
     wrote = f"wrote {' and '.join(map(str, result.files))}"
     found.append(
@@ -50,7 +48,8 @@ def as_json(result: Exported) -> dict[str, Any]:
         "tokenizer": result.folder and str(result.folder),
         "methods": sorted(result.manager.methods),
         "checks": [asdict(check) for check in result.verdict.checks],
-        "accuracy": accuracy and {"measured_on": result.evidence, **accuracy.to_dict()},
+        "accuracy": accuracy and accuracy.to_dict(),
+        "outcome": result.verdict.outcome,
         "answer": result.answer,
         "usage": script(result),
         "report": result.report.to_dict(),

@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 
 from xnnconfigs.core.errors import InputError, unknown
 from xnnconfigs.hub import causal_lm, encoders, seq2seq, vlm
-from xnnconfigs.hub.plan import Plan, Subject
+from xnnconfigs.hub.plan import Blueprint, Subject
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Task:
     name: str
     loader: str  # One of transformers' Auto classes.
     table: str  # Its table of model classes.
-    planned: Callable[[Subject], Plan]
+    planned: Callable[[Subject], Blueprint]
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -30,7 +30,7 @@ class Task:
 
 
 def _task(
-    name: str, head: str, table: str, planned: Callable[[Subject], Plan] = encoders.planned
+    name: str, head: str, table: str, planned: Callable[[Subject], Blueprint] = encoders.planned
 ) -> Task:
     return Task(name, f"AutoModelFor{head}", f"FOR_{table}_", planned)
 

@@ -14,7 +14,7 @@ import transformers
 
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.files import write_atomically
-from xnnconfigs.hub.plan import Plan, Subject
+from xnnconfigs.hub.plan import Blueprint, Subject
 
 _TOKENIZER = "tokenizer.json"
 # In a process of its own, since it prints and may abort.
@@ -37,7 +37,7 @@ class Saved:
 
 
 @contextmanager
-def saved(subject: Subject, plan: Plan) -> Iterator[Saved | None]:
+def saved(subject: Subject, plan: Blueprint) -> Iterator[Saved | None]:
     """In a temporary folder. None if the model has no tokenizer or processor."""
     with tempfile.TemporaryDirectory() as name:
         yield (
@@ -67,7 +67,7 @@ def _holds_other(path: Path, data: bytes) -> bool:
     return path.exists() and (not path.is_file() or path.read_bytes() != data)
 
 
-def _save(subject: Subject, plan: Plan, folder: Path) -> bool:
+def _save(subject: Subject, plan: Blueprint, folder: Path) -> bool:
     tokenizer = subject.tokenizer
     most = min(
         plan.most_tokens or 0, getattr(subject.sentence_head, "max_seq_length", None) or 2**31

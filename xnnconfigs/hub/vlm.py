@@ -10,13 +10,22 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.checker import Trial
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import cache as caches
 from xnnconfigs.hub import image_tokens, images, sampling, usage
+from xnnconfigs.hub.calibration_data import CalibrationData, stand_in_pictures
 from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
-from xnnconfigs.hub.material import Material, stand_in_pictures
-from xnnconfigs.hub.plan import Evidence, Method, Plan, Progress, Subject, Tensors, tokens, traced
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Method,
+    Progress,
+    RealInputs,
+    Subject,
+    Tensors,
+    tokens,
+    traced,
+)
 from xnnconfigs.runtime.calls import Call
 
 _IMAGES = 4
@@ -53,7 +62,7 @@ class _Parts:
         return pixels[None] if self.by_sample else pixels
 
 
-def planned(subject: Subject) -> Plan:
+def planned(subject: Subject) -> Blueprint:
     model, window, head = subject.model, Window.of(subject), Head.of(subject)
     slots, marker = subject.sizes.batch or _IMAGES, model.config.image_token_id
     examples = images.example(subject, min(slots, 2))
@@ -99,10 +108,10 @@ def planned(subject: Subject) -> Plan:
             done=length,
         ),
     ]
-    evidence = partial(_evidence, subject, parts, window, head)
+    real_inputs = partial(_real_inputs, subject, parts, window, head)
     code = usage.picture_chat(subject.processor, list(image.shape))
-    return Plan(
-        programs, trials, evidence, code, window.constants(model), most_tokens=window.capacity
+    return Blueprint(
+        programs, trials, real_inputs, code, window.constants(model), most_tokens=window.capacity
     )
 
 
@@ -153,20 +162,20 @@ def _token_types(model: Any, ids: torch.Tensor, pixels: torch.Tensor) -> str | N
     return name
 
 
-def _evidence(
+def _real_inputs(
     subject: Subject,
     parts: _Parts,
     window: Window,
     head: Head,
-    material: Material,
+    data: CalibrationData,
     is_thorough: bool,
     progress: Progress,
-) -> Evidence:
+) -> RealInputs:
     """Without the user's pictures, the vision encoder is checked, and is not calibrated."""
-    material.require("texts", "pictures")
+    data.require("texts", "pictures")
     model, banned = subject.model, (subject.model.config.image_token_id,)
-    texts = sampling.texts_for(subject, material, window.capacity, is_thorough, progress, banned)
-    seen, unseen = material.split("pictures")
+    texts = sampling.texts_for(subject, data, window.capacity, is_thorough, progress, banned)
+    seen, unseen = data.split("pictures")
     pixels = [images.pixels_of(subject, picture) for picture in seen[:_CALIBRATED_IMAGES]]
     embeddings = [parts.embed(model, ids) for ids in texts.seen]
     for at, image in enumerate(pixels):
@@ -183,4 +192,4 @@ def _evidence(
         "vision_encoder": [(image,) for image in pixels],
         "text_decoder": window.calibration(embeddings),
     }
-    return Evidence(texts.source + " and your pictures" * bool(seen), calibration, held_out)
+    return RealInputs(texts.source + " and your pictures" * bool(seen), calibration, held_out)

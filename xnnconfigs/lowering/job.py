@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -12,11 +11,16 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.evaluation import Snapshot
+from xnnconfigs.checking.checker import Stages
 from xnnconfigs.claims.constants import Constants
+from xnnconfigs.claims.judge import Judge
 from xnnconfigs.compat.kernels import register_quantized_kernels
+from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
+from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.errors import InputError, LoweringError, unknown
+from xnnconfigs.core.progress import Progress, silent
 from xnnconfigs.core.text import printable
 from xnnconfigs.lowering.memory.prefixes import shared_slices
 from xnnconfigs.lowering.memory.writes import writes_in_place
@@ -35,31 +39,22 @@ from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization, warn_of_float8
 from xnnconfigs.report.strict import Strictness
 
-
-class Stage(IntEnum):
-    """ExecuTorch takes every method through one stage before it starts the next."""
-
-    PREPARING = 0
-    PARTITIONING = 1
-    SERIALIZED = 2
+KeptWhole = tuple[list[OpOverload], Callable[[Node], bool] | None]
 
 
 class Job:
+    """Its steps are `prepare` or `prepare_together`, and then `partition` for each method."""
+
     def __init__(
-        self,
-        options: Options,
-        is_lower: bool = False,
-        holds_out: bool = False,
-        progress: Callable[[str], object] = lambda step: None,
+        self, options: Options, progress: Progress = silent, shares_tied_weights: bool = False
     ) -> None:
-        self._is_lower = is_lower  # Then our passes finish the program.
-        self.report = Report(plugins=dict(options.versions))
         self.options = options
-        self.originals: dict[str, Snapshot] = {}
-        """In `lower`, each method before any rewrite."""
+        versions = {plugin.name: plugin.version for plugin in options.registry.plugins}
+        self.report = Report(plugins=versions)
         self.thresholds: set[int] = set()
+        self._exported: dict[str, Snapshot] = {}
         self._quantizer = Quantizer(
-            options.request, options.selection, is_lower, holds_out, progress
+            options.request, options.selection, shares_tied_weights, progress
         )
         self.plan = self._quantizer.plan
         self._strictness = Strictness(options.strict)
@@ -67,14 +62,28 @@ class Job:
         self._dynamic_inputs = DynamicInputs()
         self._size_names: set[str] = set()
         self._module_names: set[str] = set()
-        self._prepared: list[ExportedProgram] = []
         self._specs: list[DelegationSpec] = []
 
     @property
-    def stage(self) -> Stage:
-        if any(spec.backend_id.serialized for spec in self._specs):
-            return Stage.SERIALIZED
-        return Stage.PARTITIONING if self.report.methods else Stage.PREPARING
+    def has_serialized(self) -> bool:
+        return any(spec.backend_id.serialized for spec in self._specs)
+
+    @property
+    def stages(self) -> Stages:
+        """After `prepare_together`."""
+        methods = {str(method.name): method for method in self.plan.methods}
+        floats = {name: method.float_model for name, method in methods.items()}
+        quantized = {name: m.quantized_model for name, m in methods.items() if m.quantized_model}
+        return Stages(self._exported, floats, quantized)
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        """Whether the programs came quantized already, or in 16 bits."""
+        nodes = (node for method in self._exported.values() for node in method.graph.nodes)
+        narrow = (torch.int8, torch.uint8, *HALVES)
+        stored = (x for method in self._exported.values() for x in method.stored.values())
+        has_narrow = any(getattr(x, "dtype", None) in narrow for x in stored)
+        return has_narrow or any(map(fx.is_quantization, nodes))
 
     def needs_ops_kept_whole(self, program: ExportedProgram) -> bool:
         """Whether it holds work for an upstream config, which plain `to_edge` would decompose."""
@@ -84,29 +93,43 @@ class Job:
 
     def prepare(self, program: ExportedProgram, keep_whole: bool) -> ExportedProgram:
         """With `keep_whole`, the ops that stock keeps whole stay visible to other partitioners."""
-        if self._is_lower and self._prepared:  # An earlier partitioner may have made a copy.
-            return program
         return self._rewritten({None: self._copied(program)}, keep_whole)[0]
 
     def prepare_together(
         self,
         programs: Mapping[str, ExportedProgram],
         keep_whole: bool,
-        earlier: Sequence[Partitioner] = (),
+        earlier: Sequence[Partitioner],
+        may_share_buffers: bool,
     ) -> dict[str, ExportedProgram]:
-        """Prepares methods that are to share their buffers, and leaves `earlier` their part."""
-        self.options.request.samples.check_methods(programs)
+        """Prepares all methods of a file, and leaves `earlier` their part."""
+        request = self.options.request
+        request.samples.check_methods(programs)
         copies = {name: self._copied(program) for name, program in programs.items()}
-        self.originals = {name: Snapshot.of(copy) for name, copy in copies.items()}
+        self._exported = {name: Snapshot.of(copy) for name, copy in copies.items()}
         for copy in copies.values() if earlier else ():
             reserve(copy, earlier)
-        share_state(copies)
-        self._prepared = self._rewritten(copies, keep_whole)
-        return dict(zip(copies, self._prepared, strict=True))
+        share_state(copies, may_share_buffers)
+        results = self._rewritten(copies, keep_whole)
+        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        return dict(zip(copies, results, strict=True))
 
-    def partition(self, program: ExportedProgram) -> PartitionResult:
+    def ops_to_not_decompose(self, program: ExportedProgram) -> KeptWhole:
+        selection = self.options.selection
+        judge, kept = Judge(selection, program, Constants(program)), selection.kept_whole()
+
+        def is_taken(node: Node) -> bool:
+            return node.graph is program.graph and fx.op(node) in kept and judge.accepts(node)
+
+        present = [n for graph in fx.graphs(program) for n in graph.nodes if n.target in kept]
+        present = [node for node in present if not fx.is_quantization(node)]
+        ops = list(dict.fromkeys(node.target for node in present))
+        # Without a filter, ExecuTorch traces the program once less.
+        return ops, None if all(map(is_taken, present)) else is_taken
+
+    def partition(self, program: ExportedProgram, is_in_place: bool) -> PartitionResult:
+        """`is_in_place` says whether our own passes will plan its memory."""
         options = self.options
-        self._prepared = []
         self._dynamic_inputs.check(program)
         self._check_request(program)
         _refuse_while_loops(program)
@@ -115,13 +138,11 @@ class Job:
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
         self._specs += specs.values()
 
-        spared = self._record_caches(program, result)
-        missing = origins.PLUGINS.keys() - options.versions.keys()
+        spared = self._record_caches(program, result, is_in_place)
+        missing = origins.PLUGINS.keys() - self.report.plugins.keys()
         records = collect.records(result.stretches, result.denials.get, spared, missing)
         leftovers = [leftover for record in records for leftover in record.leftovers]
         self.report.methods.append(records)
-        if not self._is_lower:
-            self.report.notes += collect.taken_from_earlier_partitioners(program)
         self.report.fired.update(result.fired)
         text.publish(self.report)
         if options.verbose:
@@ -135,10 +156,12 @@ class Job:
         self._strictness.enforce(list(filter(collect.runs_at_all, result.outside)), leftovers)
         return PartitionResult(program, specs)
 
-    def _record_caches(self, program: ExportedProgram, result: Partition) -> set[Node]:
+    def _record_caches(
+        self, program: ExportedProgram, result: Partition, is_in_place: bool
+    ) -> set[Node]:
         """Returns the nodes that the finished program runs without a copy of their cache."""
         writes = None
-        if self._is_lower:
+        if is_in_place:
             writes = writes_in_place(program, (n for each in result.stretches for n in each.nodes))
         constants = Constants(program)
         self.report.caches += caches.records(constants.state, constants.finals, writes)
@@ -166,21 +189,22 @@ class Job:
         results = rewritten(functional, selection, request, self._quantizer, unshielded, tally)
         for program in results:
             self._ledger.after_rewrites(program)
+            for call in _calls(program) if self.options.needing_rewrites else ():
+                marks.PREPARED.put(call, True)
         self.report.fired.update(tally.fired)
         self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
         self.report.weights = weights.records(self.plan)
         self.thresholds |= tally.thresholds
-        if self._is_lower:  # No method is still to come, so a slip need not wait for the partition.
-            request.recipe.check_names(self._module_names, self._quantizer.layer_names)
         return results
 
     def _check_request(self, program: ExportedProgram) -> None:
         request = self.options.request
-        calls = [node for node in program.graph.nodes if node.op == "call_function"]
-        is_prepared = self.plan.methods and (not calls or any(map(marks.QUANTIZED.of, calls)))
-        if request.recipe and not is_prepared and self._quantizer.is_in_charge:
+        calls, asked = _calls(program), self.options.needing_rewrites
+        is_prepared = not calls or any(map(marks.PREPARED.of, calls))
+        if asked and not is_prepared:
             raise InputError(
-                "quantize needs a flow that rewrites. Call prepare() on this program first."
+                f"{asked[0]} needs a flow that rewrites. Call prepare() on this program first, or "
+                "use xnnconfigs.lower."
             )
         request.recipe.check_names(self._module_names, self._quantizer.layer_names)
         if request.samples and not any(method.calls for method in self.plan.methods):
@@ -203,6 +227,19 @@ def _refuse_while_loops(program: ExportedProgram) -> None:
             )
 
 
-def require_program(program: object) -> None:
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(f"Expected a program from torch.export, not {type(program).__name__}.")
+def _calls(program: ExportedProgram) -> list[Node]:
+    return [node for node in program.graph.nodes if node.op == "call_function"]
+
+
+class JobPartitioner(Partitioner):
+    """Hands ExecuTorch's calls to a job whose programs are prepared, and which we will finish."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> KeptWhole:
+        return self.job.ops_to_not_decompose(ep)
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return self.job.partition(exported_program, is_in_place=True)

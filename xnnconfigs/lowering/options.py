@@ -1,40 +1,122 @@
-"""The arguments of one partitioner, checked and resolved against its registry."""
+"""The arguments of a lowering, checked and resolved against a registry."""
 
-from collections.abc import Iterable
+import difflib
+import inspect
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from xnnconfigs.core.config import Technique
-from xnnconfigs.core.errors import InputError
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+from xnnconfigs.compat.names import STOCK_OPTIONS
+from xnnconfigs.core.config import Rewrite, Technique, Upstream, names
+from xnnconfigs.core.errors import InputError, unknown, warn
+from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.lowering.prepare.quantizing import follows_plan
 from xnnconfigs.lowering.prepare.request import Request
 from xnnconfigs.quantization.gptq import rounded_with_feedback
-from xnnconfigs.quantization.samples import Samples
+from xnnconfigs.quantization.recipe import Recipe
+from xnnconfigs.quantization.samples import Calibration, Samples
+from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 
 
 @dataclass(frozen=True)
 class Options:
+    registry: Registry
     selection: Selection
-    versions: dict[str, str | None]
     request: Request
+    enabled: list[str]
     strict: list[str] | bool
     per_op: bool
     split_weights: bool
     verbose: bool
 
+    @classmethod
+    def of(
+        cls,
+        configs: list[type] | None = None,
+        config_precisions: ConfigPrecisionType | list[ConfigPrecisionType] | None = None,
+        per_op_mode: bool = False,
+        verbose: bool = False,
+        *,
+        registry: Registry | None = None,
+        enable: Iterable[str] | None = None,
+        disable: Iterable[str] | None = None,
+        size_bounds: SizeBounds = None,
+        strict: Iterable[str] | bool = False,
+        split_weights: bool = True,
+        quantize: str | Mapping[str, str] | None = None,
+        keep_float: Iterable[str] | None = None,
+        calibration: Calibration = None,
+        max_size: int | str | None = None,
+        max_loss: float | None = None,
+        **kwargs: object,
+    ) -> "Options":
+        """From the partitioner's arguments, which docs/usage.md lists."""
+        registry, enabled = registry or Registry(), names(enable)
+        pairs = [config.body for config in registry.configs if isinstance(config, Upstream)]
+        _check_names(kwargs, [*(configs or ()), *pairs])
+        recipe = Recipe.of(quantize, names(keep_float), max_size, max_loss)
+        if configs and not any(issubclass(c, tuple(ALL_PARTITIONER_CONFIGS)) for c in configs):
+            warn("configs= replaces all of stock's configs. To add to them, register a plugin.")
+        if isinstance(config_precisions, ConfigPrecisionType):
+            config_precisions = [config_precisions]
+        stock = XnnpackPartitioner(configs, config_precisions, per_op_mode, **kwargs)
+        listed = stock.target_partitioner_configs.values()
+        return cls(
+            registry=registry,
+            selection=Selection(
+                registry, enabled, names(disable), listed, config_precisions, kwargs
+            ),
+            request=Request(size_bounds, recipe, Samples.of(calibration)),
+            enabled=enabled,
+            strict=strict if isinstance(strict, bool) else names(strict),
+            per_op=per_op_mode,
+            split_weights=split_weights,
+            verbose=verbose,
+        )
+
     def __post_init__(self) -> None:
+        recipe = self.request.recipe
         for config in self.selection.configs:
-            if follows_plan(config) and self.request.recipe and not self.selection.is_on(config):
-                raise InputError(f"quantize cannot be met, since {self.selection.why_off(config)}.")
-        if self.uses_gptq and not self.request.recipe:
+            is_wanted = config.name in self.enabled or (follows_plan(config) and recipe)
+            if is_wanted and not self.selection.is_on(config):
+                asked = "quantize" if follows_plan(config) else "enable"
+                raise InputError(f"{asked} cannot be met, since {self.selection.why_off(config)}.")
+        if self.uses_gptq and not recipe:
             raise InputError("gptq rounds 4-bit weights, so it needs quantize.")
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the file trades accuracy for speed or size, and so must be measured."""
+        return bool(self.request.recipe)
 
     @property
     def uses_gptq(self) -> bool:
         return any(c.body is rounded_with_feedback for c in self.selection.active(Technique))
 
+    @property
+    def needing_rewrites(self) -> list[str]:
+        """The given options that only a flow which rewrites can honour."""
+        rewrites = {config.name for config in self.selection.active(Rewrite) if not config.default}
+        given = {"quantize": self.request.recipe, "size_bounds": self.request.size_bounds}
+        enabled = [f"enable=[{name!r}]" for name in self.enabled if name in rewrites]
+        return [name for name, value in given.items() if value] + enabled
+
     def without(self, configs: Iterable[str]) -> "Options":
-        return replace(self, selection=self.selection.without(configs), strict=False, verbose=False)
+        selection = self.selection.without(configs)
+        return replace(self, selection=selection, enabled=[], strict=False, verbose=False)
 
     def with_samples(self, samples: Samples) -> "Options":
         return replace(self, request=replace(self.request, samples=samples))
+
+
+def _check_names(given: Iterable[str], configs: list[type]) -> None:
+    """Upstream configs declare no options, so beside a third party's only a slip is caught."""
+    known = {*inspect.signature(Options.of).parameters, *STOCK_OPTIONS} - {"kwargs"}
+    are_stocks = set(configs) <= set(ALL_PARTITIONER_CONFIGS)
+    for name in sorted(set(given) - known):
+        if are_stocks or difflib.get_close_matches(name, known, cutoff=0.9):
+            raise TypeError(unknown("argument", name, known))

@@ -1,5 +1,6 @@
 """Writes a .pte and its .ptd, so that no earlier file is lost and no two files are mismatched."""
 
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,12 +9,12 @@ from pathlib import Path
 from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
-from xnnconfigs.checking.checker import Files
 from xnnconfigs.claims.constants import Constants
 from xnnconfigs.compat.segments import weight_files
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.files import check_writable, staged
+from xnnconfigs.runtime.calls import Files
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Destination:
             if write is None:
                 raise InputError(f"the program has no weights to write to {self.weights}")
             yield Files(program, stack.enter_context(staged(self.weights, write)))
+
+
+@contextmanager
+def temporary_files(manager: ExecutorchProgramManager) -> Iterator[Files]:
+    with tempfile.TemporaryDirectory() as folder:
+        program, weights = Path(folder, "model.pte"), None
+        with program.open("wb") as file:
+            manager.write_to_file(file)
+        for write in weight_files(manager).values():
+            weights = Path(folder, "weights.ptd")
+            with weights.open("wb") as file:
+                write(file)
+        yield Files(program, weights)
 
 
 def send_weights_out(programs: Iterable[ExportedProgram]) -> ExecutorchBackendConfig:

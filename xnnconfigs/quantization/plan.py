@@ -11,7 +11,7 @@ from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.graph import Facts
 from xnnconfigs.core.grid import Grid
 from xnnconfigs.quantization.rounding import Rounded
-from xnnconfigs.quantization.samples import Calls
+from xnnconfigs.quantization.samples import Calls, Split
 
 PLANNED = "xnnconfigs.layer"
 """The key of a node's Layer in its `meta`, from planning until the `quantize` rewrite has run."""
@@ -39,11 +39,15 @@ class Method:
 
     name: str | None
     float_model: Snapshot
-    calls: Calls  # For calibration.
-    held_out: Calls
+    samples: Split
     example: Calls  # The program's own, if it has one.
     quantized_model: Snapshot | None = None
     roundings: dict[Node, Rounding] = field(default_factory=dict)
+
+    @property
+    def calls(self) -> Calls:
+        """Those for calibration."""
+        return list(self.samples.calibration.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,9 +16,27 @@ _ANY_METHOD = ""
 _HELD_OUT_SHARE = 4
 
 
+class _Misfit(InputError):
+    """A sample is not for this method."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """One method's calls, by their numbers among the samples."""
+
+    calibration: dict[int, list[Any]]
+    held_out: dict[int, list[Any]]
+
+    @property
+    def all_held_out(self) -> "Split":
+        return Split({}, dict(sorted((self.calibration | self.held_out).items())))
+
+
 @dataclass(frozen=True)
 class Samples:
     by_method: Mapping[str, list[Any]]
+    holds_out: bool = True
+    """False if the caller has samples of its own for the check."""
 
     @classmethod
     def of(cls, given: "Calibration | Samples") -> "Samples":
@@ -48,7 +66,13 @@ class Samples:
         for method in self.by_method.keys() - {_ANY_METHOD, *methods}:
             raise InputError(f"calibration: {unknown('method', method, methods)}")
 
-    def calls_for(self, program: ExportedProgram, method: str | None) -> Calls:
+    def split_for(self, program: ExportedProgram, method: str | None, is_stateful: bool) -> Split:
+        calls = dict(enumerate(self._calls_for(program, method), 1))
+        kept = held_out(len(calls), is_stateful) if self.holds_out else ()
+        unseen = {at + 1: calls.pop(at + 1) for at in kept}
+        return Split(calls, unseen)
+
+    def _calls_for(self, program: ExportedProgram, method: str | None) -> Calls:
         """ExecuTorch does not tell a partitioner the method. It then gets all calls that fit."""
         if _ANY_METHOD in self.by_method:
             return _fitted(program, self.by_method[_ANY_METHOD])
@@ -58,14 +82,21 @@ class Samples:
         for calls in self.by_method.values():
             try:
                 found += _fitted(program, calls)
-            except InputError:
+            except _Misfit:
                 continue
         return found
 
 
-def held_out(count: int) -> int:
-    """How many of the last calls are kept from calibration, to check the file with."""
-    return max(count // _HELD_OUT_SHARE, 1) if count > 1 else 0
+def held_out(count: int, in_order: bool = False) -> list[int]:
+    """The indices of the samples that are kept from calibration, to check the file with.
+
+    One of each four, and not always the same one, since samples often come in cycles. The last
+    ones if they must stay `in_order`.
+    """
+    blocks = count // _HELD_OUT_SHARE
+    if in_order or not blocks:
+        return list(range(count - max(blocks, count > 1), count))
+    return [_HELD_OUT_SHARE * block + (-1 - block) % _HELD_OUT_SHARE for block in range(blocks)]
 
 
 def _fitted(program: ExportedProgram, calls: list[Any]) -> Calls:
@@ -74,5 +105,7 @@ def _fitted(program: ExportedProgram, calls: list[Any]) -> Calls:
         try:
             found.append(inputs.checked(program, call))
         except InputError as error:
-            raise InputError(f"calibration sample {number}: {error}") from error
+            raise _Misfit(f"calibration sample {number}: {error}") from error
+        if any(isinstance(x, torch.Tensor) and x.isnan().any() for x in found[-1]):
+            raise InputError(f"calibration sample {number} holds NaN, so leave that one out.")
     return found

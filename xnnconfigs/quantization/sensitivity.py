@@ -77,9 +77,8 @@ class _Probe:
         self._sources = sources
         self._evaluator = Evaluator(method.float_model, self._observe)
         self._meanings = {
-            outputs.before_picking(result): outputs.meaning_of(result, vocabularies)
-            for result in method.float_model.results
-            if isinstance(result, Node) and fx.dtype(result)
+            outputs.before_picking(each.node_in(method.float_model)): each.meaning
+            for each in outputs.measured(method.float_model, vocabularies)
         }
         self._generator = torch.Generator().manual_seed(0)
         self._results: dict[Node, torch.Tensor] = {}

@@ -131,7 +131,7 @@ def _harmful(
     errors = {name: sensitivity.Source(error_of, 1) for name in by_name}
     losses = sensitivity.losses_by_node(method, errors, method.calls, progress)
     sizes = outputs.vocabularies([method.float_model])
-    meanings = {outputs.meaning_of(result, sizes) for result in method.float_model.results}
+    meanings = {each.meaning for each in outputs.measured(method.float_model, sizes)}
     budget = _BUDGET_OF_LOGITS if outputs.Meaning.LOGITS in meanings else _BUDGET
     if max_loss:  # It goes with the user's limit as it does with ours.
         budget = max_loss / 3

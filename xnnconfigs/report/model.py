@@ -95,6 +95,16 @@ class Footprint:
 
 
 @dataclass
+class Checked:
+    """The verdict on the file."""
+
+    outcome: str
+    why_not_measured: str
+    lines: list[str]
+    accuracy: dict[str, Any] | None
+
+
+@dataclass
 class Stretch:
     """One delegate, or the leftovers that run between two."""
 
@@ -119,6 +129,7 @@ class Report:
     footprint: Footprint | None = None
     weights: list[StoredWeight] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    check: Checked | None = None
 
     @property
     def stretches(self) -> list[Stretch]:
@@ -149,6 +160,7 @@ class Report:
             "caches": [asdict(cache) for cache in self.caches],
             "weights": [asdict(weight) for weight in self.weights],
             "footprint": asdict(self.footprint) if self.footprint else None,
+            "check": asdict(self.check) if self.check else None,
         }
 
     def __str__(self) -> str:

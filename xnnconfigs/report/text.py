@@ -105,6 +105,7 @@ def render(report: Report, everything: bool = False) -> str:
     lines += weight_lines(report.weights)
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
     lines += cache_lines(report.caches, everything)
+    lines += report.check.lines if report.check else []
     lines += _near_misses(report)
     lines += [f"note: {note}" for note in dict.fromkeys(report.notes)]
     if fired := Counter(dict((+report.fired).most_common())):

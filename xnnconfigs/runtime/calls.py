@@ -22,6 +22,12 @@ class Call:
     method: str = "forward"
 
 
+@dataclass(frozen=True)
+class Files:
+    program: Path
+    weights: Path | None = None
+
+
 def place_file(source: bytes | Path, path: Path) -> None:
     if isinstance(source, Path):
         path.symlink_to(source.resolve())

@@ -8,6 +8,7 @@ from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
 from xnnconfigs.core.text import printable
 
 _NO_ID = 2**32 - 1
+_NARROW = ("BYTE", "CHAR", "HALF")
 
 
 @dataclass
@@ -49,6 +50,18 @@ def needs(pte: bytes) -> Needs:
         sorted({entry.id for plan in plans for entry in plan.delegates}),
         sorted({f"{op.name}.{op.overload}".removesuffix(".") for op in operators}),
     )
+
+
+def has_narrow_weights(pte: bytes) -> bool:
+    """Whether it stores numbers in under 32 bits, for a delegate or for the fallback kernels."""
+    graphs = (delegate.graph or {} for delegate in delegates(pte))
+    entries = (entry["xvalue_union"] for graph in graphs for entry in graph.get("xvalues", []))
+    values = (entry.get("tensor_value", entry) for entry in entries)
+    if any(v.get("constant_buffer_idx") and not v["datatype"].endswith("32") for v in values):
+        return True
+    plans = deserialize_pte_binary(pte).program.execution_plan
+    tensors = (value.val for plan in plans for value in plan.values)
+    return any(getattr(t, "data_buffer_idx", 0) and t.scalar_type.name in _NARROW for t in tensors)
 
 
 def kind_of(node: dict[str, Any]) -> str:

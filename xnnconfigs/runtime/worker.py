@@ -4,6 +4,7 @@ Loading from bytes frees nothing, and so hides a read of freed weights.
 """
 
 import contextlib
+import copy
 import importlib
 import mmap
 import os
@@ -38,8 +39,9 @@ def _serve(runtime: Runtime, folder: Path, loaded: list[Any]) -> None:
         try:
             settings = {"enable_etdump": bool(etdump), "data_path": request["weights"]}
             program = program or runtime.load_program(path, **settings)
-            result = {"outputs": list(program.load_method(call["method"]).execute(call["inputs"]))}
-        except RuntimeError as error:
+            inputs = copy.deepcopy(call["inputs"])  # It may write to one that other calls share.
+            result = {"outputs": list(program.load_method(call["method"]).execute(inputs))}
+        except (RuntimeError, AttributeError) as error:
             result, program = {"error": " ".join(str(error).split())}, None
             if lacking := _lacking(runtime, path):
                 result = {"error": f"this runtime lacks {lacking}", "is_unavailable": True}

@@ -18,8 +18,8 @@ from xnnconfigs.core.case import Case
 from xnnconfigs.core.config import Config
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.lowering.pipeline import Pipeline, by_method
+from xnnconfigs.lowering import building
+from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, order_for
 from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare
@@ -56,20 +56,21 @@ class Outcome:
 
 def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> Outcome:
     partitioner = ExtendedXnnpackPartitioner(**options)
-    pipeline = Pipeline(by_method(program), partitioner, holds_out_samples=False)
+    order = order_for(partitioner, program)
     if flow not in FLOWS:
         raise ValueError(unknown("flow", flow, FLOWS))
     if flow == "transform_and_lower":
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
     elif flow == "lower":
-        edge = pipeline.delegated()
+        start = building.delegated(order, building.prepared(order))
+        edge = start.edge
     else:
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
         edge = edge.to_backend(partitioner)
     outside = {
         fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
     }
-    manager = pipeline.planned(edge) if flow == "lower" else edge.to_executorch()
+    manager = building.finished(order, start) if flow == "lower" else edge.to_executorch()
     return Outcome(manager.buffer, partitioner.report, outside)
 
 

@@ -43,9 +43,7 @@ Calibration = Annotated[
 MaxSize = Annotated[
     str | None, Option(metavar="SIZE", help="Such as 92MB. What 4 bits leave is spent on 8 bits.")
 ]
-MaxLoss = Annotated[
-    float | None, Option(help="The loss of accuracy from which a file counts as ruined.")
-]
+MaxLoss = Annotated[float | None, Option(help="The loss of accuracy from which a file is refused.")]
 Weights = Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")]
 Cpu = Annotated[str | None, Option(metavar="|".join(CPUS), help="Check on this emulated Arm.")]
 Page = Annotated[Path | None, Option("--html", help="Also write the report as a page.")]
@@ -95,8 +93,8 @@ def constant_method(given: str) -> tuple[str, object]:
     return name, parsed
 
 
-def load(given: dict[str, Any]) -> tuple[Any, "xnnconfigs.ExtendedXnnpackPartitioner"]:
-    """The program and the partitioner, from the parameters that commands share."""
+def load(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The program and the partitioner's options, from the parameters that commands share."""
     files.check_pt2(given["model"])
     sys.path.append(os.getcwd())
     for module in given["imports"] or ():
@@ -107,8 +105,7 @@ def load(given: dict[str, Any]) -> tuple[Any, "xnnconfigs.ExtendedXnnpackPartiti
     options = options_of(given)
     if given["calibration"]:
         options["calibration"] = files.load_samples(given["calibration"])
-    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(**options)
-    return files.load_program(given["model"]), partitioner
+    return files.load_program(given["model"]), options
 
 
 def options_of(given: dict[str, Any]) -> dict[str, Any]:

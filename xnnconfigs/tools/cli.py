@@ -106,11 +106,12 @@ def lower(
         for path in filter(None, (output, weights, etrecord)):
             check_writable(path, *sources)
         constants = dict(map(constant_method, constant or ()))
-        program, partitioner = load(given)
-        from xnnconfigs.tools.lowering import lower_to_files
+        program, options = load(given)
+        from xnnconfigs.tools.lowering import Destination, Options, lower_to_files
 
+        checked, destination = Options.of(**options), Destination(output, weights)
         lines = lower_to_files(
-            program, partitioner, output, weights, etrecord, constants, not no_verify, say
+            program, checked, destination, etrecord, constants, not no_verify, say
         )
     print("\n".join(map(printable, lines)))
 
@@ -211,10 +212,12 @@ def explain(
     with working() as say:
         if html:
             check_writable(html, model)
-        program, partitioner = load(given)
-        from xnnconfigs.tools.explain import explained
+        program, options = load(given)
+        from xnnconfigs.tools.explain import Options, explained
 
-        ours = partitioner if both or not stock else None
+        ours = Options.of(**options) if both or not stock else None
+        if not ours and any(value for name, value in options.items() if name != "registry"):
+            raise InputError("--stock takes none of our options. To compare with them, use --both.")
         found = explained(program, ours, both or stock, profile, say)
         reports = found.reports
         if html:
@@ -234,6 +237,10 @@ def verify(
     inputs: Annotated[
         list[Path] | None, many(metavar="FILE.pt", help="torch.save of one call's inputs.")
     ] = None,
+    pte: Annotated[
+        Path | None, Option(metavar="FILE", help="Check this file, in place of a new lowering.")
+    ] = None,
+    weights: Annotated[Path | None, Option(metavar="FILE.ptd", help="That file's weights.")] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="As a share of the largest output.")
     ] = None,
@@ -254,11 +261,18 @@ def verify(
     """Compare the lowered program with eager PyTorch."""
     given = dict(locals())
     with working() as say:
-        program, partitioner = load(given)
+        program, options = load(given)
         calls = [files.load_inputs(path) for path in inputs or ()]
-        from xnnconfigs.tools.verify import verified
-
-        result = verified(program, partitioner, calls, tolerance, cpu, say)
+        result = xnnconfigs.verify(
+            program,
+            calls,
+            pte=pte,
+            weights=weights,
+            tolerance=tolerance,
+            cpu=cpu,
+            progress=say,
+            **options,
+        )
     if as_json:
         _print_json(**result.to_dict())
     else:

@@ -1,7 +1,6 @@
 """Makes the reports that `xnnconfigs explain` prints."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,9 +9,11 @@ from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.inputs import example
-from xnnconfigs.core.errors import InputError, LoweringError, StrictError, warn
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
-from xnnconfigs.lowering.pipeline import Pipeline, by_method
+from xnnconfigs.core.errors import CheckError, InputError, LoweringError, StrictError, warn
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.lowering import building, proving, run
+from xnnconfigs.lowering.options import Options
+from xnnconfigs.lowering.order import Order, by_method, require_a_loss
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import stray_quantization
 from xnnconfigs.runtime.calls import Call
@@ -22,12 +23,12 @@ from xnnconfigs.tools.stock import explain_stock
 @dataclass
 class Explained:
     reports: list[Report] = field(default_factory=list)
-    failed_gate: StrictError | None = None
+    failed_gate: StrictError | CheckError | None = None
 
 
 def explained(
     program: ExportedProgram,
-    partitioner: ExtendedXnnpackPartitioner | None,
+    options: Options | None,
     stock: bool,
     profile: bool,
     say: Callable[[str], object],
@@ -36,12 +37,17 @@ def explained(
     if profile and inputs is None:
         raise InputError("the program has no example inputs, which --profile needs")
     found = Explained()
-    if partitioner:
+    if options:
+        require_a_loss(options)
+
+        def publish(report: Report) -> None:
+            found.reports = [report]
+
         try:
-            _lower(Pipeline(by_method(program), partitioner, progress=say), profile, inputs)
-        except StrictError as error:
+            order = Order(by_method(program), options, progress=say, publish=publish)
+            _lower(order, found, profile, inputs)
+        except (StrictError, CheckError) as error:
             found.failed_gate = error
-        found.reports.append(partitioner.report)
     if stock:
         say("partitioning as stock does")
         report, stock_edge = explain_stock(program, serialize=profile)
@@ -51,20 +57,26 @@ def explained(
     return found
 
 
-def _lower(pipeline: Pipeline, profile: bool, inputs: list[Any] | None) -> None:
+def _lower(order: Order, found: Explained, profile: bool, inputs: list[Any] | None) -> None:
+    """It goes as far as the program allows, since the report says what is in the way."""
     try:
-        edge = pipeline.delegated()
+        start = building.delegated(order, building.prepared(order))
     except LoweringError as error:
-        if profile or not stray_quantization(pipeline.partitioner.report.leftovers):
+        if profile or not stray_quantization(found.reports[0].leftovers):
             raise
         warn(str(error))
         return
-    report = pipeline.partitioner.report
+    report = start.job.report
     if profile:
-        _profile(report, edge, partial(pipeline.planned, edge), inputs, pipeline.progress)
-    elif all(leftover.has_kernel for leftover in report.leftovers):
-        with suppress(LoweringError):  # The report names the size that has no bound.
-            pipeline.planned(edge)
+        _profile(
+            report, start.edge, partial(building.finished, order, start), inputs, order.progress
+        )
+        if order.options.is_lossy:
+            measured = run.lowered(proving.aside(order))
+            report.check = measured.report.check
+            measured.verdict.require()
+    elif all(n.has_kernel and n.cause is not Cause.UNBOUNDED_SIZE for n in report.leftovers):
+        run.lowered(order, start).verdict.require()
 
 
 def _profile(
@@ -74,7 +86,7 @@ def _profile(
     inputs: list[Any] | None,
     say: Callable[[str], object],
 ) -> None:
-    from xnnconfigs.checking.profile import measure  # Its imports are slow.
+    from xnnconfigs.lowering.profile import measure  # Its imports are slow.
 
     say(f"profiling {report.partitioner}")
     measure(report, edge, finish, [Call(inputs or [])])

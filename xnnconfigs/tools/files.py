@@ -118,6 +118,18 @@ def read_pte(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def check_written(program: Path, weights: Path | None) -> None:
+    from xnnconfigs.runtime import pte
+
+    data = read_pte(program)
+    try:
+        pte.delegates(data)
+    except Exception as error:
+        raise InputError(f"{program} is truncated or damaged") from error
+    if weights and not re.match(rb"(?s).{4}FT\d\d", _head(weights)):
+        raise InputError(f"{weights} is not an ExecuTorch .ptd")
+
+
 def load_samples(path: Path) -> Any:
     samples = load_inputs(path)
     if not isinstance(samples, list | tuple | dict):

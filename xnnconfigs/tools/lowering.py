@@ -3,62 +3,44 @@
 from pathlib import Path
 from typing import Any
 
-from executorch.exir import ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from xnnconfigs.checking.walk import SHORT
-from xnnconfigs.core.errors import warn
 from xnnconfigs.core.files import write_atomically
-from xnnconfigs.lowering.api import proven
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.lowering.pipeline import Pipeline, Progress, by_method
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.lowering import proving, run
+from xnnconfigs.lowering.options import Options
+from xnnconfigs.lowering.order import Checks, Order, by_method, require_a_loss
 from xnnconfigs.lowering.writing import Destination, send_weights_out
 from xnnconfigs.report import text
-from xnnconfigs.runtime.host import Host
 
 
 def lower_to_files(
     program: ExportedProgram,
-    partitioner: ExtendedXnnpackPartitioner,
-    output: Path,
-    weights: Path | None,
+    options: Options,
+    destination: Destination,
     etrecord: Path | None,
     constants: dict[str, Any],
     walks: bool,
     progress: Progress,
 ) -> list[str]:
     """Returns the lines to print. A file that fails its check is not written."""
-    destination, has_samples = Destination(output, weights), options_of(partitioner).request.samples
+    require_a_loss(options)
     destination.check()
-    if walks and not (program.example_inputs or has_samples):
-        warn("Could not check the file, since the program has no example inputs.")
-        walks = False
-    config = send_weights_out([program]) if weights else None
-    pipeline = Pipeline(
+    order = Order(
         by_method(program),
-        partitioner,
+        options,
         constants or None,
-        config,
-        progress,
+        send_weights_out([program]) if destination.weights else None,
         generate_etrecord=bool(etrecord),
+        checks=Checks(SHORT if walks else None),
+        destination=destination,
+        progress=progress,
     )
-    lines = []
-    with Host() as host:
-        if walks or has_samples:
-            host.start()
-        lowered = pipeline.run()
-        with destination.staged(lowered.manager) as files:
-            if walks or has_samples:
-                verdict = proven(pipeline, lowered, files, host, SHORT if walks else None)
-                lines.append(verdict.summary)
-                if verdict.accuracy:
-                    lines.append(f"on your samples: {verdict.accuracy.figures}")
+    result = run.lowered(order)
+    proving.require_right(result.verdict, is_expected=walks or options.is_lossy)
     if etrecord:
-        _write_etrecord(lowered.manager, etrecord)
-    report, written = partitioner.report, [*destination.paths, *filter(None, [etrecord])]
+        write_atomically(etrecord, result.manager.get_etrecord().save)
+    report, written = result.report, [*destination.paths, *filter(None, [etrecord])]
     wrote = f"wrote {' and '.join(map(str, written))}"
-    return [text.summary(report), *text.weight_lines(report.weights), *lines, wrote]
-
-
-def _write_etrecord(manager: ExecutorchProgramManager, path: Path) -> None:
-    write_atomically(path, manager.get_etrecord().save)
+    return [text.summary(report), *text.weight_lines(report.weights), *result.verdict.lines, wrote]

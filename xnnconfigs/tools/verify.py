@@ -1,42 +1,59 @@
 """Runs a lowered program against eager PyTorch, and finds the config behind a mismatch."""
 
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from executorch.exir import ExecutorchBackendConfig
+
 from xnnconfigs.analysis.inputs import flat
-from xnnconfigs.checking import proof
 from xnnconfigs.checking.accuracy import Accuracy
-from xnnconfigs.checking.checker import Check, Checker
-from xnnconfigs.checking.trials import Trials
+from xnnconfigs.checking.verdict import Check, Outcome, Verdict
 from xnnconfigs.checking.walk import FULL
 from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.text import printable
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, options_of
-from xnnconfigs.lowering.pipeline import Pipeline, Programs, Progress, by_method
-from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.host import Host
+from xnnconfigs.lowering import proving, run
+from xnnconfigs.lowering.options import Options
+from xnnconfigs.lowering.order import Checks, Order, Programs, by_method, require_a_loss
+from xnnconfigs.runtime.calls import Files
+from xnnconfigs.tools import files
 
 _LISTED = 12
 
 
 @dataclass(frozen=True)
 class Verification:
-    """True if every check that could run holds."""
+    """True if the file was checked, and passed."""
 
     checks: list[Check]
-    culprit: str | None = None
+    culprit: str | None
     """The config whose switching off cures the fault."""
-    accuracy: Accuracy | None = None
+    accuracy: Accuracy | None
     """With `quantize`, this is against the float model, and the checks against the quantized."""
+    outcome: Outcome
+    why_not_measured: str
+    is_bisected: bool
+
+    @classmethod
+    def of(cls, verdict: Verdict, is_bisected: bool) -> "Verification":
+        checks, accuracy = list(verdict.checks), verdict.accuracy
+        if accuracy and accuracy.is_over_limit:
+            checks.append(Check("accuracy", "mismatch", accuracy.problem))
+        why = verdict.why_not_measured
+        return cls(checks, verdict.culprit, accuracy, verdict.outcome, why, is_bisected)
 
     def __bool__(self) -> bool:
-        return all(check.holds for check in self.checks)
+        return self.outcome is Outcome.PASSED
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which docs/cli.md describes."""
         return {
             "holds": bool(self),
+            "outcome": self.outcome,
+            "why_not_measured": self.why_not_measured,
             "checks": [asdict(check) for check in self.checks],
             "culprit": self.culprit,
             "accuracy": self.accuracy and self.accuracy.to_dict(),
@@ -52,10 +69,12 @@ class Verification:
             lines.append(f"In all, {right} of {len(self.checks)} calls are right.")
         if self.culprit:
             lines.append(f"At fault: config {self.culprit}. With it disabled, all checks hold.")
-        elif not all(check.holds for check in self.checks if check.label != "accuracy"):
+        elif self.is_bisected and not all(c.holds for c in self.checks if c.label != "accuracy"):
             lines.append("Switching configs off does not cure it, so look at the fallback kernels.")
         if self.accuracy:
             lines += str(self.accuracy).splitlines()
+        if self.outcome is Outcome.NOT_MEASURED:
+            lines.append(f"Not measured: {self.why_not_measured}.")
         return "\n".join(map(printable, lines))
 
 
@@ -63,8 +82,11 @@ def verify(
     program: Programs,
     inputs: Iterable[Any] | Mapping[str, Iterable[Any]] = (),
     *,
+    pte: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
     tolerance: float | None = None,
     cpu: str | None = None,
+    backend_config: ExecutorchBackendConfig | None = None,
     progress: Progress = lambda step: None,
     **options: Any,
 ) -> Verification:
@@ -74,56 +96,31 @@ def verify(
     of each dynamic range, each data-dependent size, and each threshold among its positions. For
     several methods, `program` and `inputs` are dicts by method. `tolerance` is a share of the
     largest output. `cpu` runs it on an emulated Arm: "neon", "dotprod", "i8mm" or "sme".
+    With `pte`, it checks that file instead, and `weights` names its .ptd.
     """
-    partitioner = ExtendedXnnpackPartitioner(**options)
-    return verified(program, partitioner, inputs, tolerance, cpu, progress)
-
-
-def verified(
-    program: Programs,
-    partitioner: ExtendedXnnpackPartitioner,
-    inputs: Iterable[Any] | Mapping[str, Iterable[Any]],
-    tolerance: float | None,
-    cpu: str | None,
-    progress: Progress,
-) -> Verification:
-    programs = by_method(program)
-    pipeline = Pipeline(programs, partitioner, progress=progress)
-    given = _by_method(pipeline, inputs)
-    for method, each in programs.items():
-        if not (
-            each.example_inputs or given.get(method) or options_of(partitioner).request.samples
-        ):
+    order = Order(by_method(program), Options.of(**options), None, backend_config)
+    given = _by_method(order, inputs)
+    for method, each in order.programs.items():
+        if not (each.example_inputs or given.get(method) or order.options.request.samples):
             raise InputError("the program has no example inputs, so give some")
-    if cpu:
-        progress("readying the Arm runtime")
-        toolchain.ready(cpu)
-    with Host() as host:
-        if not cpu:
-            host.start()
-        lowered = pipeline.run()
-        progress("checking against eager")
-        trials, checker = Trials(lowered.job, programs, not cpu), Checker(host, tolerance, cpu=cpu)
-        trials.add_samples()
-        trials.add_walk(given, FULL)
-        verdict, culprit = proof.judged(checker, lowered, trials.accepted), None
-        if verdict.fault:
-            culprit = proof.config_at_fault(pipeline, lowered.job, checker, trials.accepted)
-    # A file that this runtime cannot load is not verified.
-    checks = [
-        Check(check.label, "error", check.detail) if check.status == "skipped" else check
-        for check in verdict.checks
-    ]
-    accuracy = verdict.accuracy and verdict.accuracy.with_blame(lowered.job.plan, progress)
-    if accuracy and accuracy.is_ruined and lowered.job.options.request.samples:
-        checks.append(Check("accuracy", "mismatch", accuracy.verdict))
-    return Verification(checks + trials.skipped, culprit, accuracy)
+    checks = Checks(FULL, given, tolerance=tolerance, cpu=cpu, blames=True)
+    order = replace(order, checks=checks, progress=progress)
+    if pte is None:
+        if weights is not None:
+            raise InputError("weights names the .ptd of an earlier file, so it needs pte.")
+        require_a_loss(order.options)
+        return Verification.of(run.lowered(order).verdict, is_bisected=True)
+    if order.options.strict:
+        raise InputError("strict is for a new lowering, so use it without pte.")
+    earlier = Files(Path(pte), None if weights is None else Path(weights))
+    files.check_written(earlier.program, earlier.weights)
+    return Verification.of(proving.verdict_on_earlier(order, earlier), is_bisected=False)
 
 
 def _by_method(
-    pipeline: Pipeline, inputs: Iterable[Any] | Mapping[str, Iterable[Any]]
+    order: Order, inputs: Iterable[Any] | Mapping[str, Iterable[Any]]
 ) -> dict[str, list[list[Any]]]:
-    programs = pipeline.programs
+    programs = order.programs
     if not isinstance(inputs, Mapping):
         calls = list(inputs)
         if calls and len(programs) > 1:

@@ -7,7 +7,7 @@ import torch
 from torch import nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.configs.attention.lowerings import cached_attention
@@ -28,12 +28,19 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
     with over 1,024 outputs stays alone.
     """
-    x, kind = node.all_input_nodes[0], _kind(graph, node)
-    if kind is None or not node.users or not _has_few_rows(graph, node):
+    x = node.all_input_nodes[0]
+    siblings = [n for n in x.users if n.users and fx.op(n) in ANY_LINEAR and n.args[0] is x]
+    if node not in siblings or len(siblings) < 2 or not _has_few_rows(graph, node):
         return None
-    group = [user for user in x.users if user.users and _kind(graph, user) == kind]
-    group = [user for user in group if user.args[0] is x]
+    if _is_wide(node):
+        return None
+    if obstacle := _obstacle(graph, node):
+        raise Refusal(f"not merged with the other linears on its input: {obstacle}")
+    mergeable = [n for n in siblings if not _is_wide(n) and not _obstacle(graph, n)]
+    group = [each for each in mergeable if _kind(each) == _kind(node)]
     if len(group) < 2:
+        if any(fx.op(each) is fx.op(node) for each in mergeable if each is not node):
+            raise Refusal("not merged with the other linears on its input: their formats differ")
         return None
     named = [fx.arguments(member) for member in group]
     widths = [fx.shape(member)[-1] for member in group]
@@ -52,20 +59,29 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     return node
 
 
-def _kind(graph: GraphEditor, node: Node) -> Hashable | None:
-    """What linears must have in common. None for one that must keep its own weights."""
-    if fx.op(node) not in ANY_LINEAR or any(map(fx.is_quantization, node.all_input_nodes)):
-        return None
+def _is_wide(node: Node) -> bool:
+    outputs = fx.shape(fx.arguments(node)["weight"])[:-1]
+    return len(outputs) != 1 or fx.is_dynamic(outputs[0]) or outputs[0] > TUNING.most_merged_outputs
+
+
+def _obstacle(graph: GraphEditor, node: Node) -> str:
+    """Why a linear must keep its own weights."""
     named = fx.arguments(node)
     weight, bias, scales = named["weight"], named["bias"], named.get("scales")
+    if any(map(fx.is_quantization, node.all_input_nodes)):
+        return "it is quantized statically"
     if not all(graph.is_own_constant(n) for n in (weight, bias, scales) if n):
-        return None
-    outputs = fx.shape(weight)[:-1]
-    if len(outputs) != 1 or outputs[0] > TUNING.most_merged_outputs:
-        return None
-    if bias and (fx.shape(bias) != outputs or fx.dtype(bias) != fx.dtype(node)):
-        return None
-    return fx.op(node), fx.dtype(weight), named.get("bits"), scales and fx.shape(scales)[1]
+        return "its weights are computed, read elsewhere too, or in a shared .ptd"
+    if bias and (fx.shape(bias) != fx.shape(weight)[:1] or fx.dtype(bias) != fx.dtype(node)):
+        return "its bias has another shape or dtype than its outputs"
+    return ""
+
+
+def _kind(node: Node) -> Hashable:
+    """What linears must have in common."""
+    named = fx.arguments(node)
+    groups = named.get("scales") and fx.shape(named["scales"])[1]
+    return fx.op(node), fx.dtype(named["weight"]), named.get("bits"), groups
 
 
 def _has_few_rows(graph: GraphEditor, node: Node) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis.axes import reshaped_from
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.analysis.graph import behind
@@ -41,7 +41,8 @@ def merged_rope(graph: GraphEditor, node: Node) -> Node | None:
         return None
     readers = behind(own.whole, lambda n: n.users if n is own.whole or fx.op(n) in _INSIDE else ())
     later = (_rotation_of(n) for n in readers if n > node and n.users)
-    for other in (r for r in later if r and (r.whole, r.table) == (own.whole, own.table)):
+    others = [rotation for rotation in later if rotation and rotation.whole is own.whole]
+    for other in (rotation for rotation in others if rotation.table is own.table):
         first, second = sorted((own, other), key=lambda rotation: rotation.start)
         if first.end == second.start:
             *rows, heads, _ = fx.shape(first.result)
@@ -51,7 +52,11 @@ def merged_rope(graph: GraphEditor, node: Node) -> Node | None:
             graph.replace(first.result, graph.call(aten.slice.Tensor, both, -2, 0, heads))
             graph.replace(second.result, graph.call(aten.slice.Tensor, both, -2, heads, count))
             return node
-    return None
+    if not others:
+        return None
+    if any(other.table is own.table for other in others):
+        raise Refusal("not merged with the other RoPE: other channels lie between the two")
+    raise Refusal("not merged with the other RoPE: it rotates by other angles")
 
 
 def _rotation_of(node: Node) -> _Rotation | None:

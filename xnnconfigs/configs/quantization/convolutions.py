@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn, randn
 from torch.fx import Node
 
-from xnnconfigs import Builder, Case, GraphEditor, Value, composite, fx, rewrite
+from xnnconfigs import Builder, Case, GraphEditor, Refusal, Value, composite, fx, rewrite
 from xnnconfigs.analysis.layers import Convolution, convolution_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.ops import conv
@@ -92,16 +92,21 @@ def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | None:
     """
     source, gain, shift, mean, variance, _, eps = fx.arguments(node).values()
     found = convolution_of(source)
-    if not found or len(source.users) > 1 or not graph.requested_quantization(source):
+    if not found or not graph.requested_quantization(source):
         return None
     operands = [found.weight, found.bias, gain, shift, mean, variance]
     values = [graph.value(operand) for operand in operands]
-    if any(operand and value is None for operand, value in zip(operands, values, strict=True)):
-        return None
-    if len(fx.shape(source)) != len(fx.shape(found.weight)) or len(found.weight.users) > 1:
-        return None
-    if any(user.users and user.args[1] != 0 for user in node.users):
-        return None
+    obstacles = {
+        "the convolution's result is read elsewhere too": len(source.users) > 1,
+        "the convolution's weight is read elsewhere too": len(found.weight.users) > 1,
+        "a weight or a statistic is no constant": any(
+            operand and value is None for operand, value in zip(operands, values, strict=True)
+        ),
+        "the convolution has no batch axis": len(fx.shape(source)) != len(fx.shape(found.weight)),
+        "its statistics are read": any(user.users and user.args[1] != 0 for user in node.users),
+    }
+    for obstacle in (reason for reason, applies in obstacles.items() if applies):
+        raise Refusal(f"not folded into its convolution: {obstacle}")
     weight, bias, gain, shift, mean, variance = (
         torch.tensor(absent) if value is None else value.float()
         for value, absent in zip(values, (math.nan, 0.0, 1.0, 0.0, 0.0, 1.0), strict=True)

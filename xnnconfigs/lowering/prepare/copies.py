@@ -15,7 +15,7 @@ def with_graph(
         graph_signature=signature,
         state_dict=dict(program.state_dict),
         range_constraints=program.range_constraints,
-        module_call_graph=program.module_call_graph,
+        module_call_graph=list(program.module_call_graph),
         example_inputs=program.example_inputs,
         constants=dict(program.constants),
         verifiers=program.verifiers,

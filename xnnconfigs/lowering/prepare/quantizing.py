@@ -1,15 +1,16 @@
 """Makes the quantization plan before the `quantize` rewrite, and holds that rewrite to it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from xnnconfigs import fx
 from xnnconfigs.analysis import inputs
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.core import marks
-from xnnconfigs.core.config import Config, Rewrite, Technique
+from xnnconfigs.core.config import Config, Technique
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.phases import Phase
+from xnnconfigs.core.progress import Progress, silent
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.lowering.prepare.editor import GraphEditor
 from xnnconfigs.lowering.prepare.request import Request
@@ -17,7 +18,6 @@ from xnnconfigs.lowering.prepare.workspace import Workspace
 from xnnconfigs.quantization.layers import Weights
 from xnnconfigs.quantization.plan import PLANNED, ROUNDED, Layer, Method, Plan
 from xnnconfigs.quantization.planner import Planner
-from xnnconfigs.quantization.samples import held_out
 from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.selection import Selection
 
@@ -34,19 +34,16 @@ class Quantizer:
         self,
         request: Request,
         selection: Selection,
-        is_lower: bool = False,
-        holds_out: bool = False,
-        progress: Callable[[str], object] = lambda step: None,
+        shares_tied_weights: bool = False,
+        progress: Progress = silent,
     ) -> None:
-        """With `holds_out`, the last samples are kept for a check of the file."""
         self.plan = Plan()
         self.layer_names: set[str] = set()
-        self.is_in_charge = any(map(follows_plan, selection.active(Rewrite)))
-        """False if a plugin has replaced the `quantize` rewrite."""
         self._request = request
-        self._holds_out = holds_out
         self._techniques = {config.body: config.name for config in selection.active(Technique)}
-        self._planner = Planner(self.plan, request.recipe, self._techniques, is_lower, progress)
+        self._planner = Planner(
+            self.plan, request.recipe, self._techniques, shares_tied_weights, progress
+        )
         self._methods: dict[Workspace, Method] = {}
         self._layers: list[Layer] = []
 
@@ -78,17 +75,12 @@ class Quantizer:
                 _leave_float(layer)
         for space, method in self._methods.items():
             method.quantized_model = Snapshot.of(space.program, space.specs)
-            for node in space.graph.nodes:
-                if node.op == "call_function":
-                    marks.QUANTIZED.put(node, True)
         self._methods, self._layers = {}, []
 
     def _method(self, name: str | None, space: Workspace) -> Method:
-        calls = self._request.samples.calls_for(space.program, name)
-        seen = len(calls) - (held_out(len(calls)) if self._holds_out else 0)
-        example = inputs.example(space.program)
-        snapshot = Snapshot.of(space.program, space.specs)
-        return Method(name, snapshot, calls[:seen], calls[seen:], [example] if example else [])
+        snapshot, example = Snapshot.of(space.program, space.specs), inputs.example(space.program)
+        samples = self._request.samples.split_for(space.program, name, bool(snapshot.updated))
+        return Method(name, snapshot, samples, [example] if example else [])
 
 
 def _leave_float(layer: Layer) -> None:

@@ -22,5 +22,3 @@ class Request:
             raise InputError(
                 "size_bounds takes a positive int, or one for each name, as in {'u0': 64}."
             )
-        if self.samples and not self.recipe:
-            raise InputError("calibration gives samples to quantize, so it needs quantize.")

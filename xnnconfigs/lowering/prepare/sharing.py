@@ -10,9 +10,16 @@ from torch.fx import Node
 
 from xnnconfigs.claims.constants import stored
 from xnnconfigs.core import marks
-from xnnconfigs.core.errors import warn
+from xnnconfigs.core.errors import LoweringError, warn
+from xnnconfigs.core.text import printable
 
 aten = torch.ops.aten
+_SHARED = (
+    "The methods share the buffer {name!r}, but on Android, on iOS and in a default Module each "
+    "would get its own copy. Use one method, or pass the tensor from one method to the next. Or, "
+    "for a Module made with share_memory_arenas=true, pass backend_config=ExecutorchBackendConfig("
+    "memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True))."
+)
 
 
 class StateLedger:
@@ -36,15 +43,15 @@ class StateLedger:
                 _warn_of_unshared(name, "an earlier method stores it in another shape")
 
 
-def share_state(programs: Mapping[str, ExportedProgram]) -> None:
+def share_state(programs: Mapping[str, ExportedProgram], may_share: bool) -> None:
     """Readies private, functional programs for a plan in which they share their buffers."""
     methods = list(programs.values())
-    shared = []
     for number, name in enumerate(sorted(set().union(*map(_written, methods)))):
         users = [method for method in methods if name in _written(method) | _only_read(method)]
         if len(users) < 2:
             continue
-        shared.append(name)
+        if not may_share:
+            raise LoweringError(printable(_SHARED.format(name=name)))
         if any(stored(method, name).any() for method in users):
             for method in users:
                 _start_once(method, name, number)
@@ -52,13 +59,6 @@ def share_state(programs: Mapping[str, ExportedProgram]) -> None:
     read = set().union(*map(_only_read, methods))
     for method in methods:
         _mark(method, written & read)
-    if shared:
-        more = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
-        warn(
-            f"The methods share the buffer {shared[0]!r}{more}. That works only in a Module made "
-            "with share_memory_arenas=true, which Android, iOS and the LLM runner do not offer. "
-            "Elsewhere each method gets its own copy, so pass the tensor between them instead."
-        )
 
 
 def _start_once(program: ExportedProgram, name: str, number: int) -> None:

@@ -85,7 +85,8 @@ class _Writer:
         for name, tensor in zip(names.outputs, op.outputs, strict=True):
             fields[name] = self._id(tensor)
         limits = schema.OutputMinMax(*map(_number, op.clamp)) if op.clamp else None
-        self.graph.xnodes.append(schema.XNode(kind(**fields), op.debug_handle, limits))
+        # The runtime's errors give this number. ExecuTorch's own differs from flow to flow.
+        self.graph.xnodes.append(schema.XNode(kind(**fields), len(self.graph.xnodes), limits))
 
     def _veiled(self, tensor: Tensor | None, user: Op) -> Tensor | None:
         """XNNPACK takes `x * 0` for the number 0, losing its shape and NaNs. Floor hides it."""

@@ -13,11 +13,10 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs.checking.checker import Files
-from xnnconfigs.checking.proof import temporary_files
 from xnnconfigs.core.errors import LoweringError
+from xnnconfigs.lowering.writing import temporary_files
 from xnnconfigs.report.model import Leftover, Report, Stretch
-from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.calls import Call, Files
 from xnnconfigs.runtime.host import Host
 
 _FIRST_HANDLE = 2**24

@@ -32,7 +32,7 @@ class Sound:
 
 
 @dataclass
-class Material:
+class CalibrationData:
     texts: list[str] = field(default_factory=list)
     pictures: list[Image.Image] = field(default_factory=list)
     sounds: list[Sound] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Material:
     """The inputs of the file's methods, as `lower` takes them."""
 
     @classmethod
-    def of(cls, given: Any) -> "Material":
+    def of(cls, given: Any) -> "CalibrationData":
         """From a file or folder, or from a list of texts, PIL images, arrays of sound, or paths."""
         found = cls()
         if given is None or isinstance(given, Mapping):
@@ -60,7 +60,7 @@ class Material:
         return found
 
     def require(self, *kinds: str) -> None:
-        """Material of which the model takes nothing is a slip."""
+        """CalibrationData of which the model takes nothing is a slip."""
         given = [kind for kind in ("texts", "pictures", "sounds") if getattr(self, kind)]
         if given and not set(given) & set(kinds):
             takes, holds = " or ".join(kinds), " and ".join(given)
@@ -88,8 +88,9 @@ class Material:
     def split(self, kind: str) -> tuple[list[Any], list[Any]]:
         """Those for calibration, and those for the check. One alone must serve both."""
         items = getattr(self, kind)
-        seen = len(items) - held_out(len(items))
-        return items[:seen], items[seen:] or items
+        unseen = held_out(len(items))
+        seen = [item for at, item in enumerate(items) if at not in unseen]
+        return seen, [items[at] for at in unseen] or items
 
 
 def _kind_of(path: Path) -> str | None:

@@ -1,0 +1,206 @@
+"""Judges each output of each call by itself, and by what is determined about it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis.evaluation import Snapshot
+from xnnconfigs.analysis.selections import Pick, is_draw, pick_of
+from xnnconfigs.checking import comparison
+from xnnconfigs.checking.comparison import Difference, difference_of
+from xnnconfigs.checking.eager import Eager, rounds_its_input
+from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.verdict import Check
+
+_NOISY_RUNS = 3
+_NOISE_MARGIN = 3
+_STRAY_ELEMENTS = 2
+_ALL_NOISE = 0.1
+
+
+@dataclass(frozen=True)
+class _Output:
+    label: str
+    tolerance: float | None
+    is_drawn: bool
+    has_data_sizes: bool
+    pick: Pick | None
+
+
+@dataclass
+class _Finding:
+    """About one output of one call."""
+
+    output: _Output
+    index: int  # From the end, since a reference may leave out the written inputs.
+    got: Any
+    difference: Difference
+    note: str = ""
+    noise: list[Difference] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Judge:
+    methods: Mapping[str, Snapshot]
+    """The model that the outputs stand for."""
+    shares_state: bool = True
+    tolerance: float | None = None
+    """For all outputs. By default it goes by their dtype, and by whether they are quantized."""
+    float_tolerance: float | None = None
+    """The same, but it does not apply where activations are rounded."""
+
+    def run(self, trials: Sequence[Trial]) -> list[list[Any]]:
+        eager = Eager(self.methods, self.shares_state)
+        return [eager.call(trial.call) for trial in trials]
+
+    def checks(
+        self, trials: Sequence[Trial], got: Sequence[Any], wanted: Sequence[Any]
+    ) -> list[Check]:
+        outputs = {name: self._outputs(method) for name, method in self.methods.items()}
+        findings = [
+            _findings(outputs[trial.call.method], ours, theirs)
+            for trial, ours, theirs in zip(trials, got, wanted, strict=True)
+        ]
+        self._look_again(trials, findings)
+        return [_check(*pair) for pair in zip(trials, findings, strict=True)]
+
+    def shape_checks(self, trials: Sequence[Trial], got: Sequence[Any]) -> list[Check]:
+        """Only the number of outputs, their shapes, and where they are NaN."""
+        outputs = {
+            name: [replace(each, is_drawn=True) for each in self._outputs(method)]
+            for name, method in self.methods.items()
+        }
+        found = []
+        for trial, ours in zip(trials, got, strict=True):
+            check = _check(trial, _findings(outputs[trial.call.method], ours, trial.wanted))
+            found.append(
+                replace(check, detail="it runs, with the right shapes") if check.holds else check
+            )
+        return found
+
+    def _outputs(self, method: Snapshot) -> list[_Output]:
+        rounded, drawn = method.reached_from(_rounds), method.reached_from(is_draw)
+        labels = [f"written input {n}" for n in range(len(method.written))]
+        labels += [f"output {n}" for n in range(len(method.returned))]
+        found = []
+        for label, node in zip(labels, method.as_the_runtime_returns.results, strict=True):
+            tolerance = self.tolerance
+            if tolerance is None:
+                tolerance = comparison.QUANTIZED if node in rounded else self.float_tolerance
+            is_node = isinstance(node, Node)
+            pick = pick_of(node) if is_node else None
+            if pick and pick.source in drawn:
+                pick = None
+            has_data_sizes = is_node and bool(fx.data_sizes(node))
+            found.append(_Output(label, tolerance, node in drawn, has_data_sizes, pick))
+        return found
+
+    def _look_again(self, trials: Sequence[Trial], findings: list[list[_Finding]]) -> None:
+        """An index may be another of equal value, and noise may move eager's result as much."""
+        doubtful = {
+            at: open_ones
+            for at, each in enumerate(findings)
+            if (open_ones := [f for f in each if f.index and _is_open(f)])
+        }
+        if not doubtful:
+            return
+        trials = trials[: max(doubtful) + 1]
+        picks = [f.output.pick for each in doubtful.values() for f in each if f.output.pick]
+        eager = Eager(self.methods, self.shares_state, watched=[pick.source for pick in picks])
+        exact = {}
+        for at, trial in enumerate(trials):
+            results = eager.call(trial.call)
+            for finding in doubtful.get(at, ()):
+                exact[at] = results
+                if pick := finding.output.pick:
+                    _judge_pick(finding, pick, eager.seen[pick.source], results[finding.index])
+        for seed in range(_NOISY_RUNS if self.tolerance is None else 0):
+            left = {
+                at: [f for f in each if f.difference.problem and not f.output.is_drawn]
+                for at, each in doubtful.items()
+            }
+            if not any(left.values()):
+                break
+            noisy = Eager(self.methods, self.shares_state, seed)
+            try:
+                for at, trial in enumerate(trials):
+                    results = noisy.call(trial.call)
+                    for finding in left.get(at, ()):
+                        _excuse(finding, results[finding.index], exact[at][finding.index])
+            except (RuntimeError, IndexError):  # The noise has broken an assertion.
+                continue
+
+
+def _rounds(node: Node) -> bool:
+    return fx.is_quantization(node) or rounds_its_input(node)
+
+
+def _is_open(finding: _Finding) -> bool:
+    return bool(finding.output.pick if finding.output.is_drawn else finding.difference.problem)
+
+
+def _finding(output: _Output, index: int, got: Any, wanted: Any) -> _Finding:
+    if not output.is_drawn:
+        return _Finding(output, index, got, difference_of(got, wanted, output.tolerance))
+    found = Difference()
+    if not output.has_data_sizes:  # Then its shape, and where it is NaN, are determined.
+        found = difference_of(torch.as_tensor(got).isnan(), torch.as_tensor(wanted).isnan(), 0)
+    return _Finding(output, index, got, found, "is a random draw")
+
+
+def _findings(outputs: list[_Output], got: Sequence[Any], wanted: Sequence[Any]) -> list[_Finding]:
+    if len(got) != len(outputs):
+        miscount = Difference(1, 1, f"gives {len(got)} outputs, not {len(outputs)}")
+        return [_Finding(_Output("the file", None, False, False, None), 0, None, miscount)]
+    return [_finding(outputs[at], at, got[at], wanted[at]) for at in range(-len(wanted), 0)]
+
+
+def _judge_pick(finding: _Finding, pick: Pick, source: torch.Tensor, wanted: torch.Tensor) -> None:
+    """By the values at the indices."""
+    got = finding.got
+    if got.shape != wanted.shape or not source.numel() or not source.dim():
+        return
+    rows = source.flatten() if pick.dim is None else source
+    dim = (pick.dim or 0) % rows.dim()
+    shape = [-1 if axis == dim else size for axis, size in enumerate(rows.shape)]
+    ours, theirs = (x.long().reshape(shape) for x in (got, wanted))
+    if ours.min() < 0 or ours.max() >= rows.shape[dim]:
+        finding.difference = Difference(1, 1, "holds an index that is out of range")
+    elif finding.output.is_drawn:
+        if (rows.gather(dim, ours) <= 0).any():
+            finding.difference = Difference(1, 1, "draws what has a probability of 0")
+    elif ours.sort(dim).values.diff(dim=dim).all():  # No index comes twice.
+        is_exact = pick.source.op == "placeholder" or not source.is_floating_point()
+        tolerance = 0 if is_exact else finding.output.tolerance
+        by_value = difference_of(rows.gather(dim, ours), rows.gather(dim, theirs), tolerance)
+        if not by_value.problem and not (is_exact and pick.orders_equals):
+            finding.difference, finding.note = by_value, "picks other elements of equal value"
+
+
+def _excuse(finding: _Finding, noisy: Any, exact: Any) -> None:
+    """Noise must move this output as far, and in about as many elements."""
+    found, tolerance = finding.difference, finding.output.tolerance
+    if tolerance is None and torch.is_tensor(exact):
+        tolerance = comparison.TOLERANCES.get(exact.dtype)
+    finding.noise.append(difference_of(noisy, exact, (tolerance or 0) / _NOISE_MARGIN))
+    error, count = max(n.error for n in finding.noise), max(n.count for n in finding.noise)
+    if (
+        found.error <= _NOISE_MARGIN * error
+        and found.count <= _NOISE_MARGIN * count + _STRAY_ELEMENTS
+    ):
+        is_all_noise = found.error > _ALL_NOISE
+        finding.difference = Difference(0 if is_all_noise else found.error)
+        finding.note = "differs by no more than its own rounding noise" if is_all_noise else ""
+
+
+def _check(trial: Trial, findings: list[_Finding]) -> Check:
+    for each in findings:
+        if each.difference.problem:
+            return Check(trial.label, "mismatch", f"{each.output.label} {each.difference.problem}")
+    error = max((each.difference.error for each in findings), default=0)
+    notes = [f"{each.output.label} {each.note}" for each in findings if each.note]
+    return Check(trial.label, "ok", "; ".join([f"error {error:.1e}", *notes]))
