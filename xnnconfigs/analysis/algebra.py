@@ -1,5 +1,6 @@
 """Arithmetic by its meaning: a product of powers, or a polynomial."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]
 
 @dataclass
 class Factors:
-    """`coefficient * prod(node ** exponent)`."""
+    """`coefficient * prod(node ** exponent)`. A factor of 0, or one that cancels, gives NaN."""
 
     coefficient: float = 1.0
     powers: dict[Node, float] = field(default_factory=lambda: defaultdict(float))
@@ -35,7 +36,7 @@ def factors_of(node: Node, leaves: Collection[Node] = ()) -> Factors:
 
     def take(operand: Node | float, exponent: float, depth: int) -> None:
         if not isinstance(operand, Node):
-            found.coefficient *= operand**exponent if operand else float("nan")
+            found.coefficient *= operand**exponent if operand else math.nan
             return
         is_open = operand not in leaves and depth < _DEEPEST_PRODUCT and exponent in (1, -1)
         is_open = is_open and fx.dtype(operand) == fx.dtype(node)
@@ -46,7 +47,8 @@ def factors_of(node: Node, leaves: Collection[Node] = ()) -> Factors:
             first, second = fx.arguments(operand).values()
             parts = [(first, 1), (second, 1 if fx.op(operand) is aten.mul.Tensor else -1)]
         if not parts:
-            found.powers[operand] += exponent
+            cancels = found.powers[operand] * exponent < 0  # 0 / 0 is not 1.
+            found.powers[operand] += math.nan if cancels else exponent
         for part, own in parts:
             take(part, exponent * own, depth + 1)
 

@@ -1,6 +1,9 @@
 """Matmuls. XNNPACK's batched matmul fails on an empty side, so such a side is padded."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,6 +16,8 @@ from xnnconfigs.core.sizes import is_dynamic, same
 
 _TRANSPOSE_B = _TRANSPOSE_WEIGHTS = 0x1
 _GROUP_STEP = 32
+MOST_HALF_TERMS = 1024
+Layer = Callable[[Value, Value, Value | None], Value]
 
 
 def _check_depth(left: Value, right: Value, dim: int) -> None:
@@ -27,10 +32,14 @@ class Matmuls(Elementwise):
         """As F.linear. A constant weight is packed once, at load."""
         self._floats(x, weight, bias)
         _check_depth(x, weight, -1)
+        if x.dtype == torch.float16 and not weight.is_constant:  # Its depth may be any.
+            return self._in_float32(self.linear, x, weight, bias)
         if weight.ndim == 1:
             result = self.squeeze(self.linear(x, self.unsqueeze(weight, 0)), -1)
         elif not weight.is_constant:
             result = self.matmul(x, self.transpose(weight, 0, 1))
+        elif x.dtype == torch.float16 and weight.shape[1] > MOST_HALF_TERMS:
+            return self._in_blocks(x, -1, weight, bias, weight.shape[1], self.linear)
         elif bias and bias.is_constant and bias.shape == weight.shape[:1]:
             return self._fully_connected(x, self._dense(weight), self._dense(bias))
         else:
@@ -95,6 +104,29 @@ class Matmuls(Elementwise):
         for dim in spare:
             result = self.slice(result, dim, 1)
         return result
+
+    def _in_float32(self, layer: Layer, x: Value, weight: Value, bias: Value | None) -> Value:
+        wide = partial(self.cast, dtype=torch.float32)
+        return self.cast(layer(wide(x), wide(weight), bias and wide(bias)), x.dtype)
+
+    def _in_blocks(
+        self,
+        x: Value,
+        dim: int,
+        weight: Value,
+        bias: Value | None,
+        terms: int,
+        layer: Layer,
+    ) -> Value:
+        """Arm sums in float16, where 2,048 + 1 is 2,048. So blocks are added in float32."""
+        channels = weight.shape[1]
+        blocks = math.ceil(channels / (MOST_HALF_TERMS // (terms // channels)))
+        step = math.ceil(channels / blocks)
+        parts = []
+        for at in range(0, channels, step):
+            block = self.slice(x, dim, at, at + step), self.slice(weight, 1, at, at + step)
+            parts.append(self.cast(layer(*block, None if at else bias), torch.float32))
+        return self.cast(sum(parts[1:], parts[0]), x.dtype)
 
     def _batched(self, a: Value, b: Value) -> Value:
         left = self._dense(a)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from xnnconfigs.builder import taps
 from xnnconfigs.builder.core import check
 from xnnconfigs.builder.graph import Tensor
+from xnnconfigs.builder.matmul import MOST_HALF_TERMS
 from xnnconfigs.builder.norms import Norms
 from xnnconfigs.builder.value import Value
 from xnnconfigs.compat.names import FloorDiv
@@ -75,6 +77,13 @@ class Spatial(Norms):
         self._require_filter(x, weight, bias)
         channels, inputs, *kernel = weight.shape
         _check_channels(x, inputs * groups, bias, channels)
+        if x.dtype == torch.float16 and (terms := inputs * math.prod(kernel)) > MOST_HALF_TERMS:
+            same = partial(
+                self.conv2d, stride=stride, padding=padding, dilation=dilation, groups=groups
+            )
+            if groups > 1 or terms // inputs > MOST_HALF_TERMS:
+                return self._in_float32(same, x, weight, bias)
+            return self._in_blocks(x, 1, weight, bias, terms, same)
         axes = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
         sizes = [_windows(size, k, s, 2 * p, d) for size, k, s, p, d in axes]
         tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1

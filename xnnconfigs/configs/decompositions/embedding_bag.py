@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.configs.samples import values_only
+from xnnconfigs.core.sizes import LARGEST
 
 aten = torch.ops.aten
 _SUM, _MEAN, _MAX = range(3)
@@ -25,7 +26,7 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     call, named = graph.call, fx.arguments(node)
     if any(user.args[1] != 0 for user in node.users if user.users):
         return None
-    indices, dtype = named["indices"], fx.dtype(named["weight"])
+    indices = named["indices"]
     bags, width = graph.size(named["offsets"], 0), graph.size(named["weight"], 1)
     rows = call(aten.embedding.default, named["weight"], indices)
     if weights := named["per_sample_weights"]:
@@ -38,36 +39,65 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
         table = call(aten.reshape.default, rows, [bags, graph.size(source, 1), width])
         reduce = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)[named["mode"]]
         return [call(reduce, table, [1])]
-    members = _members(graph, node)
-    counts = call(aten.sum.dim_IntList, graph.cast(members, dtype), [1], True)
-    if named["mode"] == _MAX:
-        members = call(aten.unsqueeze.default, members, 2)
-        spread = call(aten.where.ScalarOther, members, rows, -math.inf)
-        is_empty = call(aten.eq.Scalar, counts, 0)
-        result = call(aten.masked_fill.Scalar, call(aten.amax.default, spread, [1]), is_empty, 0)
-    else:
-        result = call(aten.matmul.default, graph.cast(members, dtype), rows)
-    if named["mode"] == _MEAN:
-        result = call(aten.div.Tensor, result, call(aten.clamp.default, counts, 1))
-    return [result]
+    return [_ragged(graph, node, rows)]
 
 
-def _members(graph: GraphEditor, node: Node) -> Node:
-    """[bags, indices], True where the index counts in the bag."""
+def _ragged(graph: GraphEditor, node: Node, rows: Node) -> Node:
+    """A spare row and a spare bag come last, so that no kernel gets an empty tensor."""
     call, named = graph.call, fx.arguments(node)
-    indices, offsets = named["indices"], named["offsets"]
-    count = graph.size(indices, 0)
+    mode, weight, offsets = (
+        named["mode"],
+        named["weight"],
+        graph.cast(named["offsets"], torch.int64),
+    )
+    count = graph.size(named["indices"], 0)
     if not named["include_last_offset"]:
-        end = call(aten.full.default, [1], count, dtype=fx.dtype(offsets))
+        end = call(aten.full.default, [1], count, dtype=torch.int64)
         offsets = call(aten.cat.default, [offsets, end])
-    starts = call(aten.unsqueeze.default, offsets, 1)
-    reached = call(aten.ge.Tensor, call(aten.arange.default, count), starts)
-    own, following = (call(aten.slice.Tensor, reached, 0, *ends) for ends in ((0, -1), (1, None)))
-    members = call(aten.ne.Tensor, own, following)
-    if (padding := named.get("padding_idx")) is None:
-        return members
-    is_word = call(aten.ne.Scalar, indices, padding % fx.shape(named["weight"])[0])
-    return call(aten.logical_and.default, members, is_word)
+    rows = call(aten.constant_pad_nd.default, rows, [0, 0, 0, 1])
+    ids = call(aten.constant_pad_nd.default, graph.cast(named["indices"], torch.int64), [0, 1])
+    started = _added_up(graph, call(aten.ones_like.default, offsets), offsets, ids)
+    bag_of = call(aten.sub.Tensor, call(aten.cumsum.default, started, 0), 1)
+    is_word = call(aten.ones_like.default, ids, dtype=torch.bool)
+    if (padding := named.get("padding_idx")) is not None:
+        is_word = call(aten.ne.Scalar, ids, padding % fx.shape(weight)[0])
+        is_padding = call(aten.unsqueeze.default, call(aten.logical_not.default, is_word), 1)
+        rows = call(aten.masked_fill.Scalar, rows, is_padding, -math.inf if mode == _MAX else 0)
+    words = call(aten.unsqueeze.default, graph.cast(is_word, fx.dtype(weight)), 1)
+    counts = _added_up(graph, words, bag_of, offsets)
+    if mode == _MAX:
+        lasts = call(
+            aten.clamp.default,
+            call(aten.sub.Tensor, call(aten.roll.default, offsets, [-1], [0]), 1),
+            0,
+        )
+        largest = _running_maximum(graph, rows, call(aten.index_select.default, offsets, 0, bag_of))
+        result = call(aten.index_select.default, largest, 0, lasts)
+        result = call(aten.masked_fill.Scalar, result, call(aten.eq.Scalar, counts, 0), 0)
+    else:
+        result = _added_up(graph, rows, bag_of, offsets)
+    if mode == _MEAN:
+        result = call(aten.div.Tensor, result, call(aten.clamp.default, counts, 1))
+    return call(aten.slice.Tensor, result, 0, 0, -1)
+
+
+def _added_up(graph: GraphEditor, rows: Node, targets: Node, like: Node) -> Node:
+    """As many rows as `like` has. A 0/1 matrix would spread one row's NaN to all of them."""
+    sizes = [graph.size(like, 0), *fx.shape(rows)[1:]]
+    zeros = graph.call(aten.zeros.default, sizes, dtype=fx.dtype(rows))
+    return graph.call(aten.index_put.default, zeros, [targets], rows, True)
+
+
+def _running_maximum(graph: GraphEditor, rows: Node, firsts: Node) -> Node:
+    """Over each row and those of its bag before it. The reach doubles in each round."""
+    call, size = graph.call, fx.shape(rows)[0]
+    most = fx.size_range(rows, size)[1] or LARGEST
+    numbers = call(aten.cumsum.default, call(aten.ones_like.default, firsts), 0)  # From 1.
+    for round_number in range((most - 1).bit_length()):
+        back = call(aten.sub.Tensor, numbers, 1 + 2**round_number)
+        earlier = call(aten.index_select.default, rows, 0, call(aten.maximum.default, back, firsts))
+        rows = call(aten.maximum.default, rows, earlier)
+    return rows
 
 
 # Cases.

@@ -36,7 +36,7 @@ def stft(graph: GraphEditor, node: Node) -> Node | None:
 
         stft(x, window).abs()  ->  sqrt((frames @ cosines) ** 2 + (frames @ sines) ** 2)
 
-    With a dynamic length, the window may be 400 long. The magnitude overflows from 1e19 on.
+    With a dynamic length, the window may be 400 long.
     If something else needs the complex result, the FFT stays and serves all readers.
     """
     if fx.dtype(node) != torch.float32 or not node.all_input_nodes:

@@ -1,5 +1,6 @@
 """Non-maximum suppression, for which the runtime has no kernel."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -36,17 +37,35 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
             "or pass size_bounds."
         )
     # A last box with no area is added, since the runtime's topk and scan fail on nothing.
-    _, order = stably_sorted(graph, with_last(graph, scores, True), 0, True)
+    _, order = stably_sorted(graph, with_last(graph, scores, 0, True), 0, True)
     nothing = graph.constant(torch.zeros(1, 4))
-    padded = call(aten.cat.default, [graph.cast(boxes, torch.float32), nothing])
+    padded = _without_broken(
+        graph, call(aten.cat.default, [graph.cast(boxes, torch.float32), nothing])
+    )
     ranked = call(aten.index_select.default, padded, 0, order)
     count = call(aten.sym_size.int, order, 0) if fx.is_dynamic(fx.shape(order)[0]) else most + 1
-    kept = _kept(graph, ranked, count, most + 1, threshold)
+    kept = _kept(graph, ranked, count, most + 1, _in_float32(threshold))
     flags = call(aten.index_select.default, kept, 0, call(aten.arange.default, count))
     is_real = call(aten.lt.Scalar, order, graph.size(scores, 0))
     found = call(aten.nonzero.default, call(aten.logical_and.default, flags, is_real))
     found.meta.setdefault("custom", node.meta.get("custom", {}))
     return call(aten.index_select.default, order, 0, call(aten.reshape.default, found, [-1]))
+
+
+def _without_broken(graph: GraphEditor, boxes: Node) -> Node:
+    """A box whose area is NaN or infinite suppresses none, as one with no area does."""
+    call = graph.call
+    starts, ends = (call(aten.slice.Tensor, boxes, 1, at, at + 2) for at in (0, 2))
+    sides = call(aten.sub.Tensor, ends, starts)
+    area = call(aten.mul.Tensor, *(call(aten.slice.Tensor, sides, 1, at, at + 1) for at in (0, 1)))
+    is_finite = call(aten.lt.Scalar, call(aten.abs.default, area), math.inf)
+    return call(aten.masked_fill.Scalar, boxes, call(aten.logical_not.default, is_finite), 0)
+
+
+def _in_float32(threshold: float) -> float:
+    """torchvision compares in float64, so it is rounded down: 0.6 lies below float32's 0.6."""
+    nearest = torch.tensor(threshold, dtype=torch.float32)
+    return (nearest.nextafter(nearest - 1) if nearest.item() > threshold else nearest).item()
 
 
 def _kept(graph: GraphEditor, ranked: Node, count: int | Node, most: int, threshold: float) -> Node:

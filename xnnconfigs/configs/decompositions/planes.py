@@ -1,5 +1,6 @@
 """Complex arithmetic on real and imaginary planes. The runtime has few complex kernels."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -69,9 +70,20 @@ def _unstacked(graph: GraphEditor, pairs: Node) -> Planes:
     return Planes(*(graph.call(aten.select.int, pairs, -1, part) for part in (0, 1)))
 
 
+def _stored(graph: GraphEditor, data: torch.Tensor) -> Planes:
+    parts = data.real, data.resolve_conj().imag
+    return Planes(*(graph.constant(part.float()) for part in parts))
+
+
+def _size_of(graph: GraphEditor, real: Node, imaginary: Node) -> Node:
+    """About the magnitude. The parts are divided by it, since their squares may leave float32."""
+    sizes = (graph.call(aten.abs.default, part) for part in (real, imaginary))
+    return graph.call(aten.clamp.default, graph.call(aten.add.Tensor, *sizes), 2e-38, 1e38)
+
+
 def _computed(graph: GraphEditor, node: Node, known: Mapping[Node, Planes]) -> Planes:
     if (data := graph.value(node)) is not None:
-        return Planes(graph.constant(data.real), graph.constant(data.resolve_conj().imag))
+        return _stored(graph, data)
     if not _is_step(node):
         return _unstacked(graph, graph.call(aten.view_as_real.default, node))
     call, op, first = graph.call, fx.op(node), node.all_input_nodes[0]
@@ -103,6 +115,14 @@ def _parts(graph: GraphEditor, operand: object, known: Mapping[Node, Planes]) ->
         return [operand.real, operand.imag]
     if operand in known:
         return [known[operand].real, known[operand].imaginary]
+    if fx.dtype(operand) and fx.tensors(operand)[0].is_complex():  # A scalar of another precision.
+        data = graph.value(operand)
+        wide = (
+            _unstacked(graph, graph.call(aten.view_as_real.default, operand))
+            if data is None
+            else _stored(graph, data)
+        )
+        return [graph.cast(part, torch.float32) for part in (wide.real, wide.imaginary)]
     return [graph.cast(operand, torch.float32) if fx.dtype(operand) else operand, 0]
 
 
@@ -129,8 +149,14 @@ def _combined(
         return [plus(times(a, c), times(b, d), -1), plus(times(a, d), times(b, c))]
     divisor = c
     if d != 0:
-        divisor = plus(times(c, c), times(d, d))
-        a, b = _combined(graph, aten.mul.Tensor, left, [c, times(d, -1)])
+        near_c, near_d = c, d
+        if isinstance(c, Node) and isinstance(d, Node):
+            size = _size_of(graph, c, d)
+            near_c, near_d = (graph.call(aten.div.Tensor, part, size) for part in (c, d))
+        elif not isinstance(c, Node) and not isinstance(d, Node):
+            near_c, near_d = c / math.hypot(c, d), d / math.hypot(c, d)
+        divisor = plus(times(c, near_c), times(d, near_d))
+        a, b = _combined(graph, aten.mul.Tensor, left, [near_c, times(near_d, -1)])
     return [0 if part == 0 else graph.call(aten.div.Tensor, part, divisor) for part in (a, b)]
 
 
@@ -161,11 +187,15 @@ def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
         return call(aten.atan2.default, planes.imaginary, planes.real)
     if op is not aten.abs.default:
         return call(aten.stack.default, [planes.real, planes.imaginary], -1)
-    squares = (call(aten.mul.Tensor, part, part) for part in (planes.real, planes.imaginary))
-    energy = call(aten.add.Tensor, *squares)
-    magnitude = call(aten.sqrt.default, energy)
-    energies(graph)[magnitude] = energy
+    parts, size = (planes.real, planes.imaginary), _size_of(graph, planes.real, planes.imaginary)
+    near_one = _energy(graph, *(call(aten.div.Tensor, part, size) for part in parts))
+    magnitude = call(aten.mul.Tensor, call(aten.sqrt.default, near_one), size)
+    energies(graph)[magnitude] = _energy(graph, *parts)
     return magnitude
+
+
+def _energy(graph: GraphEditor, *parts: Node) -> Node:
+    return graph.call(aten.add.Tensor, *(graph.call(aten.mul.Tensor, x, x) for x in parts))
 
 
 @rewrite(phase="decompose")

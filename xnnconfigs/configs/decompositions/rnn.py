@@ -151,7 +151,8 @@ def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[
             state = [call(aten.select.int, part, 0, number) for part in first]
             length = fx.shape(inputs)[0]
             is_short = not fx.is_dynamic(length) and length <= _MOST_UNROLLED
-            run = _unrolled if is_short else _looped
+            has_no_bound = fx.size_range(inputs, fx.shape(inputs)[1])[1] is None
+            run = _unrolled if is_short or (has_no_bound and not fx.is_dynamic(length)) else _looped
             hidden, state = run(graph, weights, inputs, state, number % sides == 1)
             results.append(hidden)
             finals.append(state)
@@ -193,8 +194,14 @@ def _looped(
     most, count = fx.size_range(inputs, batch)[1], graph.size(inputs, 1)
     if most is None:
         raise LoweringError("Cannot plan a recurrent layer: give its batch axis a maximum.")
-    rows = call(aten.remainder.Scalar, call(aten.arange.default, most), count)
-    padded = [call(aten.index_select.default, x, -2, rows) for x in (*state, in_order(inputs))]
+    spare = call(aten.scalar_tensor.default, count, dtype=torch.int64)  # The batch may be empty.
+    rows = call(aten.minimum.default, call(aten.arange.default, most), spare)
+    padded = [
+        call(
+            aten.index_select.default, call(aten.constant_pad_nd.default, x, [0, 0, 0, 1]), -2, rows
+        )
+        for x in (*state, in_order(inputs))
+    ]
     results = graph.scan(step, padded[:-1], padded[-1:], list(held.values()))
     given = call(aten.arange.default, count)
     *last, hidden = (call(aten.index_select.default, x, -2, given) for x in results)

@@ -36,12 +36,14 @@ def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     if not fx.shape(x) or fx.dtype(x) not in (*INTEGERS, *FLOATS):
         return None
     dim, descending = named["dim"] % len(fx.shape(x)), named["descending"]
-    if fx.size_range(x, fx.shape(x)[dim])[0] > 0 or len(fx.shape(x)) > 1:
+    if 0 in fx.shape(x):
+        return None
+    if not _may_be_empty(x, dim):
         results = stably_sorted(graph, x, dim, descending)
     else:
-        results = stably_sorted(graph, with_last(graph, x, descending), 0, descending)
-        indices = graph.call(aten.arange.default, graph.size(x, 0))
-        results = [graph.call(aten.index_select.default, part, 0, indices) for part in results]
+        results = stably_sorted(graph, with_last(graph, x, dim, descending), dim, descending)
+        indices = graph.call(aten.arange.default, graph.size(x, dim))
+        results = [graph.call(aten.index_select.default, part, dim, indices) for part in results]
     graph.once("orders", set[Node]).add(results[1])
     return results[1] if fx.op(node) in _ARGSORTS else results
 
@@ -54,20 +56,30 @@ def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> li
     values, indices = (call(operator.getitem, first, index) for index in range(2))
     before = call(aten.sub.Scalar, call(aten.arange.default, count), 1)
     earlier = call(aten.clamp.default, before, 0)
-    is_new = call(aten.ne.Tensor, values, call(aten.index_select.default, values, dim, earlier))
+    previous = call(aten.index_select.default, values, dim, earlier)
+    is_new = call(aten.ne.Tensor, values, previous)
+    if fx.dtype(x) in FLOATS:  # To a sort, one NaN equals another.
+        numbers = (call(aten.eq.Tensor, each, each) for each in (values, previous))
+        is_new = call(aten.logical_and.default, is_new, call(aten.logical_or.default, *numbers))
     ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, dim), 2**32)
     second = call(aten.topk.default, call(aten.add.Tensor, ranks, indices), count, dim, False)
     return [values, call(aten.bitwise_and.Scalar, call(operator.getitem, second, 0), 2**32 - 1)]
 
 
-def with_last(graph: GraphEditor, x: Node, descending: bool) -> Node:
-    """A list, and one more element that sorts last. The runtime's topk fails on an empty one."""
+def _may_be_empty(x: Node, dim: int) -> bool:
+    return fx.is_dynamic(fx.shape(x)[dim]) and fx.size_range(x, fx.shape(x)[dim])[0] < 1
+
+
+def with_last(graph: GraphEditor, x: Node, dim: int, descending: bool) -> Node:
+    """With one more element that sorts last. The runtime's topk fails on an empty axis."""
     dtype = fx.tensors(x)[0].dtype
     if dtype.is_floating_point:
         last = -math.inf if descending else math.nan
     else:
         last = torch.iinfo(dtype).min if descending else torch.iinfo(dtype).max
-    return graph.call(aten.cat.default, [x, graph.constant(torch.tensor([last], dtype=dtype))])
+    sizes = [1 if axis == dim else size for axis, size in enumerate(graph.sizes(x))]
+    ends = graph.call(aten.expand.default, graph.constant(torch.tensor([last], dtype=dtype)), sizes)
+    return graph.call(aten.cat.default, [x, ends], dim)
 
 
 @rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase="decompose")
@@ -80,18 +92,30 @@ def order_statistics(graph: GraphEditor, node: Node) -> list[Node] | None:
     x, dim = named["self"], named.get("dim", 0)
     if "dim" not in named or not fx.shape(x):
         x = call(aten.reshape.default, x, [-1])
+    dim %= len(fx.shape(x))
     count = graph.size(x, dim) or call(aten.sym_size.int, x, dim)
-    half: int | Node
-    if isinstance(count, Node):
-        half = call(operator.floordiv, call(operator.add, count, 1), 2)
+    if 0 in fx.shape(x):
+        return None
+    if isinstance(count, Node):  # The median of nothing is the NaN that is added.
+        x_and_last = with_last(graph, x, dim, False)
+        smallest = call(aten.topk.default, x_and_last, call(operator.add, count, 1), dim, False)
+        last = call(aten.full.default, [1], named.get("k", count), dtype=torch.int64)
+        at = call(aten.clamp.default, call(aten.sub.Tensor, last, 1), 0)
+        at = at if "k" in named else call(aten.div.Tensor_mode, at, 2, rounding_mode="floor")
+        parts = (call(operator.getitem, smallest, n) for n in (0, 1))
+        results = [
+            call(aten.squeeze.dim, call(aten.index_select.default, p, dim, at), dim) for p in parts
+        ]
     else:
-        half = (count + 1) // 2
-    smallest = call(aten.topk.default, x, named.get("k", half), dim, False)
-    results = [call(aten.select.int, call(operator.getitem, smallest, n), dim, -1) for n in (0, 1)]
+        smallest = call(aten.topk.default, x, named.get("k", (count + 1) // 2), dim, False)
+        parts = (call(operator.getitem, smallest, n) for n in (0, 1))
+        results = [call(aten.select.int, part, dim, -1) for part in parts]
     if "k" not in named and fx.dtype(x) in FLOATS:  # A median is the first NaN, if there is one.
         is_nan = call(aten.isnan.default, x)
         has_nan = call(aten.any.dim, is_nan, dim)
-        first = call(aten.argmax.default, graph.cast(is_nan, torch.uint8), dim)
+        spare = [*[0, 0] * (len(fx.shape(x)) - dim - 1), 0, 1]  # argmax fails on an empty axis.
+        flags = call(aten.constant_pad_nd.default, graph.cast(is_nan, torch.uint8), spare)
+        first = call(aten.argmax.default, flags, dim)
         values = call(aten.masked_fill.Scalar, results[0], has_nan, math.nan)
         results = [values, call(aten.where.self, has_nan, first, results[1])]
     if named.get("keepdim") and fx.shape(named["self"]):

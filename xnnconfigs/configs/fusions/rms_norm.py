@@ -12,6 +12,7 @@ from xnnconfigs.analysis.algebra import factors_of
 from xnnconfigs.analysis.dtypes import before_widening
 
 aten = torch.ops.aten
+_LEAST_GAIN = 1e-9
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def spelled_rms_norm(graph: GraphEditor, node: Node) -> Node | None:
         others = {n: power for n, power in product.powers.items() if n is not variance}
         if others.pop(x if x in others else narrow, 0) != 1 or set(others.values()) - {1, -1}:
             continue
+        if not _LEAST_GAIN < abs(product.coefficient) < 1 / _LEAST_GAIN:
+            raise Refusal("not fused as RMS norm: its gain is 0, not finite, or extreme")
         width = _checked_width(found, node)
         gain = found.scale * (1 if fx.op(found.reduction) is aten.mean.dim else width)
         result = graph.call(aten.rms_norm.default, x, [width], None, found.eps / gain)
@@ -53,7 +56,11 @@ def spelled_rms_norm(graph: GraphEditor, node: Node) -> Node | None:
 def _sum_of_squares(variance: Node) -> _SumOfSquares | None:
     for term, eps in match.sum(variance):
         product = factors_of(term) if isinstance(eps, float) else None
-        if not product or len(product.powers) != 1 or not 0 < product.coefficient < 1e9:
+        if (
+            not product
+            or len(product.powers) != 1
+            or not _LEAST_GAIN < product.coefficient < 1 / _LEAST_GAIN
+        ):
             continue
         ((reduction, exponent),) = product.powers.items()
         norm = match.call(reduction, aten.linalg_vector_norm.default)

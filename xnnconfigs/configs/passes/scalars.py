@@ -7,9 +7,19 @@ from torch import randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.analysis.graph import behind
 from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
+_SEE_THE_SIGN = (
+    aten.div,
+    aten.reciprocal,
+    aten.atan2,
+    aten.rsqrt,
+    aten.pow,
+    aten.copysign,
+    aten.signbit,
+)
 _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 
 
@@ -28,11 +38,22 @@ def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
         if given and not given.is_floating_point and dtype == torch.float32:
             args[index] = graph.call(aten._to_copy.default, operand, dtype=dtype)
     quantized = any(map(fx.is_quantization, node.all_input_nodes))
-    if type(args[-1]) in (int, float) and isinstance(args[0], Node) and not quantized:
+    if _clears_a_sign(node):  # A lowering would leave out the literal.
+        args[1] = graph.constant(torch.zeros((), dtype=dtype))
+    elif type(args[-1]) in (int, float) and isinstance(args[0], Node) and not quantized:
         target = target.overloadpacket.Scalar
     if target is fx.op(node) and args == list(node.args):
         return None
     return graph.call(target, *args, **node.kwargs)
+
+
+def _clears_a_sign(node: Node) -> bool:
+    """-0.0 + 0.0 is 0.0, which a division or an angle tells apart."""
+    zero = {aten.add.Tensor: ("0", "0.0"), aten.sub.Tensor: ("-0.0",)}.get(fx.op(node), ())
+    if node.kwargs or repr(node.args[-1]) not in zero:
+        return False
+    readers = behind(node, lambda n: n.users if n is node or fx.moves_data(n) else ())
+    return any(getattr(fx.op(n), "overloadpacket", None) in _SEE_THE_SIGN for n in readers)
 
 
 # Cases.
