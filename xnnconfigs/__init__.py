@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xnnconfigs.core.config import lowering as lowering
     from xnnconfigs.core.config import policy as policy
     from xnnconfigs.core.config import rewrite as rewrite
+    from xnnconfigs.core.config import technique as technique
     from xnnconfigs.core.config import upstream_pair as upstream_pair
     from xnnconfigs.core.errors import LoweringError as LoweringError
     from xnnconfigs.core.errors import PluginError as PluginError
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     )
     from xnnconfigs.lowering.prepare.editor import GraphEditor as GraphEditor
     from xnnconfigs.lowering.recipe import recipe as recipe
+    from xnnconfigs.quantization.transforms import Transform as Transform
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
@@ -55,6 +57,7 @@ _HOMES = {
     "Registry": "registry.plugins",
     "Report": "report.model",
     "StrictError": "core.errors",
+    "Transform": "quantization.transforms",
     "Value": "builder",
     "composite": "core.composite",
     "export_program": "torch_export",
@@ -64,6 +67,7 @@ _HOMES = {
     "policy": "core.config",
     "recipe": "lowering.recipe",
     "rewrite": "core.config",
+    "technique": "core.config",
     "upstream_pair": "core.config",
     "verify": "tools.verify",
 }

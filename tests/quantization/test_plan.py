@@ -55,8 +55,8 @@ def test_outlier_channels_do_no_harm(name, most):
 
 def test_without_the_remedy_the_check_fails_and_names_the_layer():
     calls = samples()
-    options = {"quantize": "int8", "calibration": calls, "disable": ["outlier_channels"]}
-    with pytest.raises(CheckError, match=r"come from up \(.*leave outlier_channels on"):
+    options = {"quantize": "int8", "calibration": calls, "disable": ["outlier_channels", "rotation"]}
+    with pytest.raises(CheckError, match=r"come from up \(.*leave outlier_channels and rotation on"):
         lowered(with_outliers(), *calls[0], **options)
     assert lowered(with_outliers(), *calls[0], max_loss=10, **options)[0]
 
@@ -89,8 +89,8 @@ def test_a_stateful_program_is_calibrated_in_call_order():
 def test_gptq_lowers_the_error_and_gives_the_same_bytes_twice():
     model, (*calls, (x,)) = mlp(), samples(24)
     plain, first, second = (
-        lowered(model, x, quantize="int4", calibration=calls, enable=names)[0]
-        for names in ([], ["gptq"], ["gptq"])
+        lowered(model, x, quantize="int4g32", calibration=calls, **switch)[0]
+        for switch in ({"disable": ["gptq"]}, {}, {"enable": ["gptq"]})
     )
     assert first == second and len(first) == len(plain)
     assert error_of(first, model, x) < 0.8 * error_of(plain, model, x)

@@ -1,14 +1,18 @@
 """Runs a graph eagerly, call after call, and frees each value after its last reader."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from xnnconfigs.core import marks
+
+T = TypeVar("T")
 Observer = Callable[[Node, Mapping[Node, Any], Any], Any]
 """Gets a node, the values of its operands and its result. Returns the result to go on with."""
 
@@ -55,6 +59,11 @@ class Snapshot:
             written=[at for at, spec in outputs if spec.kind == OutputKind.USER_INPUT_MUTATION],
         )
 
+    @cached_property
+    def facts(self) -> "_Facts":
+        """For the analyses."""
+        return _Facts(self)
+
     @property
     def results(self) -> list[Any]:
         """The nodes, or numbers, that the caller gets."""
@@ -92,6 +101,26 @@ class Snapshot:
         stored = {copies[node]: data for node, data in self.stored.items() if node in needed}
         inputs = [copies[node] for node in self.inputs]
         return Snapshot(graph, self.owner, stored, inputs, {}, {}, list(range(len(results))))
+
+
+class _Facts:
+    def __init__(self, snapshot: Snapshot) -> None:
+        state = set(snapshot.updated.values())
+        self._constants = {
+            node: data.detach()
+            for node, data in snapshot.stored.items()
+            if isinstance(data, torch.Tensor) and node not in state
+            if not marks.SHARED_STATE.of(node)
+        }
+        self._memo: dict[Hashable, Any] = {}
+
+    def value(self, node: object) -> torch.Tensor | None:
+        return self._constants.get(node) if isinstance(node, Node) else None
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
 
 
 class Evaluator(Interpreter):

@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from xnnconfigs import fx
 
@@ -53,3 +54,10 @@ def nearby(node: Node, ops: Container[object], most: int) -> list[Node]:
         if fx.op(step) in ops and len(steps) < most:
             steps += [n for n in step.all_input_nodes if n not in steps]
     return steps
+
+
+def operands_of(node: Node) -> list[Node]:
+    """As `all_input_nodes`, but one that is read in two roles comes twice."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return found

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from xnnconfigs.checking.accuracy import SHOWN_LAYERS, Accuracy
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.quantization import sensitivity
-from xnnconfigs.quantization.plan import Plan, Weight
+from xnnconfigs.quantization import weighing
+from xnnconfigs.quantization.model import Weight
+from xnnconfigs.quantization.plan import Plan
 
 _MOST_OF_IT = 0.7
 
 
-def with_blame(accuracy: Accuracy, plan: Plan, progress: Progress) -> Accuracy:
-    calls = {m: (m.calls or m.example)[:4] for m in plan.methods}
-    losses = sensitivity.losses(plan, calls, progress)
+def with_blame(accuracy: Accuracy, plan: Plan, off: list[str], progress: Progress) -> Accuracy:
+    """`off` names the techniques that the user has switched off."""
+    losses = weighing.losses_in(plan, progress)
     ranked = sorted(losses, key=lambda weight: -losses[weight])
     layers: dict[str, float] = defaultdict(float)
     for weight in ranked:
@@ -24,18 +25,20 @@ def with_blame(accuracy: Accuracy, plan: Plan, progress: Progress) -> Accuracy:
         if left > 0:
             worst.append(weight)
         left -= losses[weight]
-    return replace(accuracy, layers=dict(layers), advice=_advice(plan, worst))
+    return replace(accuracy, layers=dict(layers), advice=_advice(plan, worst, off))
 
 
-def _advice(plan: Plan, worst: list[Weight]) -> str:
+def _advice(plan: Plan, worst: list[Weight], off: list[str]) -> str:
     if not worst:
-        return ""
+        return "To mend it, give samples with calibration=, or leave out half_math." * any(
+            each.is_half for nodes in plan.nodes.values() for each in nodes.values()
+        )
     steps = []
     if not any(method.calls for method in plan.methods):
         steps.append("give samples with calibration= (--calibration)")
-    elif not plan.treats_outliers:
-        steps.append("leave outlier_channels on")
-    if narrow := [weight.name for weight in worst if weight.bits == 4]:
+    if off:
+        steps.append(f"leave {' and '.join(off)} on")
+    if narrow := [w.name for w in worst if (form := plan.choices[w].format) and form.bits == 4]:
         flags = " ".join(f"--quantize {name}=int8" for name in narrow)
         steps.append(f"give the worst layers 8 bits with quantize= ({flags})")
     flags = " ".join(f"--keep-float {weight.name}" for weight in worst)

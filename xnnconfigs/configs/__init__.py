@@ -50,7 +50,15 @@ from xnnconfigs.configs.passes import (
     scalars,
     unmerge_axes,
 )
-from xnnconfigs.configs.quantization import activations, convolutions, embeddings, linears, quantize
+from xnnconfigs.configs.quantization import (
+    activations,
+    convolutions,
+    embeddings,
+    linears,
+    quantize,
+    rotated,
+)
+from xnnconfigs.configs.quantization.techniques import gptq, outliers, ranges, rotation
 
 
 @xnnconfigs.hookimpl
@@ -132,6 +140,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         embeddings.table_rows,
         convolutions.quantized_convolution,
         convolutions.static_convolution,
+        rotated.rotated_channels,
         activations.static_linear,
         activations.fake_quantize,
         matmul.linear,
@@ -170,9 +179,11 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         strided.unfold,
         strided.restrided,
         # Techniques of quantization.
-        quantize.outlier_channels,
-        quantize.gptq,
-        quantize.static_int8,
+        outliers.outlier_channels,
+        rotation.rotation,  # It keeps the float channels that `outlier_channels` has picked.
+        gptq.gptq,
+        ranges.static_int8,
+        ranges.half_math,
         # Policies.
         data_dependent.bounded_sizes,
         cost_rule.cost_rule,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["rewrite", "lowering", "policy", "upstream", "technique"]
 Scope = Literal["node", "delegate"]
+TECHNIQUE_METHODS = ("observe", "transform", "round", "range", "fits_half")
 Body: TypeAlias = Callable[..., Any]
 CaseMaker: TypeAlias = Callable[[], Iterable["Case"]]
 Names: TypeAlias = str | Iterable[str] | None
@@ -65,7 +66,7 @@ class Upstream(Config):
 
 
 class Technique(Config):
-    """A part of the quantization plan that users can switch. Only built-ins are of this kind."""
+    """Observes activations, transforms them, or rounds weights, while a model is quantized."""
 
 
 _TYPES = {
@@ -139,10 +140,26 @@ def rewrite(
 
 
 def technique(
-    function: Body, name: str, doc: str, default: bool = True, requires: Iterable[str] = ()
-) -> Config:
-    doc, needed = inspect.cleandoc(doc), tuple(requires)
-    return Technique("technique", name, function, doc, default=default, requires=needed)
+    *,
+    name: str | None = None,
+    default: bool = True,
+    overrides: str | None = None,
+    requires: Iterable[str] = (),
+) -> Callable[[Body], Config]:
+    """Makes a config of a class that changes how a model is quantized. Each plan makes an instance.
+
+    It may have any of the methods `observe(activation, x)`, `transform(activation)`,
+    `round(block)`, `range(activation)` and `fits_half(activation)`.
+    """
+    decorate = _decorator("technique", name, requires, default=default, overrides=overrides)
+
+    def make(kind: Body) -> Config:
+        if not any(hasattr(kind, method) for method in TECHNIQUE_METHODS):
+            methods = ", ".join(TECHNIQUE_METHODS)
+            raise TypeError(f"A technique is a class with one of the methods {methods}.")
+        return decorate(kind)
+
+    return make
 
 
 def policy(

@@ -154,12 +154,15 @@ def _one_file(
     real_inputs = RealInputs("", {}, [])
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
-    elif recipe := options.request.recipe:
+    elif options.is_lossy:
+        recipe = options.request.recipe
         with torch.no_grad():
             real_inputs = plan.real_inputs(
-                data, options.uses_gptq or bool(recipe.max_size), progress
+                data, options.weighs_errors and recipe.has_four_bits, progress
             )
-        if recipe.rounds_inputs and any(real_inputs.calibration.values()):
+        if (recipe.rounds_inputs or options.request.has_half_math) and any(
+            real_inputs.calibration.values()
+        ):
             options = options.with_samples(Samples(real_inputs.calibration, holds_out=False))
     config = ExecutorchBackendConfig()
     if destination and destination.weights:

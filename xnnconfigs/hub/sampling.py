@@ -23,7 +23,7 @@ _QUESTIONS = (
     "Write an email that asks for a day off.",
 )
 # Tokens times weights. At a hundred GFLOP/s, one pass over the usual amount takes 25 s.
-_USUAL_WORK, _THOROUGH_WORK = 1.25e12, 4e12
+_USUAL_WORK, _THOROUGH_WORK = 1.25e12, 5.3e12
 _FEWEST_GIVEN = 16
 _LEAST_TOKENS, _USUAL_TOKENS, _THOROUGH_TOKENS = 512, 2048, 8192
 
@@ -38,13 +38,13 @@ class Amount:
 
     @classmethod
     def for_model(cls, model: Any, capacity: int, is_thorough: bool) -> "Amount":
-        """GPTQ and `max_size` estimate more numbers than smoothing does, so they need more."""
+        """Error feedback in 4 bits estimates more numbers than smoothing, so it needs more."""
         work, most = (
             (_THOROUGH_WORK, _THOROUGH_TOKENS) if is_thorough else (_USUAL_WORK, _USUAL_TOKENS)
         )
         tokens = int(max(min(work / model.num_parameters(), most), _LEAST_TOKENS))
         length = min(
-            128 if tokens > _USUAL_TOKENS else 64 if tokens == _USUAL_TOKENS else 32, capacity
+            128 if tokens == _THOROUGH_TOKENS else 64 if tokens >= _USUAL_TOKENS else 32, capacity
         )
         return cls(tokens // length, 4, length)
 
@@ -109,7 +109,9 @@ def _sampled(
         progress(f"sampling text: token {at} of {amount.length}")
         logits = logits_of(model, cache, input_ids=ids[:, -1:])[:, -1]
         logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
-        drawn = torch.multinomial(logits.softmax(-1), 1, generator=generator)
+        sums = logits.softmax(-1).cumsum(-1)  # multinomial would draw a number for each logit.
+        draws = torch.rand(count, 1, generator=generator) * sums[:, -1:]
+        drawn = torch.searchsorted(sums, draws, right=True).clamp(max=sums.shape[1] - 1)
         for number, start in enumerate(starts):
             if at < len(start):
                 drawn[number] = start[at]

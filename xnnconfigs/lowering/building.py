@@ -22,6 +22,7 @@ from xnnconfigs.lowering.memory import settings
 from xnnconfigs.lowering.memory.writes import write_state_in_place
 from xnnconfigs.lowering.order import Order
 from xnnconfigs.lowering.serialize.loading import SEAL_BYTES
+from xnnconfigs.quantization.budget import Budget
 from xnnconfigs.report import footprint
 
 _SIZE_MARGIN = 1.1
@@ -67,8 +68,8 @@ def built(order: Order, start: Delegated | None = None) -> Built:
 
 def prepared(order: Order, reserved_bytes: int = 0) -> Prepared:
     """Runs the rewrites on a copy of all methods."""
-    job = Job(order.options, order.progress, shares_tied_weights=True)
-    job.plan.reserved_bytes = reserved_bytes
+    budget = Budget(order.options.request.recipe.max_size, True, reserved_bytes)
+    job = Job(order.options, order.progress, budget)
     order.publish(job.report)
     order.progress("rewriting")
     earlier = order.earlier_partitioners

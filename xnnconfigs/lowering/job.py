@@ -17,7 +17,7 @@ from xnnconfigs.claims.judge import Judge
 from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core import marks
-from xnnconfigs.core.config import Upstream
+from xnnconfigs.core.config import Technique, Upstream
 from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.errors import InputError, LoweringError, unknown
 from xnnconfigs.core.progress import Progress, silent
@@ -34,6 +34,8 @@ from xnnconfigs.lowering.prepare.run import Tally, rewritten
 from xnnconfigs.lowering.prepare.sharing import StateLedger, share_state
 from xnnconfigs.lowering.prepare.state import require_results_apart
 from xnnconfigs.lowering.serialize.backend import delegation_spec
+from xnnconfigs.quantization.budget import NO_BUDGET, Budget
+from xnnconfigs.quantization.plan import Plan
 from xnnconfigs.report import caches, collect, origins, text, weights
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import fail_on_stray_quantization, warn_of_float8
@@ -46,17 +48,14 @@ class Job:
     """Its steps are `prepare` or `prepare_together`, and then `partition` for each method."""
 
     def __init__(
-        self, options: Options, progress: Progress = silent, shares_tied_weights: bool = False
+        self, options: Options, progress: Progress = silent, budget: Budget = NO_BUDGET
     ) -> None:
         self.options = options
         versions = {plugin.name: plugin.version for plugin in options.registry.plugins}
         self.report = Report(plugins=versions)
         self.thresholds: set[int] = set()
         self._exported: dict[str, Snapshot] = {}
-        self._quantizer = Quantizer(
-            options.request, options.selection, shares_tied_weights, progress
-        )
-        self.plan = self._quantizer.plan
+        self._quantizer = Quantizer(options.request, options.selection, budget, progress)
         self._strictness = Strictness(options.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()
@@ -65,16 +64,25 @@ class Job:
         self._specs: list[DelegationSpec] = []
 
     @property
+    def plan(self) -> Plan:
+        return self._quantizer.plan
+
+    @property
     def has_serialized(self) -> bool:
         return any(spec.backend_id.serialized for spec in self._specs)
 
     @property
     def stages(self) -> Stages:
         """After `prepare_together`."""
-        methods = {str(method.name): method for method in self.plan.methods}
-        floats = {name: method.float_model for name, method in methods.items()}
-        quantized = {name: m.quantized_model for name, m in methods.items() if m.quantized_model}
-        return Stages(self._exported, floats, quantized)
+        quantized = self._quantizer.quantized
+        floats = {str(method.name): method.model for method in quantized}
+        return Stages(self._exported, floats, {str(m.name): x for m, x in quantized.items()})
+
+    @property
+    def latest_stages(self) -> Stages:
+        """After `prepare`, for that program alone."""
+        *_, (method, quantized) = self._quantizer.quantized.items()
+        return Stages({"forward": method.model}, {"forward": method.model}, {"forward": quantized})
 
     @property
     def has_narrow_weights(self) -> bool:
@@ -192,8 +200,14 @@ class Job:
             for call in _calls(program) if self.options.needing_rewrites else ():
                 marks.PREPARED.put(call, True)
         self.report.fired.update(tally.fired)
+        for config in selection.active(Technique) if not request.samples else ():
+            if config.name in self.options.enabled and not self.report.fired[config.name]:
+                raise InputError(
+                    f"{config.name} has nothing to work on without samples. Give them with "
+                    "calibration= (--calibration)."
+                )
         self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
-        self.report.weights = weights.records(self.plan)
+        self.report.weights = weights.records(self.plan, self._quantizer.refused)
         self.thresholds |= tally.thresholds
         return results
 

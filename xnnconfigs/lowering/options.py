@@ -15,7 +15,6 @@ from xnnconfigs.core.errors import InputError, unknown, warn
 from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.lowering.prepare.quantizing import follows_plan
 from xnnconfigs.lowering.prepare.request import Request
-from xnnconfigs.quantization.gptq import rounded_with_feedback
 from xnnconfigs.quantization.recipe import Recipe
 from xnnconfigs.quantization.samples import Calibration, Samples
 from xnnconfigs.registry.plugins import Registry
@@ -65,12 +64,12 @@ class Options:
             config_precisions = [config_precisions]
         stock = XnnpackPartitioner(configs, config_precisions, per_op_mode, **kwargs)
         listed = stock.target_partitioner_configs.values()
+        selection = Selection(registry, enabled, names(disable), listed, config_precisions, kwargs)
+        has_half_math = any(hasattr(c.body, "fits_half") for c in selection.active(Technique))
         return cls(
             registry=registry,
-            selection=Selection(
-                registry, enabled, names(disable), listed, config_precisions, kwargs
-            ),
-            request=Request(size_bounds, recipe, Samples.of(calibration)),
+            selection=selection,
+            request=Request(size_bounds, recipe, Samples.of(calibration), has_half_math),
             enabled=enabled,
             strict=strict if isinstance(strict, bool) else names(strict),
             per_op=per_op_mode,
@@ -79,29 +78,30 @@ class Options:
         )
 
     def __post_init__(self) -> None:
-        recipe = self.request.recipe
         for config in self.selection.configs:
-            is_wanted = config.name in self.enabled or (follows_plan(config) and recipe)
+            is_wanted = config.name in self.enabled or (follows_plan(config) and self.is_lossy)
             if is_wanted and not self.selection.is_on(config):
                 asked = "quantize" if follows_plan(config) else "enable"
                 raise InputError(f"{asked} cannot be met, since {self.selection.why_off(config)}.")
-        if self.uses_gptq and not recipe:
-            raise InputError("gptq rounds 4-bit weights, so it needs quantize.")
+        for config in self.selection.active(Technique):
+            if config.name in self.enabled and not self.is_lossy:
+                raise InputError(f"{config.name} is a way to quantize, so it needs quantize.")
 
     @property
     def is_lossy(self) -> bool:
-        """Whether the file trades accuracy for speed or size, and so must be measured."""
-        return bool(self.request.recipe)
+        return self.request.is_lossy
 
     @property
-    def uses_gptq(self) -> bool:
-        return any(c.body is rounded_with_feedback for c in self.selection.active(Technique))
+    def weighs_errors(self) -> bool:
+        """Whether a technique rounds by the layers' inputs, which takes many samples."""
+        return any(hasattr(config.body, "round") for config in self.selection.active(Technique))
 
     @property
     def needing_rewrites(self) -> list[str]:
         """The given options that only a flow which rewrites can honour."""
         rewrites = {config.name for config in self.selection.active(Rewrite) if not config.default}
         given = {"quantize": self.request.recipe, "size_bounds": self.request.size_bounds}
+        rewrites |= {config.name for config in self.selection.active(Technique)}
         enabled = [f"enable=[{name!r}]" for name in self.enabled if name in rewrites]
         return [name for name, value in given.items() if value] + enabled
 

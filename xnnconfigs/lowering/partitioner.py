@@ -8,7 +8,6 @@ from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from xnnconfigs.checking.checker import Stages
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.sizes import SizeBounds
@@ -99,12 +98,8 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         job = self._current_job(is_over=bool(self._job.report.methods))
         result = job.prepare(program, keep_whole)
         if self._options.is_lossy and job.plan.methods:
-            method = job.plan.methods[-1]
-            assert method.quantized_model
-            floats = {"forward": method.float_model}
-            stages = Stages(floats, floats, {"forward": method.quantized_model})
             order = Order({"forward": program}, self._options)
-            verdict = proving.verdict_without_file(order, job, stages)
+            verdict = proving.verdict_without_file(order, job, job.latest_stages)
             proving.record(verdict, job)
             proving.require_right(verdict, is_expected=not verdict.accuracy)
         return result

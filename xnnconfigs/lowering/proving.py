@@ -3,11 +3,13 @@
 import warnings
 from dataclasses import replace
 
+from xnnconfigs.checking import comparison
 from xnnconfigs.checking.blame import with_blame
 from xnnconfigs.checking.checker import Checker, Stages
 from xnnconfigs.checking.culprit import culprit_of
 from xnnconfigs.checking.trials import Trials
 from xnnconfigs.checking.verdict import Check, Outcome, Verdict
+from xnnconfigs.core.config import Technique
 from xnnconfigs.core.errors import InputError, LoweringError, LoweringWarning, warn
 from xnnconfigs.core.progress import silent
 from xnnconfigs.lowering import building
@@ -107,14 +109,15 @@ def _checker(
     if checks.effort:
         trials.add_walk(job.thresholds, checks.effort)
     limits = request.recipe.max_loss, checks.tolerance
-    found = Checker(host, trials.accepted, trials.basis, *limits, cpu=checks.cpu)
+    loose = comparison.QUANTIZED if request.has_half_math else None  # Arm sums in float16.
+    found = Checker(host, trials.accepted, trials.basis, *limits, loose, checks.cpu)
     if reference := checks.reference:
         samples = [replace(trial, is_checked=False) for trial in trials.accepted]
         found = replace(
             found,
             trials=[*reference.trials, *samples],
             basis=trials.basis if samples else reference.basis,
-            float_tolerance=reference.tolerance,
+            float_tolerance=loose or reference.tolerance,
         )
     return found, trials.skipped
 
@@ -122,7 +125,10 @@ def _checker(
 def _concluded(order: Order, job: Job, verdict: Verdict, by_loss: bool = False) -> Verdict:
     accuracy = verdict.accuracy
     if accuracy and not by_loss and (accuracy.is_over_limit or order.checks.blames):
-        return replace(verdict, accuracy=with_blame(accuracy, job.plan, order.progress))
+        selection = order.options.selection
+        techniques = (c for c in selection.configs if isinstance(c, Technique) and c.default)
+        off = [config.name for config in techniques if not selection.is_on(config)]
+        return replace(verdict, accuracy=with_blame(accuracy, job.plan, off, order.progress))
     if accuracy or verdict.fault or not (by_loss or order.options.is_lossy):
         return verdict
     why = "there are no inputs, or no outputs that can be compared with the float model's"

@@ -1,133 +1,106 @@
-"""The one plan of what each layer gets."""
+"""The one plan: what each weight gets, and what happens at each node. Nothing changes it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import cached_property
+from typing import TypeAlias
 
 import torch
-from torch.fx import Node
 
-from xnnconfigs.analysis.evaluation import Snapshot
-from xnnconfigs.analysis.graph import Facts
 from xnnconfigs.core.grid import Grid
+from xnnconfigs.core.widened import plain
+from xnnconfigs.quantization.formats import Format
+from xnnconfigs.quantization.model import Layer, Method, Weight
 from xnnconfigs.quantization.rounding import Rounded
-from xnnconfigs.quantization.samples import Calls, Split
+from xnnconfigs.quantization.transforms import UNCHANGED, Transform
 
-PLANNED = "xnnconfigs.layer"
-"""The key of a node's Layer in its `meta`, from planning until the `quantize` rewrite has run."""
-ROUNDED = "xnnconfigs.rounding"
-"""The same for its Rounding."""
-
-
-class Kind(Enum):
-    LINEAR = auto()
-    EMBEDDING = auto()
-    CONVOLUTION = auto()
-
-
-@dataclass
-class Rounding:
-    """What static int8 rounds at one call."""
-
-    result: Grid | None = None
-    operands: dict[int, Grid] = field(default_factory=dict)  # By their places among its inputs.
-
-
-@dataclass(eq=False)
-class Method:
-    """One program, as it was just before and just after it was quantized."""
-
-    name: str | None
-    float_model: Snapshot
-    samples: Split
-    example: Calls  # The program's own, if it has one.
-    quantized_model: Snapshot | None = None
-    roundings: dict[Node, Rounding] = field(default_factory=dict)
-
-    @property
-    def calls(self) -> Calls:
-        """Those for calibration."""
-        return list(self.samples.calibration.values())
+_BLOCK_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True, eq=False)
-class Remedy:
-    """How the outlier channels of one input are kept from the rounding of the others.
+class Choice:
+    """What one weight gets."""
 
-    x @ w.T  ->  (x / smoothing) @ (w * smoothing).T over the ordinary channels
-                 + x[:, float_channels] @ w[:, float_channels].T in float
-    """
-
-    smoothing: torch.Tensor
-    float_channels: torch.Tensor
-
-    @cached_property
-    def weight_factors(self) -> torch.Tensor:
-        return self.smoothing.index_fill(0, self.float_channels, 0)
-
-    @cached_property
-    def input_factors(self) -> torch.Tensor:
-        return self.smoothing.reciprocal().index_fill(0, self.float_channels, 0)
-
-
-@dataclass(eq=False)
-class Weight:
-    """One matrix, however many layers and methods read it."""
-
-    matrix: torch.Tensor  # [outputs, inputs]
-    layers: list["Layer"] = field(default_factory=list)
-    format: str | None = None
-    is_named: bool = False  # The user chose its format by name, so `max_size` leaves it.
+    format: Format | None = None
     why_float: str = ""
-    remedy: Remedy | None = None
+    alternatives: tuple[Format, ...] = ()
+    """The formats among which the planner may choose, the smallest first."""
+    before: Transform = UNCHANGED
+    """The basis of its inputs. An embedding's columns are in this one."""
+    after: Transform = UNCHANGED
+    """The basis of its outputs."""
     rounded: Rounded | None = None
-
-    @property
-    def name(self) -> str:
-        return self.layers[-1].module
-
-    @property
-    def bits(self) -> int | None:
-        return {"int4": 4, "int8": 8}.get(self.format or "")
-
-    def has(self, kind: Kind) -> bool:
-        return any(layer.kind is kind for layer in self.layers)
-
-
-@dataclass(eq=False)
-class Layer:
-    """One call that reads a weight."""
-
-    kind: Kind
-    node: Node
-    x: Node  # Its input, or an embedding's indices.
-    source: Node  # The constant that holds its weight.
-    module: str
-    method: Method
-    graph: Facts
-    weight: Weight
-    smoothing_target: Node | None = None
-    """The node before it that takes the input's smoothing in for free."""
-    output_factors: torch.Tensor | None = None
-    """The smoothing of a later layer's input, which this one's scales take in."""
     is_static: bool = False
-    """Its input and its result have fixed 8-bit ranges."""
-    is_widened: bool = False
+    """The input and the result of one of its layers have fixed 8-bit ranges."""
+    is_kept_in_float: bool = False
     """They would have had, but that would have cost too much accuracy."""
 
+    @property
+    def is_integer(self) -> bool:
+        return self.format is not None and self.format.is_integer
 
-@dataclass
+    def matrix_of(self, weight: Weight, rows: slice = slice(None)) -> torch.Tensor:
+        """Some rows of the weight in the new bases, as they are to be rounded."""
+        if self.after.blocks is not None:
+            whole = self.after.of_rows(plain(weight.matrix).float().t()).t()
+            return self.before.of_weight(whole[rows]).contiguous()
+        block = self.before.of_weight(plain(weight.matrix[rows]).float())
+        factors = self.after.factors
+        return (block if factors is None else block * factors[rows, None]).contiguous()
+
+    def blocks_of(self, weight: Weight) -> list[slice]:
+        """Runs of rows, so that a large weight is never whole in float32."""
+        rows, columns = weight.matrix.shape
+        step = rows if self.after.blocks is not None else max(_BLOCK_ELEMENTS // columns, 1)
+        return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """A tensor enters a rotated stream, or with `is_undone`, leaves it."""
+
+    transform: Transform
+    is_undone: bool = False
+
+
+Conversion: TypeAlias = Grid | Rotate
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """What happens at one node."""
+
+    layer: Layer | None = None
+    is_static: bool = False
+    gets_new_basis: bool = False
+    """The layer's input comes in the basis that its weight reads."""
+    gets_divided: bool = False
+    """Or it comes divided by the divisors, and has yet to be rotated."""
+    gives_new_basis: bool = False
+    """Its readers take its result in the basis that its weight writes."""
+    operands: Mapping[int, Conversion] = field(default_factory=dict)
+    """By their indices in `operands_of`."""
+    result: Grid | None = None
+    factors: torch.Tensor | None = None
+    """Its constants are multiplied by these, which scales its result by channel."""
+    drops_gain: bool = False
+    """The weights that read it have taken its gain in."""
+    is_half: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
-    methods: list[Method] = field(default_factory=list)
-    weights: list[Weight] = field(default_factory=list)
-    treats_outliers: bool = False
+    choices: Mapping[Weight, Choice] = field(default_factory=dict)
+    nodes: Mapping[Method, Mapping[str, NodePlan]] = field(default_factory=dict)
+    """By the nodes' names."""
+    used: Mapping[str, int] = field(default_factory=dict)
+    """How often each technique was."""
     estimated_bytes: int = 0
     upgraded_bytes: int = 0
-    """What `max_size` has spent on 8 bits."""
-    reserved_bytes: int = 0
-    """What `max_size` sets aside beyond its estimate, after a file has come out too large."""
+    """What the budget has spent on formats that are larger than the smallest."""
 
-    def constants_of(self, method: Method) -> set[str]:
-        """The names of the nodes that hold its layers' weights."""
-        layers = (layer for weight in self.weights for layer in weight.layers)
-        return {layer.source.name for layer in layers if layer.method is method}
+    @property
+    def methods(self) -> list[Method]:
+        return list(self.nodes)
+
+    def layers_of(self, method: Method) -> list[Layer]:
+        return [each for w in self.choices for each in w.layers if each.method is method]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.core.errors import InputError, unknown
 
-FORMATS = ("int4", "int8", "float16")
+FORMATS = ("int4", "int4g32", "int8", "float16")
 """From the narrowest to the widest."""
 EVERY_LAYER = "*"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -63,7 +63,11 @@ class Recipe:
 
     @property
     def rounds_inputs(self) -> bool:
-        return any(rule.format in ("int4", "int8") for rule in self.rules)
+        return any(rule.format not in (None, "float16") for rule in self.rules)
+
+    @property
+    def has_four_bits(self) -> bool:
+        return any(rule.format in ("int4", "int4g32") for rule in self.rules)
 
     def rule_for(self, node: Node) -> Rule | None:
         names = fx.module_names(node)

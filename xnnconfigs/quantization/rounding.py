@@ -1,16 +1,15 @@
-"""Rounds a matrix to 8 bits per channel, or to 4 bits in groups, with the scales of least error."""
+"""Rounds a matrix to a format's integers, with the scales of least error."""
 
 from dataclasses import dataclass
 
 import torch
 
-from xnnconfigs.core.widened import plain, rows_per_block
+from xnnconfigs.core.widened import rows_per_block
+from xnnconfigs.quantization.formats import Format
 
-GROUP_SIZE = 32
-"""XNNPACK's groups hold a multiple of this many weights."""
-LIMITS = {4: (-8, 7), 8: (-127, 127)}
 # Each is tried as a share of the scale that clips nothing.
-_CANDIDATES = {4: (1.0, 1.08, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.79), 8: (1.0, 0.94)}
+_GROUP_SHARES = (1.0, 1.08, 1.04, 0.97, 0.94, 0.91, 0.88, 0.84, 0.79)
+_ROW_SHARES = {4: (1.0, 0.88, 0.78, 0.69, 0.61, 0.53, 0.45, 0.36), 8: (1.0, 0.94)}
 _LEAST_SCALE = 1e-30
 _FLOOR = 0.02  # A channel that the samples left quiet still counts as this share of the median.
 
@@ -18,26 +17,20 @@ _FLOOR = 0.02  # A channel that the samples left quiet still counts as this shar
 @dataclass(frozen=True, eq=False)
 class Rounded:
     values: torch.Tensor  # int8; with 4 bits, uint8 as `packed` gives.
-    scales: torch.Tensor  # [rows, groups]; with 4 bits, bfloat16, as XNNPACK stores them.
+    scales: torch.Tensor  # [rows, groups], in the dtype in which XNNPACK stores them.
     bits: int
 
     @classmethod
-    def empty(cls, rows: int, columns: int, bits: int) -> "Rounded":
-        if bits == 8:
-            return cls(torch.empty(rows, columns, dtype=torch.int8), torch.empty(rows, 1), bits)
-        values = torch.empty(rows, columns // 2, dtype=torch.uint8)
-        return cls(values, torch.empty(rows, columns // GROUP_SIZE, dtype=torch.bfloat16), bits)
+    def empty(cls, rows: int, columns: int, format: Format) -> "Rounded":
+        dtype = torch.uint8 if format.bits == 4 else torch.int8
+        values = torch.empty(rows, columns * format.bits // 8, dtype=dtype)
+        scales = torch.empty(rows, format.groups(columns), dtype=format.scale_dtype)
+        return cls(values, scales, format.bits)
 
     def fill(self, start: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
         rows = slice(start, start + len(integers))
         self.values[rows] = packed(integers) if self.bits == 4 else integers
         self.scales[rows] = scales
-
-
-def stored_bytes(matrix: torch.Tensor, bits: int) -> int:
-    if bits == 8:
-        return matrix.numel() + 4 * len(matrix)
-    return matrix.numel() // 2 + 2 * matrix.numel() // GROUP_SIZE
 
 
 def packed(integers: torch.Tensor) -> torch.Tensor:
@@ -71,43 +64,34 @@ def rounded_rows(x: torch.Tensor) -> torch.Tensor:
     return ((x / step).round().add(zero).clamp(0, 255) - zero) * step
 
 
-def rounded(
-    matrix: torch.Tensor,
-    bits: int,
-    mean_squares: torch.Tensor | None = None,
-    factors: torch.Tensor | None = None,
-) -> Rounded:
-    """`matrix * factors`, for inputs with these mean squares. It works on a few rows at a time."""
-    result, step = (
-        Rounded.empty(len(matrix), matrix.shape[1], bits),
-        rows_per_block(matrix.shape[1]),
-    )
-    for start in range(0, len(matrix), step):
-        block = plain(matrix[start : start + step]).float().contiguous()
-        if factors is not None:
-            block = block * factors
-        scales = best_scales(block, bits, mean_squares)
-        groups = block.unflatten(1, (scales.shape[1], -1)) / scales[..., None]
-        result.fill(start, groups.round_().clamp_(*LIMITS[bits]).flatten(1), scales)
-    return result
+def nearest(block: torch.Tensor, scales: torch.Tensor, format: Format) -> torch.Tensor:
+    groups = block.unflatten(1, (scales.shape[1], -1)) / scales[..., None]
+    return groups.round_().clamp_(*format.limits).flatten(1)
 
 
-def best_scales(block: torch.Tensor, bits: int, mean_squares: torch.Tensor | None) -> torch.Tensor:
+def best_scales(
+    matrix: torch.Tensor, format: Format, mean_squares: torch.Tensor | None
+) -> torch.Tensor:
     """For each group, the scale whose rounding changes the layer's output least."""
-    least, most = LIMITS[bits]
-    width = GROUP_SIZE if bits == 4 else block.shape[1]
-    groups = block.unflatten(1, (-1, width))
-    if mean_squares is None:  # Unweighted, the search would clip the largest weights too much.
+    blocks = matrix.split(rows_per_block(4 * matrix.shape[1]))
+    emphasis = None if mean_squares is None else _floored(mean_squares).sqrt()
+    return torch.cat([_best_scales(block, format, emphasis) for block in blocks])
+
+
+def _best_scales(
+    block: torch.Tensor, format: Format, emphasis: torch.Tensor | None
+) -> torch.Tensor:
+    least, most = format.limits
+    groups = block.unflatten(1, (format.groups(block.shape[1]), -1))
+    if emphasis is None:  # Unweighted, the search would clip the largest weights too much.
         emphasis = (groups.square() + groups.square().mean((1, 2), True)).sqrt_()
     else:
-        emphasis = _floored(mean_squares).sqrt().unflatten(0, (-1, width))
+        emphasis = emphasis.view(groups.shape[1:])
     unclipped = torch.maximum(groups.amax(-1) / most, groups.amin(-1) / least)
     best = least_error = torch.full_like(unclipped, torch.inf)
     steps, integers = torch.empty_like(groups), torch.empty_like(groups)
-    for share in _CANDIDATES[bits]:
-        scales = (unclipped * share).clamp_(min=_LEAST_SCALE)
-        if bits == 4:
-            scales = scales.bfloat16().float()
+    for share in _GROUP_SHARES if format.group_size else _ROW_SHARES[format.bits]:
+        scales = (unclipped * share).clamp_(min=_LEAST_SCALE).to(format.scale_dtype).float()
         torch.mul(groups, scales.reciprocal()[..., None], out=steps)
         torch.round(steps, out=integers).clamp_(least, most)
         error = torch.linalg.vector_norm(steps.sub_(integers).mul_(emphasis), dim=-1) * scales

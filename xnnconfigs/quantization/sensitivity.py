@@ -1,168 +1,135 @@
-"""Estimates how much of the results' error each weight's rounding causes, from backward passes.
+"""Estimates how much of the results' error each source of noise causes, from backward passes.
 
-A layer's error moves the results by its product with the gradient. The results get a random
-gradient whose covariance is the loss's curvature: the Fisher information for logits.
+An error moves the results by its product with the gradient. The results get a random gradient
+whose covariance is the loss's curvature: the Fisher information for logits. So a loss is twice the
+KL divergence for logits, and else a squared relative error.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
-from xnnconfigs import fx
 from xnnconfigs.analysis import outputs
-from xnnconfigs.analysis.evaluation import Evaluator
-from xnnconfigs.analysis.layers import convolution_of
-from xnnconfigs.core.widened import plain
-from xnnconfigs.quantization import heap, rounding
-from xnnconfigs.quantization.calibration import input_of
-from xnnconfigs.quantization.plan import Kind, Layer, Method, Plan, Weight
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.quantization import heap
+from xnnconfigs.quantization.model import Method
+from xnnconfigs.quantization.running import QuickEvaluator
 from xnnconfigs.quantization.samples import Calls
 
-_ENOUGH_ROWS = 2048
-_MOST_CALLS = 16
+LOGITS = (Meaning.LOGITS, Meaning.CLASSES, Meaning.LIKELY_CLASSES)
+_MOST_CALLS = 32
+Effect = Callable[[torch.Tensor], float]
+"""Gets the gradient at a node's result, and gives the loss."""
 
 
 @dataclass(frozen=True)
 class Source:
     """Of an error in one node's result."""
 
-    error: Callable[[Node, Mapping[Node, Any], torch.Tensor], torch.Tensor]
-    """Gets the node, its operands' values and its result."""
-    axis: int  # Of the channels, whose errors go together.
+    key: Hashable
+    node: Node
+    effect: Callable[[Mapping[Node, Any], torch.Tensor], Effect]
+    """Gets the values of the node's operands, and its result."""
+
+
+def effect_of(error: torch.Tensor, is_by_row: bool) -> Effect:
+    """For a known error. The rows of a text count apart, and an image's pixels together."""
+
+    def effect(gradient: torch.Tensor) -> float:
+        moves = (gradient * error).nan_to_num(0, 0, 0)
+        moves = moves.sum(-1) if is_by_row or moves.dim() < 2 else moves.flatten(1).sum(1)
+        return float(moves.square().sum())
+
+    return effect
 
 
 def losses(
-    plan: Plan, calls: Mapping[Method, Calls], progress: Callable[[str], object]
-) -> dict[Weight, float]:
-    """Each weight's share: a squared relative error, or for logits, twice the KL divergence."""
-    sizes = outputs.vocabularies(method.float_model for method in plan.methods)
-    total: dict[Weight, float] = defaultdict(float)
-    for method, given in calls.items():
-        layers = {
-            layer.node.name: layer
-            for weight in plan.weights
-            for layer in weight.layers
-            if weight.format and layer.method is method
-        }
-        sources = {name: _source_of(layer) for name, layer in layers.items()}
-        for name, loss in _Probe(method, sources, sizes).losses(given, progress).items():
-            total[layers[name].weight] += loss
-    return total
-
-
-def losses_by_node(
-    method: Method, sources: Mapping[str, Source], calls: Calls, progress: Callable[[str], object]
-) -> dict[str, float]:
-    return _Probe(method, sources, outputs.vocabularies([method.float_model])).losses(
-        calls, progress
-    )
-
-
-def _source_of(layer: Layer) -> Source:
-    def error(node: Node, values: Mapping[Node, Any], result: torch.Tensor) -> torch.Tensor:
-        return _error(layer, input_of(layer, node, values)).reshape(result.shape)
-
-    return Source(error, 1 if layer.kind is Kind.CONVOLUTION else -1)
+    method: Method,
+    sources: Sequence[Source],
+    calls: Calls,
+    vocabularies: set[int],
+    progress: Progress,
+    enough_rows: int = 2048,
+) -> dict[Any, float]:
+    """By the sources' keys."""
+    probe, rows, made = _Probe(method, sources, vocabularies), 0, 0
+    for call in calls[:_MOST_CALLS]:
+        made += 1
+        progress(f"weighing the layers: call {made}")
+        rows += probe.run(call)
+        heap.trim()
+        if rows >= enough_rows:
+            break
+    return {key: loss / made for key, loss in probe.losses.items()}
 
 
 class _Probe:
-    def __init__(
-        self, method: Method, sources: Mapping[str, Source], vocabularies: set[int]
-    ) -> None:
-        self._sources = sources
-        self._evaluator = Evaluator(method.float_model, self._observe)
+    def __init__(self, method: Method, sources: Sequence[Source], vocabularies: set[int]) -> None:
+        self.losses: dict[Hashable, float] = defaultdict(float)
+        self._sources = defaultdict(list)
+        for source in sources:
+            self._sources[source.node].append(source)
         self._meanings = {
-            outputs.before_picking(each.node_in(method.float_model)): each.meaning
-            for each in outputs.measured(method.float_model, vocabularies)
+            outputs.before_picking(each.node_in(method.model)): each.meaning
+            for each in outputs.measured(method.model, vocabularies)
         }
+        self._evaluator = QuickEvaluator(method.model, self._observe, self._meanings)
         self._generator = torch.Generator().manual_seed(0)
         self._results: dict[Node, torch.Tensor] = {}
-        self._by_gradient: dict[str, float] = defaultdict(float)
-        self._by_layer: dict[str, float] = defaultdict(float)
+        self._waiting: dict[int, Callable[[], None]] = {}
 
-    def losses(self, calls: Calls, progress: Callable[[str], object]) -> dict[str, float]:
-        rows = made = 0
-        for call in calls[:_MOST_CALLS]:
-            made += 1
-            progress(f"weighing the layers: call {made}")
-            with torch.enable_grad():
-                self._evaluator.call(call)
-            try:
-                rows += self._backward()
-            except RuntimeError:  # An op has no derivative. Each layer's own error must do.
-                self._by_gradient.clear()
-                break
-            heap.trim()
-            if rows >= _ENOUGH_ROWS:
-                break
-        return {layer: loss / made for layer, loss in (self._by_gradient or self._by_layer).items()}
-
-    def _backward(self) -> int:
-        """Gives the results' number of rows, and lets go of all that the last call kept."""
+    def run(self, call: list[Any]) -> int:
+        """Gives the results' number of rows, and lets go of all that the call kept."""
+        with torch.enable_grad():
+            self._evaluator.call(call)
         results = {n: r for n, r in self._results.items() if r.requires_grad and r.numel()}
         self._results = {}
         gradients = [self._gradient(r.detach(), self._meanings[n]) for n, r in results.items()]
-        torch.autograd.backward(list(results.values()), gradients)
+        try:
+            torch.autograd.backward(list(results.values()), gradients)
+        except RuntimeError:  # An op has no derivative. Each node's own relative error must do.
+            for stand_in in list(self._waiting.values()):
+                stand_in()
+        self._waiting = {}
         return sum(result.shape[:-1].numel() for result in results.values())
 
-    def _gradient(self, result: torch.Tensor, meaning: outputs.Meaning | None) -> torch.Tensor:
-        signs = torch.randint(2, result.shape, generator=self._generator) * 2.0 - 1
-        if meaning is not outputs.Meaning.LOGITS:
-            length = result.float().where(result.isfinite(), 0).norm().clamp(min=1e-30)
+    def _signs(self, shape: torch.Size) -> torch.Tensor:
+        return torch.empty(shape).bernoulli_(0.5, generator=self._generator).mul_(2).sub_(1)
+
+    def _gradient(self, result: torch.Tensor, meaning: Meaning) -> torch.Tensor:
+        signs, rows = self._signs(result.shape), result.shape[:-1].numel()
+        if meaning is Meaning.PROBABILITIES:
+            return (signs / (result.clamp(min=1e-9) * rows).sqrt()).to(result.dtype)
+        if meaning not in LOGITS:
+            length = result.abs().float().where(result.isfinite(), 0).norm().clamp(min=1e-30)
             return (signs / length).to(result.dtype)
         shares = result.float().softmax(-1)
         spread = signs.mul_(shares.sqrt())
         spread -= shares.mul_(spread.sum(-1, True))
-        return (spread / result.shape[:-1].numel() ** 0.5).to(result.dtype)
+        return spread.div_(rows**0.5).to(result.dtype)
 
     def _observe(self, node: Node, values: Mapping[Node, Any], result: Any) -> Any:
-        source = self._sources.get(node.name)
-        if source and result.numel():
+        if self._sources.get(node) and result.numel():
             with torch.no_grad():
-                error = source.error(node, values, result)
-                self._by_layer[node.name] += float(error.norm() / (result.norm() + 1e-30)) ** 2
-            axis = min(source.axis, result.dim() - 1)
+                effects = [(s.key, s.effect(values, result.detach())) for s in self._sources[node]]
+                shape, length = result.shape, float(result.norm()) + 1e-30
+            number = len(self._waiting)
 
             def add(gradient: torch.Tensor | None) -> None:
+                self._waiting[number] = lambda: None
                 if gradient is not None:
-                    moves = (gradient * error).sum(axis).nan_to_num()
-                    self._by_gradient[node.name] += float(moves.square().sum())
+                    for key, effect in effects:
+                        self.losses[key] += effect(gradient.float())
+                effects.clear()
 
-            result.requires_grad_().register_hook(add)
+            self._waiting[number] = lambda: add(self._signs(shape) / length)
+            result = result if result.requires_grad else result.detach().requires_grad_()
+            result.register_hook(add)
         if node in self._meanings:
             self._results[node] = result
         return result
-
-
-def _error(layer: Layer, x: torch.Tensor) -> torch.Tensor:
-    """The layer's quantized result less its float one."""
-    weight, remedy = layer.weight, layer.weight.remedy
-    if layer.kind is Kind.EMBEDDING:
-        ids = x.flatten()
-        return _dequantized(weight, ids) - F.embedding(ids, weight.matrix).float()
-    x = x.float()
-    if convolution := convolution_of(layer.node):
-        x = x.unsqueeze(0) if x.dim() < len(fx.shape(convolution.weight)) else x
-        change = _dequantized(weight, slice(None)) - plain(weight.matrix).float()
-        filters = convolution.from_rows(change)
-        return torch.convolution(
-            F.pad(x, convolution.extra_pad), filters, None, *convolution.geometry
-        )
-    if weight.rounded is None:
-        return x @ (_dequantized(weight, slice(None)) - plain(weight.matrix)).t()
-    rows = rounding.rounded_rows(x * remedy.input_factors if remedy else x)
-    ordinary = x.index_fill(-1, remedy.float_channels, 0) if remedy else x
-    got = rounding.quantized_matmul(rows, weight.rounded.values, weight.rounded.scales)
-    return got - ordinary @ weight.matrix.float().t()
-
-
-def _dequantized(weight: Weight, rows: torch.Tensor | slice) -> torch.Tensor:
-    if weight.rounded is None:
-        return plain(weight.matrix[rows]).half().float()
-    found = rounding.dequantized(weight.rounded.values[rows], weight.rounded.scales[rows])
-    return found * weight.remedy.input_factors if weight.remedy else found

@@ -11,7 +11,9 @@ from torch.fx import Node
 
 from xnnconfigs import fx, match
 from xnnconfigs.analysis.graph import Facts
-from xnnconfigs.quantization.plan import Kind, Layer
+from xnnconfigs.analysis.layers import linear_of
+from xnnconfigs.core import marks
+from xnnconfigs.quantization.model import Kind, Layer
 
 aten = torch.ops.aten
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
@@ -20,13 +22,17 @@ _TRANSPARENT = (*fx.KEEPS_ELEMENTS, aten._to_copy.default, aten.type_as.default,
 
 
 def target_for(readers: Collection[Layer], layers: Mapping[Node, Layer]) -> Node | None:
-    """The product with a constant, the norm or the linear that only these layers' input needs."""
+    """The product with a constant, the norm or the linear that only these layers' input needs.
+
+    `layers` are the linears whose outputs can be scaled.
+    """
     first = next(iter(readers))
-    if first.x.users.keys() != {layer.node for layer in readers}:
+    is_theirs = first.x.users.keys() == {layer.node for layer in readers}
+    if not is_theirs or not all(layer.reads_only_as_input for layer in readers):
         return None
     waiting = [first.x]
     for node in waiting:
-        if scaled_constants(first.graph, node) or _has_scales(layers.get(node), first.graph):
+        if scaled_constants(first.method.facts, node) or _has_own_outputs(layers.get(node)):
             return node
         if fx.op(node) in _TRANSPARENT:
             sources = node.all_input_nodes[:1]
@@ -52,14 +58,15 @@ def scaled_constants(graph: Facts, node: Node) -> list[Node]:
     fits = all(
         graph.value(constant) is not None
         and fx.shape(constant)[-1:] == fx.shape(node)[-1:]
-        and fx.dtype(constant) == fx.dtype(node)
+        and fx.dtype(constant) == fx.dtype(node) == torch.float32
         for constant in found
     )
-    return list(dict.fromkeys(found)) if fits else []
+    is_own = not marks.RESERVED.of(node)
+    return list(dict.fromkeys(found)) if fits and is_own else []
 
 
-def _has_scales(layer: Layer | None, graph: Facts) -> bool:
-    if layer is None or layer.kind is not Kind.LINEAR or not layer.weight.bits:
+def _has_own_outputs(layer: Layer | None) -> bool:
+    linear = linear_of(layer.node) if layer else None
+    if not layer or not linear or layer.kind is not Kind.LINEAR or len(layer.weight.layers) > 1:
         return False
-    is_plain = all(n is layer.x or graph.value(n) is not None for n in layer.node.all_input_nodes)
-    return is_plain and len(layer.weight.layers) == 1
+    return linear.bias is None or layer.method.facts.value(linear.bias) is not None

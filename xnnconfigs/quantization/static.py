@@ -1,26 +1,34 @@
-"""Static int8: the range of each activation, and which ones must stay float."""
+"""Static int8: the range of each activation, and which tensors must stay float."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torchao.quantization.pt2e.observer import HistogramObserver
 
 from xnnconfigs import fx
 from xnnconfigs.analysis import outputs
-from xnnconfigs.analysis.evaluation import Evaluator
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.builder.taps import MOST_TAPS
-from xnnconfigs.core.grid import HIGHEST, LOWEST, Grid
-from xnnconfigs.quantization import sensitivity
-from xnnconfigs.quantization.calibration import calls_of
+from xnnconfigs.core.grid import Grid
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.quantization import rounding, sensitivity, simulation
+from xnnconfigs.quantization.draft import Draft
+from xnnconfigs.quantization.eligibility import TOO_LOSSY, choice_for
+from xnnconfigs.quantization.formats import INT8
+from xnnconfigs.quantization.model import Layer, Method, Weight
 from xnnconfigs.quantization.placement import Placement, placed
-from xnnconfigs.quantization.plan import Layer, Method, Rounding
+from xnnconfigs.quantization.plan import Choice
+from xnnconfigs.quantization.recipe import Recipe
+from xnnconfigs.quantization.running import QuickEvaluator, each_call
+from xnnconfigs.quantization.sensitivity import Effect, Source
+from xnnconfigs.quantization.subjects import Activation
+from xnnconfigs.quantization.techniques import Techniques
 
 aten = torch.ops.aten
-_BINS = 1024
 # Beyond these limits an activation is flat, so its operand needs no levels there.
 _FLAT_BEYOND = {
     aten.silu.default: (-9.0, math.inf),
@@ -28,125 +36,172 @@ _FLAT_BEYOND = {
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),
 }
-# What all rounded activations together may cost, as `sensitivity` counts it.
-_BUDGET_OF_LOGITS, _BUDGET = 0.16, 0.04
+# What all rounding together may cost, as `sensitivity` counts it: twice the KL for logits.
+_BUDGET_OF_LOGITS, _BUDGET = 0.07, 0.04
+_SHARE_OF_MAX_LOSS = 0.35
 _MOST_SHARE = 0.25  # Of the budget, for one tensor.
 _MOST_CHANNEL_NOISE = 0.03  # Of a channel's power, where float ops read it.
+_LEFT_BY_FEEDBACK = 0.1  # Of the loss of rounding a filter to the nearest.
 
 
-def may_be_static(layer: Layer) -> bool:
+def plan_static(draft: Draft, recipe: Recipe, techniques: Techniques, progress: Progress) -> None:
+    asked = {layer for layer in draft.layers if recipe.format_of(layer.node) == "int8"}
+    candidates = {layer for layer in asked if _may_be_static(layer)}
+    open_weights = [w for w in draft.open_weights if not candidates.isdisjoint(w.layers)]
+    formats = {weight: choice.format for weight, choice in draft.choices.items()}
+    formats |= {weight: choice_for(weight, recipe, candidates).format for weight in open_weights}
+    static: set[Layer] = set()
+    lost: set[Layer] = set()
+    floats: set[Weight] = set()
+    for method in draft.methods:
+        layers = [
+            x for x in draft.layers_of(method) if x in candidates and formats[x.weight] is INT8
+        ]
+        if not layers:
+            continue
+        planner = _MethodPlanner(method, layers, techniques, progress)
+        first = placed(method.facts, [layer.node for layer in layers], ())
+        found, grids, harmful = planner.planned(first, recipe.max_loss)
+        static |= {layer for layer in layers if layer.node in found.convolutions}
+        lost |= {x for x in layers if x.node in first.convolutions - found.convolutions}
+        floats |= harmful
+        _plan_nodes(draft, found, grids)
+    for weight in open_weights:
+        was_static = not lost.isdisjoint(weight.layers)
+        draft.choices[weight] = choice_for(weight, recipe, static, was_static)
+        if weight in floats and static.isdisjoint(weight.layers):
+            draft.choices[weight] = Choice(why_float=TOO_LOSSY, is_kept_in_float=True)
+
+
+def _may_be_static(layer: Layer) -> bool:
     """A convolution of one pixel is as fast with its input's own range, and more accurate."""
     found = convolution_of(layer.node)
     if not found or not layer.method.calls or fx.dtype(layer.node) != torch.float32:
         return False
     kernel = fx.shape(found.weight)[2:]
     is_lowered_as_sum = found.groups > 1 and (len(kernel) == 3 or math.prod(kernel) > MOST_TAPS)
-    has_fixed_bias = not found.bias or layer.graph.value(found.bias) is not None
+    has_fixed_bias = not found.bias or layer.method.facts.value(found.bias) is not None
     has_pixels = set(fx.shape(layer.node)[-len(kernel) :]) != {1}
-    return has_pixels and has_fixed_bias and not is_lowered_as_sum
+    is_transposed_volume = found.transposed and len(kernel) == 3
+    return has_pixels and has_fixed_bias and not is_lowered_as_sum and not is_transposed_volume
 
 
-def plan_static(
-    method: Method,
-    layers: Sequence[Layer],
-    max_loss: float | None,
-    progress: Callable[[str], object],
-) -> None:
-    """Fills the method's `roundings`, and takes `is_static` from the layers that cannot be."""
-    candidates = [layer.node for layer in layers]
-    found = first = placed(layers[0].graph, candidates, ())
-    grids = _grids(method, found, progress) if found.groups else {}
-    if grids and (wide := _harmful(method, found, grids, max_loss, progress)):
-        found = placed(layers[0].graph, candidates, wide)
-        grids = _grids(method, found, progress)
-    for layer in layers:
-        layer.is_static = layer.node in found.convolutions
-        layer.is_widened = layer.node in first.convolutions and not layer.is_static
+def _plan_nodes(draft: Draft, found: Placement, grids: Mapping[Node, Grid]) -> None:
+    for node in found.convolutions:
+        draft.plan_node(node, is_static=True)
     for node in found.results:
-        method.roundings[node] = Rounding(grids[node])
+        draft.plan_node(node, result=grids[node])
     for node, readers in found.entries.items():
         for reader in readers:
-            rounding = method.roundings.setdefault(reader, Rounding())
-            for index, operand in enumerate(reader.all_input_nodes):
-                if operand is node:
-                    rounding.operands[index] = grids[node]
+            draft.convert(node, reader, grids[node])
+
+
+@dataclass(frozen=True)
+class _MethodPlanner:
+    method: Method
+    layers: list[Layer]
+    techniques: Techniques
+    progress: Progress
+
+    def planned(
+        self, first: Placement, max_loss: float | None
+    ) -> tuple[Placement, dict[Node, Grid], set[Weight]]:
+        """With the grids, and the weights that 8 bits would harm."""
+        grids = self._grids(first)
+        if not first.groups:
+            return first, grids, set()
+        unranged = {node for group in first.groups for node in group} - grids.keys()
+        harmful = self._harmful(first, grids, max_loss)
+        weights = {each for each in harmful if isinstance(each, Weight)}
+        wide = unranged | {each for each in harmful if isinstance(each, Node)}
+        wide |= {source for node in wide for source in _rounded_with(node, first)}
+        candidates = [layer.node for layer in self.layers if layer.weight not in weights]
+        found = first
+        while wide or weights:
+            found = placed(self.method.facts, candidates, wide)
+            grids = self._grids(found)
+            if not (unranged := {node for group in found.groups for node in group} - grids.keys()):
+                break
+            wide |= unranged
+        return found, grids, weights
+
+    def _grids(self, found: Placement) -> dict[Node, Grid]:
+        activations = [Activation("static", fx.module_of(g[0]) or g[0].name) for g in found.groups]
+        pairs = list(zip(found.groups, activations, strict=True))
+        watched = {node: activation for group, activation in pairs for node in group}
+
+        def observe(node: Node, values: Mapping[Node, Any], result: Any) -> Any:
+            if node in watched:
+                told = _telling_part(node, result)
+                finite = told if told.sum().isfinite() else told[told.isfinite()]
+                self.techniques.observe(watched[node], finite)
+            return result
+
+        evaluator = QuickEvaluator(self.method.model, observe, watched)
+        for _ in each_call(self.method.calls if watched else [], evaluator, self.progress):
+            pass
+        grids: dict[Node, Grid] = {}
+        for number, (group, activation) in enumerate(pairs, 1):
+            self.progress(f"choosing ranges: tensor {number} of {len(pairs)}")
+            if grid := self.techniques.range(activation):
+                grids |= dict.fromkeys(group, grid)
+        return grids
+
+    def _harmful(
+        self, found: Placement, grids: Mapping[Node, Grid], max_loss: float | None
+    ) -> set[Node | Weight]:
+        """The tensors that 8 bits ruin, and as few more as the budget asks for, the worst first."""
+        by_channel: dict[Node, torch.Tensor] = {}
+
+        def rounding_effect(node: Node, values: Mapping[Node, Any], x: torch.Tensor) -> Effect:
+            told = _telling_part(node, x)
+            error = (grids[node].rounded(told) - told).nan_to_num(0, 0, 0)
+            if node in found.exits and x.dim() > 1:
+                powers = torch.stack([error, told]).square().movedim(2, 1).flatten(2).sum(2)
+                by_channel[node] = by_channel.get(node, 0) + powers
+            return sensitivity.effect_of(error, is_by_row=False)
+
+        sources = [Source(node, node, partial(rounding_effect, node)) for node in grids]
+        sources += [self._weight_source(x) for x in self.layers if x.node in found.convolutions]
+        model = self.method.model
+        sizes = outputs.vocabularies([model])
+        losses = sensitivity.losses(self.method, sources, self.method.calls, sizes, self.progress)
+        meanings = {each.meaning for each in outputs.measured(model, sizes)}
+        has_logits = not meanings.isdisjoint((*sensitivity.LOGITS, outputs.Meaning.PROBABILITIES))
+        budget = _BUDGET_OF_LOGITS if has_logits else _BUDGET
+        if max_loss:
+            budget = max_loss * _SHARE_OF_MAX_LOSS * (2 if has_logits else 1)
+        # A head may hold boxes beside scores, whose error is small only next to the boxes.
+        wide: set[Node | Weight] = {
+            node
+            for node, (noise, signal) in by_channel.items()
+            if (noise > _MOST_CHANNEL_NOISE * signal).float().mean() > 0.1 and not has_logits
+        }
+        left = sum(loss for key, loss in losses.items() if key not in wide)
+        for key in sorted(losses, key=lambda key: -losses[key]):
+            if key not in wide and (left > budget or losses[key] > _MOST_SHARE * budget):
+                wide.add(key)
+                left -= losses[key]
+        return wide
+
+    def _weight_source(self, layer: Layer) -> Source:
+        found, matrix = convolution_of(layer.node), layer.weight.matrix.float()
+        assert found
+        scales = rounding.best_scales(matrix, INT8, None)
+        change = rounding.nearest(matrix, scales, INT8) * scales - matrix
+        if self.techniques.have("round") and not found.is_depthwise:
+            change *= _LEFT_BY_FEEDBACK**0.5
+
+        def effect(values: Mapping[Node, Any], result: torch.Tensor) -> Effect:
+            error = simulation.convolved(found, values[layer.x], change).reshape(result.shape)
+            return sensitivity.effect_of(error, is_by_row=False)
+
+        return Source(layer.weight, layer.node, effect)
 
 
 def _telling_part(node: Node, x: torch.Tensor) -> torch.Tensor:
     limits = [_FLAT_BEYOND.get(fx.op(user), (-math.inf, math.inf)) for user in node.users]
     return x.clamp(min(low for low, _ in limits), max(high for _, high in limits))
-
-
-def _grids(method: Method, found: Placement, progress: Callable[[str], object]) -> dict[Node, Grid]:
-    """Each range is the one with the least squared error, which may clip a few values."""
-    observers: dict[str, HistogramObserver] = {}
-    for group in found.groups:
-        observer = HistogramObserver(
-            _BINS, dtype=torch.int8, quant_min=LOWEST, quant_max=HIGHEST, eps=2**-40
-        )
-        observers |= {node.name: observer for node in group}
-
-    def observe(node: Node, values: Mapping[Node, Any], result: Any) -> Any:
-        if node.name in observers:
-            told = _telling_part(node, result)
-            observers[node.name](told if told.sum().isfinite() else told[told.isfinite()])
-        return result
-
-    for _ in calls_of(method, Evaluator(method.float_model, observe), progress):
-        pass
-    grids: dict[Node, Grid] = {}
-    for number, group in enumerate(found.groups, 1):
-        progress(f"choosing ranges: tensor {number} of {len(found.groups)}")
-        grids |= dict.fromkeys(group, _grid_of(observers[group[0].name]))
-    return grids
-
-
-def _grid_of(observer: HistogramObserver) -> Grid:
-    scale, zero_point = observer.calculate_qparams()
-    whole = Grid.between(observer.min_val.item(), observer.max_val.item())
-    # The histogram cannot tell its last bin from the limit, where a clamp puts many values.
-    is_whole = math.isclose(whole.scale, scale.item(), rel_tol=2 / _BINS)
-    return whole if is_whole else Grid(scale.item(), int(zero_point))
-
-
-def _harmful(
-    method: Method,
-    found: Placement,
-    grids: Mapping[Node, Grid],
-    max_loss: float | None,
-    progress: Callable[[str], object],
-) -> set[Node]:
-    """The tensors that 8 bits ruin, and as many more as the budget asks for, the worst first."""
-    by_name = {node.name: node for node in grids}
-    by_channel: dict[Node, torch.Tensor] = {}
-
-    def error_of(copy: Node, values: Mapping[Node, Any], x: torch.Tensor) -> torch.Tensor:
-        node, told = by_name[copy.name], _telling_part(copy, x)
-        error = (grids[node].rounded(told) - told).nan_to_num(0, 0, 0)
-        if node in found.exits and x.dim() > 1:
-            powers = torch.stack([error, told]).square().movedim(2, 1).flatten(2).sum(2)
-            by_channel[node] = by_channel.get(node, 0) + powers
-        return error
-
-    errors = {name: sensitivity.Source(error_of, 1) for name in by_name}
-    losses = sensitivity.losses_by_node(method, errors, method.calls, progress)
-    sizes = outputs.vocabularies([method.float_model])
-    meanings = {each.meaning for each in outputs.measured(method.float_model, sizes)}
-    budget = _BUDGET_OF_LOGITS if outputs.Meaning.LOGITS in meanings else _BUDGET
-    if max_loss:  # It goes with the user's limit as it does with ours.
-        budget = max_loss / 3
-    # A head may hold boxes beside scores, whose error is small only next to the boxes.
-    wide = {
-        node
-        for node, (noise, signal) in by_channel.items()
-        if (noise > _MOST_CHANNEL_NOISE * signal).float().mean() > 0.1
-    }
-    left = sum(loss for name, loss in losses.items() if by_name[name] not in wide)
-    for name in sorted(losses, key=lambda name: -losses[name]):
-        if by_name[name] not in wide and (left > budget or losses[name] > _MOST_SHARE * budget):
-            wide.add(by_name[name])
-            left -= losses[name]
-    return wide | {source for node in wide for source in _rounded_with(node, found)}
 
 
 def _rounded_with(node: Node, found: Placement) -> list[Node]:

@@ -74,6 +74,16 @@ class StoredWeight:
     static: bool = False
     widened: bool = False
     """Static int8 would have cost too much accuracy here."""
+    group_size: int | None = None
+    rotated: bool = False
+    kernel: str = ""
+
+    @property
+    def form(self) -> str:
+        """Such as "int4 in groups of 32"."""
+        if self.format != "int4":
+            return self.format
+        return f"int4 in groups of {self.group_size}" if self.group_size else "int4 per channel"
 
 
 @dataclass

@@ -103,6 +103,8 @@ def render(report: Report, everything: bool = False) -> str:
         lines.append(f"{sum(group.cost_us for group in rest) / total:6.1%}  also {names}")
     lines += footprint_lines(report.footprint)
     lines += weight_lines(report.weights)
+    if everything:
+        lines += [f"weight: {w.name}: {w.form}, {decimal(w.bytes)}" for w in report.weights]
     lines += [f"cannot run: {line}" for line in _missing_kernels(report.leftovers)]
     lines += cache_lines(report.caches, everything)
     lines += report.check.lines if report.check else []
@@ -147,8 +149,10 @@ def weight_lines(weights: list[StoredWeight]) -> list[str]:
         if weight.why_float:
             floats[weight.why_float][weight.name] += weight.bytes
         else:
-            sizes[weight.format] += weight.bytes
+            sizes[weight.form] += weight.bytes
     parts = [f"{decimal(size)} in {name}" for name, size in sizes.most_common()]
+    if rotated := sum(weight.rotated for weight in weights):
+        parts.append(f"{rotated} rotated")
     if smoothed := sum(weight.smoothed for weight in weights):
         parts.append(f"{smoothed} smoothed")
     if apart := sum(weight.float_channels > 0 for weight in weights):

@@ -1,27 +1,36 @@
 """What `quantize=` gave each weight, and why a large one stayed float."""
 
+from collections.abc import Mapping
+
 import torch
 
 from xnnconfigs import fx
 from xnnconfigs.core.dtypes import dtype_name
-from xnnconfigs.quantization.plan import Plan, Weight
-from xnnconfigs.quantization.rounding import stored_bytes
+from xnnconfigs.quantization.formats import FLOAT16
+from xnnconfigs.quantization.model import Layer, Weight
+from xnnconfigs.quantization.plan import Choice, Plan
 from xnnconfigs.report.model import StoredWeight
 
 _LARGE = 4096
 
 
-def records(plan: Plan) -> list[StoredWeight]:
+def records(plan: Plan, refused: Mapping[Weight, str]) -> list[StoredWeight]:
+    """`refused` says why a weight that the plan rounds has stayed float."""
+    choices = {**plan.choices, **{w: Choice(why_float=why) for w, why in refused.items()}}
+    halves = {
+        layer.weight for m in plan.methods for layer in plan.layers_of(m) if _is_half(plan, layer)
+    }
+    choices |= dict.fromkeys(halves, Choice(FLOAT16))
     found = [
-        _record(w)
-        for w in plan.weights
-        if not w.why_float or w.matrix.numel() >= _LARGE or w.layers[0].is_widened
+        _record(weight, choice)
+        for weight, choice in choices.items()
+        if choice.format or weight.matrix.numel() >= _LARGE or choice.is_kept_in_float
     ]
     for method in plan.methods:
-        model, counted = method.float_model, plan.constants_of(method)
+        model, counted = method.model, {layer.source for layer in plan.layers_of(method)}
         for node, data in model.stored.items():
             is_large = torch.is_tensor(data) and data.is_floating_point() and data.numel() >= _LARGE
-            if not is_large or node.name in counted or node in model.updated.values():
+            if not is_large or node in counted or node in model.updated.values():
                 continue
             if max(data.shape) == data.numel():  # A bias or a norm's gain.
                 continue
@@ -32,16 +41,25 @@ def records(plan: Plan) -> list[StoredWeight]:
     return found
 
 
-def _record(weight: Weight) -> StoredWeight:
-    matrix, remedy = weight.matrix, weight.remedy
-    if weight.why_float or not weight.format:
-        return StoredWeight(weight.name, dtype_name(matrix.dtype), matrix.nbytes, weight.why_float)
+def _is_half(plan: Plan, layer: Layer) -> bool:
+    planned = plan.nodes[layer.method].get(layer.node.name)
+    return planned is not None and planned.is_half
+
+
+def _record(weight: Weight, choice: Choice) -> StoredWeight:
+    matrix, before = weight.matrix, choice.before
+    if not choice.format:
+        dtype, is_kept = dtype_name(matrix.dtype), choice.is_kept_in_float
+        return StoredWeight(weight.name, dtype, matrix.nbytes, choice.why_float, widened=is_kept)
     return StoredWeight(
         weight.name,
-        weight.format,
-        stored_bytes(matrix, weight.bits) if weight.bits else 2 * matrix.numel(),
-        smoothed=remedy is not None and bool((remedy.smoothing != 1).any()),
-        float_channels=len(remedy.float_channels) if remedy else 0,
-        static=any(layer.is_static for layer in weight.layers),
-        widened=any(layer.is_widened for layer in weight.layers),
+        choice.format.name,
+        choice.format.size(*matrix.shape),
+        smoothed=before.divisors is not None and before.across is None,
+        float_channels=len(before.float_channels),
+        static=choice.is_static,
+        widened=choice.is_kept_in_float,
+        group_size=choice.format.group_size,
+        rotated=before.blocks is not None or choice.after.blocks is not None,
+        kernel=choice.format.kernel,
     )

@@ -10,9 +10,11 @@ from torch.fx.node import map_arg
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import has_axis, is_elementwise
 from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.configs.quantization.rotated import rotated_channels
 from xnnconfigs.configs.samples import Net, varying
 
 aten = torch.ops.aten
+_WEIGHTED = (*ANY_LINEAR, rotated_channels.op)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 
 
@@ -44,7 +46,7 @@ def early_row(graph: GraphEditor, node: Node) -> Node | None:
 
     for step in steps:
         first, *rest = step.args
-        others = rest if fx.op(step) in ANY_LINEAR else map_arg(rest, picked)
+        others = rest if fx.op(step) in _WEIGHTED else map_arg(rest, picked)
         moved[step] = graph.call(fx.op(step), map_arg(first, picked), *others, **step.kwargs)
         moved[step].meta |= {key: value for key, value in step.meta.items() if "stack" in key}
     return moved[x]
@@ -55,12 +57,12 @@ def _read_only_by(pick: Node, axis: int) -> list[Node]:
     found, size = {pick: None}, fx.shape(pick.all_input_nodes[0])[axis]
     waiting = list(pick.all_input_nodes)
     for node in waiting:
-        is_weight = any(fx.op(user) in ANY_LINEAR and node in user.args[1:] for user in node.users)
+        is_weight = any(fx.op(user) in _WEIGHTED and node in user.args[1:] for user in node.users)
         if node in found or is_weight or not node.users.keys() <= found.keys():
             continue
         if _works_by_row(node, axis, size):
             found[node] = None
-            waiting += node.all_input_nodes[: 1 if fx.op(node) in ANY_LINEAR else None]
+            waiting += node.all_input_nodes[: 1 if fx.op(node) in _WEIGHTED else None]
     return list(found)[:0:-1]
 
 
@@ -75,6 +77,8 @@ def _works_by_row(node: Node, axis: int, size: object) -> bool:
         named = fx.arguments(node)
         plain_bias = not named["bias"] or len(fx.shape(named["bias"])) == 1
         return axis < -1 and plain_bias and len(fx.shape(named["weight"])) == 2
+    if fx.op(node) is rotated_channels.op:
+        return axis < -1
     if fx.op(node) in _NORMS:
         return axis < -len(fx.arguments(node)["normalized_shape"])
     # A pick of integers would cut the delegate.

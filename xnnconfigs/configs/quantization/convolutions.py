@@ -13,6 +13,7 @@ from xnnconfigs import Builder, Case, GraphEditor, Refusal, Value, composite, fx
 from xnnconfigs.analysis.layers import Convolution, convolution_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.ops import conv
+from xnnconfigs.lowering.prepare.editor import is_planned
 from xnnconfigs.quantization.rounding import Rounded, rounded_rows
 
 aten = torch.ops.aten
@@ -84,15 +85,15 @@ def with_weights(graph: GraphEditor, node: Node, x: Node, weight: Tensor, bias: 
 
 @rewrite(_BATCH_NORM, phase="fold")
 def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """Before a convolution is quantized, the batch norm after it joins its weights.
+    """Before a convolution is quantized, and in float16, the batch norm after it joins it.
 
         batch_norm(conv(x, w, b))  ->  conv(x, w * gain, (b - mean) * gain + shift)
 
-    In float, the serializer does the same.
+    In float32, the serializer does the same.
     """
     source, gain, shift, mean, variance, _, eps = fx.arguments(node).values()
     found = convolution_of(source)
-    if not found or not graph.requested_quantization(source):
+    if not found or not (fx.dtype(source) == torch.float16 or is_planned(graph)):
         return None
     operands = [found.weight, found.bias, gain, shift, mean, variance]
     values = [graph.value(operand) for operand in operands]
@@ -113,6 +114,8 @@ def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | None:
     )
     gain = gain * (variance + eps).rsqrt()
     weight = found.by_output(found.by_output(weight) * gain.view(-1, *[1] * (weight.dim() - 1)))
+    if not weight.to(fx.dtype(source)).isfinite().all():
+        raise Refusal("not folded into its convolution: the weights would overflow")
     folded = with_weights(graph, source, found.x, weight, (bias - mean) * gain + shift)
     folded.meta["nn_module_stack"] = source.meta.get("nn_module_stack")
     return [folded]

@@ -12,7 +12,7 @@ from xnnconfigs.analysis import quantized
 from xnnconfigs.analysis.integer_matmul import integer_matmul_of
 from xnnconfigs.analysis.layers import LINEARS, linear_of
 from xnnconfigs.quantization import rounding
-from xnnconfigs.quantization.rounding import GROUP_SIZE
+from xnnconfigs.quantization.formats import GROUP_STEP
 
 aten = torch.ops.aten
 
@@ -135,17 +135,17 @@ def _broken_rule(weight: quantized.Stored, quantize_input: bool) -> Refusal | No
         return None
     has = f"its weight has {weight.bits} bits in groups of {group}"
     per_channel = f"or int{weight.bits} per channel (PerAxis(0))"
-    grouped = f"Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_SIZE}))"
+    grouped = f"Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup({GROUP_STEP}))"
     nearest = f"Use {grouped}, {per_channel}."
     if not quantize_input:
         rule = "XNNPACK takes groups only if the input is quantized too"
     elif weight.bits != 4:
         rule = "XNNPACK's groups have 4 bits"
-    elif group % GROUP_SIZE:
-        rule = f"XNNPACK's groups hold a multiple of {GROUP_SIZE} weights"
+    elif group % GROUP_STEP:
+        rule = f"XNNPACK's groups hold a multiple of {GROUP_STEP} weights"
     else:
         return None
-    if weight.integers.shape[1] % GROUP_SIZE:
+    if weight.integers.shape[1] % GROUP_STEP:
         nearest = f"Quantize it to int{weight.bits} per channel (PerAxis(0))."
     return Refusal(f"{has}, and {rule}", Cause.QUANTIZATION, nearest)
 

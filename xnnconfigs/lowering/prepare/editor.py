@@ -18,6 +18,7 @@ from xnnconfigs.core.composite import DEFINITIONS, Composite
 from xnnconfigs.core.sizes import Size, size_of
 from xnnconfigs.lowering.prepare.request import Request
 from xnnconfigs.lowering.prepare.workspace import Workspace
+from xnnconfigs.quantization.plan import Choice, NodePlan
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -254,3 +255,15 @@ class GraphEditor:
     def _place_of(self, state: Node) -> int:
         targets = [spec.target for spec in self._space.program.graph_signature.output_specs]
         return targets.index(self._space.constants.state[state])
+
+
+def is_planned(graph: GraphEditor) -> bool:
+    """Whether the quantizer will make a plan for this graph."""
+    return graph._request.is_lossy  # noqa: SLF001
+
+
+def plan_at(graph: GraphEditor, node: Node) -> tuple[NodePlan | None, Choice | None]:
+    """What the plan has for a node, and for its weight."""
+    space = graph._space  # noqa: SLF001
+    planned = space.planned.get(node)
+    return planned, space.choices[planned.layer.weight] if planned and planned.layer else None

@@ -14,6 +14,12 @@ class Request:
     size_bounds: SizeBounds = None
     recipe: Recipe = field(default_factory=Recipe)
     samples: Samples = field(default_factory=lambda: Samples.of(None))
+    has_half_math: bool = False
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the file trades accuracy for speed or size, and so must be measured."""
+        return bool(self.recipe) or self.has_half_math
 
     def __post_init__(self) -> None:
         given = self.size_bounds

@@ -58,13 +58,13 @@ def rewritten(
     for space in spaces.values():
         normalize(space)
     for config in selection.active(Rewrite):
-        is_planned = request.recipe and follows_plan(config)
+        is_planned = request.is_lossy and follows_plan(config)
         if is_planned:
             tally.fired += quantizer.make_plan(spaces)
         for space in spaces.values():
             apply(config, space, request, tally)
         if is_planned:
-            quantizer.confirm()
+            quantizer.confirm(m for m in tally.near_misses if m[1].config == config.name)
     tally.thresholds.update(*(space.thresholds for space in spaces.values()))
     return [_finished(space, unshielded) for space in spaces.values()]
 
@@ -94,9 +94,7 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
     """Runs one rewrite over the whole graph."""
     graph = GraphEditor(space, request)
     for node in list(space.graph.nodes):
-        if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
-            continue
-        if marks.RESERVED.of(node) or _feeds_a_loop(node) or _gives_way(config, space, node):
+        if node not in space.planned and not _is_offered(config, space, node):
             continue
         try:
             with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
@@ -110,6 +108,12 @@ def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> 
             remember_denial(node, denial)
             tally.near_misses.append((node, denial))
     space.tidy()
+
+
+def _is_offered(config: Rewrite, space: Workspace, node: Node) -> bool:
+    if node.op != "call_function" or (config.ops and fx.op(node) not in config.ops):
+        return False
+    return not (marks.RESERVED.of(node) or _feeds_a_loop(node) or _gives_way(config, space, node))
 
 
 def _feeds_a_loop(node: Node) -> bool:

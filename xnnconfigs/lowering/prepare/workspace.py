@@ -1,7 +1,7 @@
 """The program while it is rewritten: adding nodes, keeping their shapes true, and undoing."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -33,6 +33,8 @@ from xnnconfigs.compat.names import (
 )
 from xnnconfigs.core import marks
 from xnnconfigs.core.widened import Widened, plain
+from xnnconfigs.quantization.model import Weight
+from xnnconfigs.quantization.plan import Choice, NodePlan
 from xnnconfigs.registry.selection import Selection
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn")
@@ -56,6 +58,8 @@ class Workspace:
         self.made: set[Node] = set()
         self.added: list[Node] = []  # By the current attempt.
         self.thresholds: list[int] = []
+        self.planned: Mapping[Node, NodePlan] = {}  # While the quantizer's plan is applied.
+        self.choices: Mapping[Weight, Choice] = {}
         self.sizes_are_stale = False
         fakes = [node.meta.get("val") for node in self.graph.nodes]
         self._mode = detect_fake_mode(fakes) or FakeTensorMode()

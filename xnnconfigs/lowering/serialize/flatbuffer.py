@@ -89,11 +89,15 @@ class _Writer:
         self.graph.xnodes.append(schema.XNode(kind(**fields), len(self.graph.xnodes), limits))
 
     def _veiled(self, tensor: Tensor | None, user: Op) -> Tensor | None:
-        """XNNPACK takes `x * 0` for the number 0, losing its shape and NaNs. Floor hides it."""
+        """XNNPACK takes `x * 0` for the number 0, losing its shape and NaNs. Rounding hides it."""
         if not tensor or tensor.data is None or tensor.data.numel() != 1 or tensor.data.item() != 0:
             return tensor
-        half, zero = replace(tensor, data=tensor.data + 0.5), Tensor(tensor.shape, tensor.dtype)
-        self.add(Op("Floor", [half], [zero], {}, 0, user.debug_handle))
+        is_negative = bool(tensor.data.signbit())
+        half = replace(tensor, data=tensor.data + (-0.5 if is_negative else 0.5))
+        zero = Tensor(tensor.shape, tensor.dtype)
+        self.add(
+            Op("Ceiling" if is_negative else "Floor", [half], [zero], {}, 0, user.debug_handle)
+        )
         return zero
 
     def _id(self, tensor: Tensor, packed: bool = False, seal: bytes = b"") -> int:

@@ -1,0 +1,1 @@
+"""The built-in techniques. They use only what a plugin can."""

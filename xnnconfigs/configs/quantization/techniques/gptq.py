@@ -1,0 +1,92 @@
+"""Error feedback, after GPTQ (Frantar et al., 2022)."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from xnnconfigs import Case, technique
+from xnnconfigs.configs.quantization.samples import linear_on_grid
+from xnnconfigs.quantization.subjects import Block
+
+_COLUMNS_AT_ONCE = 64
+_LEAST_DAMPING, _MOST_DAMPING = 0.03, 0.4
+_DRIFT_SHARE = 0.7  # Making up for all of it would fit the samples' noise.
+
+
+class ErrorFeedback:
+    """With samples, each weight's rounding error is made up for by the weights still to come.
+
+    A layer also makes up for the error of the layers before it. The file keeps its format, size
+    and speed, and the export takes longer.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def round(self, block: Block) -> tuple[Tensor, Tensor] | None:
+        if block.hessian is None:
+            return None
+        columns = block.matrix.shape[1]
+        trust = block.samples / (block.samples + columns)
+        if not self._last or self._last[0] is not block.hessian:
+            self._last = None
+            self._last = block.hessian, *_factored(block.hessian, trust)
+        _, order, factor = self._last
+        scales = block.scales()  # They come first, so the columns can go by importance.
+        weights, targets = block.matrix.t()[order], None
+        if block.drift is not None:
+            targets = torch.linalg.solve_triangular(factor, block.drift.t()[order], upper=True)
+            targets *= _DRIFT_SHARE * trust
+        steps = scales.t()[order // (columns // scales.shape[1])]
+        integers = _integers(weights, targets, steps, factor, block.format.limits)
+        return integers[order.argsort()].t(), scales
+
+
+gptq = technique(name="gptq")(ErrorFeedback)
+
+
+def _factored(hessian: Tensor, trust: float) -> tuple[Tensor, Tensor]:
+    """The columns by importance, and the upper triangular u with `u @ u.T` = the Hessian."""
+    order = hessian.diagonal().argsort(stable=True)
+    damped = hessian[order[:, None], order]
+    diagonal, share = damped.diagonal(), _LEAST_DAMPING + _MOST_DAMPING * (1 - trust)
+    # A share of each entry keeps huge channels well-conditioned, and does not drown small ones.
+    diagonal += share * (diagonal + diagonal.median()) + 1e-9 * diagonal.max() + 1e-30
+    return order.flip(0), torch.linalg.cholesky(damped).flip(0, 1)
+
+
+def _integers(
+    weights: Tensor, drift: Tensor | None, steps: Tensor, factor: Tensor, limits: tuple[int, int]
+) -> Tensor:
+    """Each row of the arguments is a column of the weight. `weights` becomes the errors."""
+    integers = torch.empty_like(weights)
+    for start in range(0, len(weights), _COLUMNS_AT_ONCE):
+        span = slice(start, start + _COLUMNS_AT_ONCE)
+        diagonal = factor.diagonal()[span, None]
+        targets = factor[:start, span].t() @ weights[:start]
+        if drift is not None:
+            targets += drift[span]
+        targets = targets.div_(diagonal).add_(weights[span])
+        feedback = (factor[span, span].t() / diagonal).contiguous()
+        errors = weights[span]
+        rows = zip(targets, feedback, errors, steps[span], integers[span], strict=True)
+        for at, (target, shares, error, step, result) in enumerate(rows):
+            target.addmv_(errors[:at].t(), shares[:at])
+            torch.div(target, step, out=result).round_().clamp_(*limits)
+            error.addcmul_(result, step, value=-1)
+    return integers
+
+
+# Cases.
+
+
+@gptq.cases
+def _gptq() -> Iterator[Case]:
+    layer, x = linear_on_grid(7)
+    options = {
+        "quantize": "int4g32",
+        "calibration": [x],
+        "disable": ["outlier_channels", "rotation"],
+    }
+    yield Case(layer, x, nodes={"FullyConnected": 1}, options=options, traps=False)
