@@ -123,12 +123,22 @@ def vocabularies(snapshots: Iterable[Snapshot]) -> set[int]:
 
 def before_picking(result: Node) -> Node:
     """All rows, of a result that keeps only some, as a decoder keeps the last token's logits."""
-    while fx.op(result) in _PICKS:
+    while fx.op(result) in _PICKS or _adjusts_picked(result):
         source = result.all_input_nodes[0]
-        if fx.shape(source)[-1:] != fx.shape(result)[-1:]:
+        if fx.op(result) in _PICKS and fx.shape(source)[-1:] != fx.shape(result)[-1:]:
             break
         result = source
     return result
+
+
+def _adjusts_picked(node: Node) -> bool:
+    """Such as a bonus for one token, or padding up to a tokenizer's size."""
+    pads = (aten.pad.default, aten.constant_pad_nd.default)
+    if fx.op(node) not in (aten.add.Tensor, *pads) or not isinstance(node.args[0], Node):
+        return False
+    first, *others = node.all_input_nodes
+    is_small = all(fx.dtype(other) and len(fx.shape(other)) <= 1 for other in others)
+    return is_small and fx.op(first) in (*_PICKS, *pads) and len(fx.shape(node)) == 3
 
 
 def meaning_of(result: Node, vocabulary_sizes: set[int]) -> Meaning:
@@ -148,7 +158,7 @@ def meaning_of(result: Node, vocabulary_sizes: set[int]) -> Meaning:
             length = length.args[0]
         if fx.op(length) is aten.linalg_vector_norm.default and length.args[0] is x:
             return Meaning.EMBEDDING
-    if shape[-1] in vocabulary_sizes:
+    if fx.shape(source)[-1] in vocabulary_sizes:
         return Meaning.LOGITS
     return _meaning_of_rows(result) if len(shape) in (2, 3) else Meaning.SIGNAL
 

@@ -61,7 +61,7 @@ def rounded_rows(x: torch.Tensor) -> torch.Tensor:
     least, most = x.float().amin(-1, True).clamp(max=0), x.float().amax(-1, True).clamp(min=0)
     step = ((most - least) / 255).clamp(min=_LEAST_SCALE)
     zero = (-least / step).round()
-    return ((x / step).round().add(zero).clamp(0, 255) - zero) * step
+    return (x / step).round_().clamp_(-zero, 255 - zero).mul_(step)
 
 
 def nearest(block: torch.Tensor, scales: torch.Tensor, format: Format) -> torch.Tensor:

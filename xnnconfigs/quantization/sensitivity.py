@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from xnnconfigs.analysis import outputs
@@ -23,6 +24,7 @@ from xnnconfigs.quantization.samples import Calls
 
 LOGITS = (Meaning.LOGITS, Meaning.CLASSES, Meaning.LIKELY_CLASSES)
 _MOST_CALLS = 32
+_LEAST_SHARE = 1e-12  # Smaller ones would lead to denormal numbers, which are slow.
 Effect = Callable[[torch.Tensor], float]
 """Gets the gradient at a node's result, and gives the loss."""
 
@@ -108,7 +110,7 @@ class _Probe:
         if meaning not in LOGITS:
             length = result.abs().float().where(result.isfinite(), 0).norm().clamp(min=1e-30)
             return (signs / length).to(result.dtype)
-        shares = result.float().softmax(-1)
+        shares = F.threshold(result.float().softmax(-1), _LEAST_SHARE, 0)
         spread = signs.mul_(shares.sqrt())
         spread -= shares.mul_(spread.sum(-1, True))
         return spread.div_(rows**0.5).to(result.dtype)

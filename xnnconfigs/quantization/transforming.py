@@ -23,7 +23,7 @@ from xnnconfigs.quantization.subjects import Activation, Reader
 from xnnconfigs.quantization.techniques import Techniques
 from xnnconfigs.quantization.transforms import Transform
 
-_ENOUGH_WORK = 4e11  # Multiply-adds, of a stateful program's first calls.
+_ENOUGH_WORK = 1.3e11  # Multiply-adds, of a stateful program's first calls.
 _ENOUGH_ROWS = 512
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from xnnconfigs.analysis import outputs
@@ -19,7 +20,7 @@ from xnnconfigs.quantization.plan import Choice, Plan
 from xnnconfigs.quantization.sensitivity import Effect, Source
 
 _SAMPLED_ROWS = 128
-_WORK = 4e11  # Weights times rows.
+_WORK = 1.3e11  # Weights times rows.
 _LEAST_ROWS, _MOST_ROWS = 512, 2048
 _PRINCIPAL = 24
 _BLAMED_CALLS = 4
@@ -107,10 +108,10 @@ def _without_principal(rows: torch.Tensor) -> torch.Tensor:
     count = min(_PRINCIPAL, len(rows) // 8, rows.shape[1] // 8)
     if not count:
         return rows
-    basis = torch.randn(rows.shape[1], count, generator=torch.Generator().manual_seed(0))
-    for _ in range(2):
-        basis = torch.linalg.qr(rows.t() @ torch.linalg.qr(rows @ basis).Q).Q
-    return rows - rows @ basis @ basis.t()
+    units = F.normalize(rows, dim=1)
+    mixes = torch.randn(len(rows), count, generator=torch.Generator().manual_seed(0))
+    basis = torch.linalg.qr(rows.t() @ (units @ (units.t() @ mixes))).Q
+    return torch.addmm(rows, rows @ basis, basis.t(), alpha=-1)
 
 
 def losses_in(plan: Plan, progress: Progress) -> dict[Weight, float]:

@@ -93,6 +93,8 @@ class _Pass:
         ]
         self._gathered: dict[Weight, list[Moments]] = {}
         self._shared: tuple[object, list[Moments]] | None = None
+        self._last_input: object = None
+        self._inputs: dict[int, torch.Tensor] = {}  # By the call's number.
         self._matrices: dict[Node, torch.Tensor] = {}
 
     def run(self, progress: Progress) -> None:
@@ -126,7 +128,7 @@ class _Pass:
         columns, groups = layer.weight.matrix.shape[1], found.groups if found else 1
         moments = self._gathered.get(layer.weight) or [Moments(columns) for _ in range(groups)]
         for number, (exact, rough) in enumerate(zip(floats.values, quantized.values, strict=True)):
-            inputs = [self._seen(layer, rough)]
+            inputs = [self._seen(layer, number, rough)]
             if is_alone and not fx.data_sizes(layer.node):  # Else the two may route rows apart.
                 inputs.append(choice.before.of_rows(exact[layer.x].float()))
             if found:
@@ -159,11 +161,17 @@ class _Pass:
                 return self._draft.choices[layer.weight].after.of_rows(torch.cat(errors).float())
         return None
 
-    def _seen(self, layer: Layer, values: Mapping[Node, Any]) -> torch.Tensor:
-        planned = self._draft.nodes.get(layer.node)
+    def _seen(self, layer: Layer, number: int, values: Mapping[Node, Any]) -> torch.Tensor:
+        """The last input is kept, since its layers and their moments all need it."""
+        planned, choice = self._draft.nodes.get(layer.node), self._draft.choices[layer.weight]
+        key = layer.x if layer.kind is Kind.LINEAR else layer.node, id(choice.before)
+        if key != self._last_input:
+            self._last_input, self._inputs = key, {}
+        if number in self._inputs:
+            return self._inputs[number]
         x = self._operands(layer.node, values)[layer.x]
         is_static = planned is not None and planned.is_static
-        return simulation.seen_by(layer, self._draft.choices[layer.weight], x, is_static)
+        return self._inputs.setdefault(number, simulation.seen_by(layer, choice, x, is_static))
 
     def _operands(self, node: Node, values: Mapping[Node, Any]) -> Mapping[Node, Any]:
         planned, operands = self._draft.nodes.get(node), operands_of(node)
@@ -177,7 +185,7 @@ class _Pass:
             choice = self._draft.choices[layer.weight]
             if node not in self._matrices:
                 self._matrices[node] = simulation.stored_matrix(layer.weight, choice)
-            seen = self._seen(layer, values)
+            seen = self._seen(layer, number, values)
             result = simulation.result_of(layer, choice, self._matrices[node], seen, values)
         else:
             result = evaluated(node, self._operands(node, values))
