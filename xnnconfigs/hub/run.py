@@ -172,6 +172,7 @@ def _one_file(
 
     def try_out(files: Files, host: Host) -> None:
         if plan.question and tokenizer and tokenizer.loads_in_cpp:
+            host.release()
             progress("asking through ExecuTorch's runner")
             answers.append(runner.answer(files, tokenizer.folder, plan.question))
         elif plan.answer:

@@ -23,7 +23,7 @@ _QUESTIONS = (
     "Write an email that asks for a day off.",
 )
 # Tokens times weights. At a hundred GFLOP/s, one pass over the usual amount takes 25 s.
-_USUAL_WORK, _THOROUGH_WORK = 1.25e12, 5.3e12
+_USUAL_WORK, _THOROUGH_WORK = 1.25e12, 3.6e12
 _FEWEST_GIVEN = 16
 _LEAST_TOKENS, _USUAL_TOKENS, _THOROUGH_TOKENS = 512, 2048, 4096
 
@@ -44,7 +44,7 @@ class Amount:
         )
         tokens = int(max(min(work / model.num_parameters(), most), _LEAST_TOKENS))
         length = min(
-            64 if tokens >= _USUAL_TOKENS else 32, capacity
+            64 if tokens == most else 32, capacity
         )
         return cls(tokens // length, 4, length)
 

@@ -10,6 +10,7 @@ from xnnconfigs.lowering.building import Delegated
 from xnnconfigs.lowering.order import Order, Result
 from xnnconfigs.lowering.prepare.functional import functional_copy
 from xnnconfigs.lowering.writing import temporary_files
+from xnnconfigs.quantization import heap
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
 
@@ -32,6 +33,7 @@ def lowered(order: Order, delegated: Delegated | None = None) -> Result:
         if is_checked and not checks.cpu and not checks.reference:  # A large model needs the room.
             host.start()
         manager, job = building.built(order, delegated)
+        heap.trim()
         verdict = Verdict(why_not_measured="no check was asked for")
         if not is_checked and not destination:
             return Result(manager, job.report, verdict)

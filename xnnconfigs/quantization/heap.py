@@ -1,7 +1,14 @@
 """Gives freed memory back to the system."""
 
 import ctypes
+import gc
 import platform
+
+
+def collect() -> None:
+    """After a step whose objects refer to each other."""
+    gc.collect()
+    trim()
 
 
 def trim() -> None:

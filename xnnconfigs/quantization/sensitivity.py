@@ -67,7 +67,10 @@ def losses(
         heap.trim()
         if rows >= enough_rows:
             break
-    return {key: loss / made for key, loss in probe.losses.items()}
+    found = {key: loss / made for key, loss in probe.losses.items()}
+    del probe
+    heap.collect()
+    return found
 
 
 class _Probe:

@@ -39,7 +39,7 @@ def round_weights(
         for method in sorted(draft.methods, key=lambda each: -_elements(each.calls)):
             if method.calls:
                 _Pass(draft, method, techniques).run(progress)
-                heap.trim()
+                heap.collect()
     left = [weight for weight in draft.open_weights if _is_due(draft, weight)]
     for number, weight in enumerate(left, 1):
         progress(f"rounding: weight {number} of {len(left)}")

@@ -26,10 +26,14 @@ class Host:
         return self
 
     def __exit__(self, *details: object) -> None:
+        self.release()
+        self._log.close()
+
+    def release(self) -> None:
+        """Ends the worker, and so frees the file that it has loaded."""
         if self._worker:
             self._worker.kill()  # It may still be starting, and has nothing to save.
         self._stop()
-        self._log.close()
 
     def run(
         self,

@@ -34,13 +34,14 @@ class ErrorFeedback:
             self._last = block.hessian, *_factored(block.hessian, trust)
         _, order, factor = self._last
         scales = block.scales()  # They come first, so the columns can go by importance.
-        weights, targets = block.matrix.t()[order], None
+        weights, targets = block.matrix.index_select(1, order).t().contiguous(), None
         if block.drift is not None:
-            targets = torch.linalg.solve_triangular(factor, block.drift.t()[order], upper=True)
+            drift = block.drift.index_select(1, order).t()
+            targets = torch.linalg.solve_triangular(factor, drift, upper=True)
             targets *= _DRIFT_SHARE * trust
         steps = scales.t()[order // (columns // scales.shape[1])]
         integers = _integers(weights, targets, steps, factor, block.format.limits)
-        return integers[order.argsort()].t(), scales
+        return integers.to(torch.int8)[order.argsort()].t().contiguous(), scales
 
 
 gptq = technique(name="gptq")(ErrorFeedback)
