@@ -170,7 +170,7 @@ def main() -> None:
     decode = {e: [rates[f"decode at {n}"][e] for n in filled] for e in workers}
     _plot(options.folder / f"{stem}.png", filled, decode)
     if options.instructions:
-        from benchmarks.instructions import show_counts
+        from benchmarks.counting import show_counts
 
         decoding = {name: inputs for name, inputs in steps.items() if name.startswith("decode")}
         show_counts(paths, decoding, options.instructions)

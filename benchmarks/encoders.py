@@ -42,7 +42,7 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
     for worker, _ in entrants.values():
         worker.close()
     if options.instructions:
-        from benchmarks.instructions import show_counts
+        from benchmarks.counting import show_counts
 
         ours = engines.file_of("ours", name, options)
         paths = {"ours": ours} | ({"baseline": path} if options.baseline else {})

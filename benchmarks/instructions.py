@@ -1,21 +1,18 @@
 """Checks the tuning constants by instruction counts on an emulated Arm, with one thread.
 
-Each row changes one constant, and gives its count over that with the default. Counts do not see
-the processor's caches. It needs a C compiler, and what `verify --cpu` needs.
+Each row changes one constant, and gives its count over that with the default.
 """
 
 import argparse
-import os
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks.counting import mean_count
 from benchmarks.harness import Figures, built, saved, show
-from xnnconfigs.runtime import arm, toolchain
 from xnnconfigs.runtime.calls import Call
 
 _STEPS, _CAPACITY = 16, 2048
@@ -81,42 +78,6 @@ def _build(path: Path, work: str, change: dict[str, float]) -> Figures:
     return saved(path, WORKS[work].lower)
 
 
-def _counted(path: Path, calls: list[Call], cpu: str) -> float:
-    totals = []
-    for made in (calls[:1], calls):
-        for result in arm.run(path.read_bytes(), made, cpu, cores=1):
-            if result.error:
-                raise RuntimeError(result.error)
-        totals.append(int(Path(os.environ["COUNT_FILE"]).read_text()))
-    return (totals[1] - totals[0]) / (len(calls) - 1)
-
-
-def _install_counter(folder: Path) -> None:
-    library, version = folder / "count.so", 1 if toolchain.qemu_version() < 9 else 2
-    source = Path(__file__).with_name("count.c")
-    flags = ["-O2", "-shared", "-fPIC", f"-DAPI_VERSION={version}"]
-    subprocess.run(["cc", *flags, source, "-o", library], check=True)
-    os.environ.update(QEMU_PLUGIN=str(library), COUNT_FILE=str(folder / "count.txt"))
-
-
-def show_counts(
-    paths: Mapping[str, Path], steps: Mapping[str, Sequence[torch.Tensor]], cpu: str
-) -> None:
-    """For another benchmark: the instructions of one call of our file and of the baseline."""
-    _install_counter(next(iter(paths.values())).parent.resolve())
-    files = {name: path for name, path in paths.items() if name in ("ours", "hub", "baseline")}
-    show(
-        [
-            {"millions of instructions": label}
-            | {
-                name: _counted(path, [Call(list(inputs))] * 2, cpu) / 1e6
-                for name, path in files.items()
-            }
-            for label, inputs in steps.items()
-        ]
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", default="dotprod")
@@ -124,18 +85,15 @@ def main() -> None:
     parser.add_argument("--reuse", action="store_true", help="keep the built files")
     options, rows = parser.parse_args(), []
     options.folder.mkdir(parents=True, exist_ok=True)
-    _install_counter(options.folder.resolve())
     for name, work in WORKS.items():
         default: dict[str, float] = {}
         for number, change in enumerate([{}, *work.changes]):
             path = options.folder / f"instructions-{name}-{number}.pte"
             built(path, options.reuse, _build, name, change)
             for label, calls in work.calls.items():
-                count = _counted(path, calls, options.cpu)
+                count = mean_count(path, calls, options.cpu)
                 ratio = count / default.setdefault(label, count)
-                rows.append(
-                    {"call": label, "change": change, "millions": count / 1e6, "ratio": ratio}
-                )
+                rows.append({"call": label, "change": change, "millions": count, "ratio": ratio})
     show(rows)
 
 

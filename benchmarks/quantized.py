@@ -33,14 +33,29 @@ def _model(name: str, attention: str = "sdpa") -> "Model":
     return (models.ENCODERS | vision.CAMERA)[name](attention)
 
 
-def _with_torchao(model: "Model") -> torch.export.ExportedProgram:
-    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, quantize_
+def with_torchao(model: "Model", dtype: str = "int8") -> torch.export.ExportedProgram:
+    """ "int4" has groups of 32."""
+    from torchao import quantization as ao
 
-    quantize_(model.module, Int8DynamicActivationIntxWeightConfig(torch.int8, PerAxis(0)))
+    def fits(module: torch.nn.Module, name: str) -> bool:
+        step = 1 if dtype == "int8" else 32
+        return isinstance(module, torch.nn.Linear) and module.in_features % step == 0
+
+    form = getattr(torch, dtype), ao.PerAxis(0) if dtype == "int8" else ao.PerGroup(32)
+    ao.quantize_(model.module, ao.Int8DynamicActivationIntxWeightConfig(*form), fits)
     return model.export()
 
 
-def _calibrated(model: "Model") -> torch.export.ExportedProgram:
+def by_stock(program: torch.export.ExportedProgram) -> Any:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    partitioners = [XnnpackPartitioner()]
+    return to_edge_transform_and_lower(program, None, partitioners, None, config).to_executorch()
+
+
+def calibrated(model: "Model") -> torch.export.ExportedProgram:
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -54,8 +69,6 @@ def _calibrated(model: "Model") -> torch.export.ExportedProgram:
 
 
 def _build_pte(path: Path, name: str, engine: str) -> Figures:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     import xnnconfigs
     from benchmarks import vision
@@ -69,12 +82,8 @@ def _build_pte(path: Path, name: str, engine: str) -> Figures:
         return saved(
             path, partial(lower, model.export(), quantize="int8", calibration=samples, max_loss=1e9)
         )
-    program = _with_torchao(model) if name in DYNAMIC else _calibrated(model)
-    if engine != "stock":
-        return saved(path, lambda: lower(program))
-    settings = {"compile_config": EdgeCompileConfig(_check_ir_validity=False)}
-    settings["partitioner"] = [XnnpackPartitioner()]
-    return saved(path, lambda: to_edge_transform_and_lower(program, **settings).to_executorch())
+    program = with_torchao(model) if name in DYNAMIC else calibrated(model)
+    return saved(path, partial(by_stock if engine == "stock" else lower, program))
 
 
 def _build_onnx(path: Path, name: str, variant: str) -> Figures:
@@ -144,7 +153,7 @@ def compare(name: str, options: argparse.Namespace) -> dict[str, float]:
     for worker in workers.values():
         worker.close()
     if options.instructions:
-        from benchmarks.instructions import show_counts
+        from benchmarks.counting import show_counts
 
         show_counts(paths, {name: model.inputs}, options.instructions)
     if options.profile:

@@ -149,6 +149,6 @@ def conformer(attention: str) -> Model:
 
 MODELS: dict[str, Callable[[str], Model]] = {
     build.__name__: build
-    for build in (convnext, swin, mobilenet, efficientnet, detector, unet, conformer)
+    for build in (convnext, swin, mobilenet, efficientnet, resnet18, detector, unet, conformer)
 }
 CAMERA = {build.__name__: build for build in (efficientnet, mobilenet, resnet18, detector)}

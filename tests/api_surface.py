@@ -57,7 +57,8 @@ def surface():
         paths += [f"{module}.{name}" for name in names]
     found = {}
     for path in paths:
-        subject = pkgutil.resolve_name(f"xnnconfigs.{path}")
+        is_top = path in xnnconfigs.__all__
+        subject = pkgutil.resolve_name(f"xnnconfigs{':' if is_top else '.'}{path}")
         is_enum = isinstance(subject, enum.EnumType)
         found[path] = [] if path in _NOT_CONSTRUCTED or is_enum else parameters(subject)
         if inspect.isclass(subject):

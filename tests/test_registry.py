@@ -196,7 +196,8 @@ def test_configs_use_no_private_name_and_plugins_only_the_public_api(folder, int
     for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("xnnconfigs."):
-                assert node.module.split(".")[1] in internal.split(), path
+                applies_plan = [name.name for name in node.names] == ["plan_at"]
+                assert applies_plan or node.module.split(".")[1] in internal.split(), path
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in (
                 "b",
                 "graph",

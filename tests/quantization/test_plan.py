@@ -55,8 +55,14 @@ def test_outlier_channels_do_no_harm(name, most):
 
 def test_without_the_remedy_the_check_fails_and_names_the_layer():
     calls = samples()
-    options = {"quantize": "int8", "calibration": calls, "disable": ["outlier_channels", "rotation"]}
-    with pytest.raises(CheckError, match=r"come from up \(.*leave outlier_channels and rotation on"):
+    options = {
+        "quantize": "int8",
+        "calibration": calls,
+        "disable": ["outlier_channels", "rotation"],
+    }
+    with pytest.raises(
+        CheckError, match=r"come from up \(.*leave outlier_channels and rotation on"
+    ):
         lowered(with_outliers(), *calls[0], **options)
     assert lowered(with_outliers(), *calls[0], max_loss=10, **options)[0]
 

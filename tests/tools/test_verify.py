@@ -22,6 +22,8 @@ def test_it_tries_the_example_the_users_inputs_and_the_range_ends():
         "your inputs 1",
         "2",
         "9",
+        "further call 1",
+        "further call 2",
     ]
     assert program.state_dict["count"] == 1
 

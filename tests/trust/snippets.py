@@ -251,7 +251,7 @@ def stored_integers(r):
         ]
     )
     held = {
-        "codes": torch.randint(-most, most, (rows, WIDTH), dtype=torch.int8),
+        "integers": torch.randint(-most, most, (rows, WIDTH), dtype=torch.int8),
         "scales": torch.randint(-3, 4, scales) / 64,
         "zeros": torch.randint(-2, 3, (rows, 1)).float(),
     }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from xnnconfigs.builder import half
 from xnnconfigs.builder.core import check
 from xnnconfigs.builder.graph import Tensor, declared
 from xnnconfigs.builder.layout import Compute
@@ -48,6 +49,12 @@ def _is_activation(tensor: Tensor | None) -> bool:
         computed = [operand for operand in maker.inputs if operand and not operand.is_constant]
         tensor = computed[0] if len(computed) == 1 and maker.kind in _LINEAR else None
     return bool(tensor and tensor.normalized)
+
+
+def _is_half(kind: str, operand: Operand) -> bool:
+    if isinstance(operand, Value):
+        return operand.dtype == torch.float16
+    return isinstance(operand, int | float) and half.fits_half(kind, operand)
 
 
 class Elementwise(Shapes):
@@ -209,6 +216,8 @@ class Elementwise(Shapes):
 
     def sigmoid(self, x: Value) -> Value:
         """1 / (1 + exp(-x))"""
+        if half.runs_in_half("Sigmoid", x.tensor):
+            return self._unary("Sigmoid", torch.sigmoid, x)
         wide = self.cast(x, torch.float32)
         if not _is_activation(wide.tensor):  # The AVX-512 kernel gives NaN from 1e26 on.
             wide = self.clamp(wide, -200, 200)
@@ -250,7 +259,7 @@ class Elementwise(Shapes):
     ) -> Value:
         """Unless the kernel is `exact`, its float16 form is inaccurate or loses NaN."""
         self._floats(x)
-        wide = x if exact else self.cast(x, torch.float32)
+        wide = x if exact or half.runs_in_half(kind, x.tensor) else self.cast(x, torch.float32)
         tensor = wide.tensor
         result = self._layout.folded(compute, [tensor], tensor.shape)
         result = result or self._layout.node(kind, [tensor], tensor.shape, **attributes)
@@ -266,10 +275,9 @@ class Elementwise(Shapes):
         self._floats(lead)
         if isinstance(a, Value) and not isinstance(b, Value) and b == neutral:
             return a
-        dtype = lead.dtype
-        # A number may not fit in float16, and a float16 constant may be widened at load.
-        if [v.dtype for v in values if not v.is_constant] != [dtype, dtype]:
-            dtype = torch.float32
+        is_half = lead.dtype == torch.float16 and all(_is_half(kind, v) for v in (a, b))
+        is_computed = not all(v.is_constant for v in values)
+        dtype = torch.float16 if is_half and is_computed else torch.float32
         operands = [self._as_operand(v, lead, dtype) for v in (a, b)]
         rank = max(v.ndim for v in operands)
         order = tuple(range(rank))
@@ -277,6 +285,11 @@ class Elementwise(Shapes):
             operands = [self._raised(v, rank) for v in operands]
             order = self._shared_order(operands)
         tensors = [self._dense(v, order if v.ndim == rank else None) for v in operands]
+        # ExecuTorch's weight cache crashes on a float16 constant that XNNPACK widens at load.
+        tensors = [
+            t if t.dtype == dtype else self._layout.node("Convert", [t], t.shape, dtype)
+            for t in tensors
+        ]
         shape = broadcast(tensors[0].shape, tensors[1].shape)
         result = self._layout.folded(compute, tensors, shape) or self._layout.node(
             kind, tensors, shape
@@ -284,9 +297,10 @@ class Elementwise(Shapes):
         return self.cast(self._value(result, order), lead.dtype)
 
     def _as_operand(self, operand: Operand, lead: Value, dtype: torch.dtype) -> Value:
+        """A constant is float32."""
         if not isinstance(operand, Value):
             self.require(not isinstance(operand, complex), "an operand is complex")
-            return self.constant(operand, dtype)
+            return self.constant(operand)
         if operand.ndim and operand.dtype.is_floating_point:
             self._floats(operand, lead)
-        return self.cast(operand, dtype)
+        return self.cast(operand, torch.float32 if operand.is_constant else dtype)

@@ -30,7 +30,11 @@ class Reductions(Matmuls):
         """The mean over some axes, accumulated in float32."""
         self._floats(x)
         dims = _axes(x, dims)
-        wide, count = self.cast(x, torch.float32), product(x.shape[dim] for dim in dims)
+        count = product(x.shape[dim] for dim in dims)
+        # XNNPACK's mean accumulates in float32 by itself. The matmuls that stand in for it do not.
+        is_pooled = bool(dims) and x.order[-1] not in dims and dynamic_count(x.shape) <= 1
+        is_half = x.dtype == torch.float16 and is_pooled and not is_dynamic(count)
+        wide = x if is_half else self.cast(x, torch.float32)
         if is_dynamic(count):
             result = self.sum(wide, dims) / self._count(wide, dims)
         elif not keepdim and _is_pooled_as_it_lies(x, dims):

@@ -72,28 +72,31 @@ class Spatial(Norms):
         padding: Pair = (0, 0),
         dilation: Pair = (1, 1),
         groups: int = 1,
+        end_padding: Pair | None = None,
     ) -> Value:
-        """As F.conv2d, with a constant weight and bias."""
+        """As F.conv2d, with a constant weight and bias. The ends may get their own padding."""
+        after = end_padding or padding
         self._require_filter(x, weight, bias)
         channels, inputs, *kernel = weight.shape
         _check_channels(x, inputs * groups, bias, channels)
         if x.dtype == torch.float16 and (terms := inputs * math.prod(kernel)) > MOST_HALF_TERMS:
-            same = partial(
-                self.conv2d, stride=stride, padding=padding, dilation=dilation, groups=groups
-            )
+            same = partial(self.conv2d, stride=stride, padding=padding, dilation=dilation)
+            same = partial(same, groups=groups, end_padding=after)
             if groups > 1 or terms // inputs > MOST_HALF_TERMS:
                 return self._in_float32(same, x, weight, bias)
             return self._in_blocks(x, 1, weight, bias, terms, same)
-        axes = zip(x.shape[2:], kernel, stride, padding, dilation, strict=True)
-        sizes = [_windows(size, k, s, 2 * p, d) for size, k, s, p, d in axes]
-        tiles = kernel == list(stride) and not any(padding) and max(dilation) == groups == 1
+        axes = zip(x.shape[2:], kernel, stride, padding, after, dilation, strict=True)
+        sizes = [_windows(size, k, s, p + q, d) for size, k, s, p, q, d in axes]
+        tiles = (
+            kernel == list(stride) and not any((*padding, *after)) and max(dilation) == groups == 1
+        )
         if tiles and inputs < 8 < kernel[0] * kernel[1] and not dynamic_count(sizes):
             return self._patches(x, weight, bias, sizes)
-        line = x.shape[2] == kernel[0] == max(dilation) == groups == 1 and not padding[0]
+        line = x.shape[2] == kernel[0] == max(dilation) == groups == 1 and not padding[0] + after[0]
         heavy = line and not dynamic_count(x.shape) and min(channels, sizes[1]) >= _WIDE
         if heavy and 1 < kernel[1] <= _MOST_TAPS and stride[1] <= kernel[1]:
             return self._unfolded(x, weight, bias, stride[1], padding[1], sizes[1])
-        geometry = _Geometry(stride, padding, padding, dilation, sizes)
+        geometry = _Geometry(stride, padding, after, dilation, sizes)
         if groups > 1 == inputs and math.prod(kernel) > taps.MOST_TAPS:
             with suppress(Refusal):  # A part may need the end of a dynamic axis cut off.
                 return self._in_parts(x, weight, bias, geometry)

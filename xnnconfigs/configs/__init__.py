@@ -59,6 +59,8 @@ from xnnconfigs.configs.quantization import (
     rotated,
 )
 from xnnconfigs.configs.quantization.techniques import gptq, outliers, ranges, rotation
+from xnnconfigs.configs.winograd.lowering import winograd_convolution
+from xnnconfigs.configs.winograd.rewrite import winograd as winograd_rewrite
 
 
 @xnnconfigs.hookimpl
@@ -116,6 +118,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         qkv.merged_sums,
         rope_merging.merged_rope,  # It needs the slices that those two make.
         index_folding.index_folding,  # A stored mask would no longer show its limits.
+        winograd_rewrite,
         # Decompose.
         fft.stft,
         planes.complex_arithmetic,  # It takes what `stft` has left.
@@ -146,6 +149,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         matmul.linear,
         matmul.matmul,
         conv.convolution,
+        winograd_convolution,
         pool.pooling,
         resize.bilinear_resize,
         min_max.adaptive_max_pool,

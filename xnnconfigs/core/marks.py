@@ -42,6 +42,8 @@ RESERVED = Mark[bool]("xnnconfigs.reserved")
 """A partitioner before ours takes this call, so no rewrite may hide it."""
 SHARED_STATE = Mark[bool]("xnnconfigs.shared_state")
 """One method writes this buffer, and another only reads it."""
+SHARED_FILTER = Mark[bool]("xnnconfigs.shared_filter")
+"""Another method reads this convolution's weight too."""
 SIZE_NAMES = Mark[list[str]]("xnnconfigs.sizes")
 """The first names of the data-dependent sizes that a node makes. Each trace renames them."""
 STARTS_AT_ZERO = Mark[bool]("xnnconfigs.starts_at_zero")

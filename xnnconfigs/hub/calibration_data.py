@@ -60,7 +60,7 @@ class CalibrationData:
         return found
 
     def require(self, *kinds: str) -> None:
-        """CalibrationData of which the model takes nothing is a slip."""
+        """Data of which the model takes nothing is a slip."""
         given = [kind for kind in ("texts", "pictures", "sounds") if getattr(self, kind)]
         if given and not set(given) & set(kinds):
             takes, holds = " or ".join(kinds), " and ".join(given)

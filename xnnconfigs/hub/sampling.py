@@ -18,7 +18,7 @@ _QUESTIONS = (
     "Tell me a short story about a lighthouse.",
     "What is 17 times 23? Show your steps.",
     "How do vaccines work?",
-    "Blueprint a weekend in Lisbon.",
+    "Plan a weekend in Lisbon.",
     "Explain what a database index is.",
     "Write an email that asks for a day off.",
 )
@@ -43,9 +43,7 @@ class Amount:
             (_THOROUGH_WORK, _THOROUGH_TOKENS) if is_thorough else (_USUAL_WORK, _USUAL_TOKENS)
         )
         tokens = int(max(min(work / model.num_parameters(), most), _LEAST_TOKENS))
-        length = min(
-            64 if tokens == most else 32, capacity
-        )
+        length = min(64 if tokens == most else 32, capacity)
         return cls(tokens // length, 4, length)
 
 

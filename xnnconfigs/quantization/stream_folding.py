@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
@@ -108,7 +109,8 @@ def _readers_after(
 ) -> list[Layer]:
     """The linears that a gain's result goes to. Empty if anything else needs it."""
     after = streams[gain]
-    if after.sources != [gain] or after.norms:
+    own_norms = int(fx.op(gain) is torch.ops.aten.rms_norm.default)
+    if after.sources != [gain] or after.norms > own_norms:
         return []
     if not all(_reads(layers.get(reader), x) for x, reader in after.exits):
         return []

@@ -29,13 +29,12 @@ class Verification:
     """True if the file was checked, and passed."""
 
     checks: list[Check]
-    culprit: str | None
+    culprit: str | None = None
     """The config whose switching off cures the fault."""
-    accuracy: Accuracy | None
+    accuracy: Accuracy | None = None
     """With `quantize`, this is against the float model, and the checks against the quantized."""
-    outcome: Outcome
-    why_not_measured: str
-    is_bisected: bool
+    why_not_measured: str = ""
+    is_bisected: bool = True
 
     @classmethod
     def of(cls, verdict: Verdict, is_bisected: bool) -> "Verification":
@@ -43,7 +42,11 @@ class Verification:
         if accuracy and accuracy.is_over_limit:
             checks.append(Check("accuracy", "mismatch", accuracy.problem))
         why = verdict.why_not_measured
-        return cls(checks, verdict.culprit, accuracy, verdict.outcome, why, is_bisected)
+        return cls(checks, verdict.culprit, accuracy, why, is_bisected)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Verdict(self.checks, why_not_measured=self.why_not_measured).outcome
 
     def __bool__(self) -> bool:
         return self.outcome is Outcome.PASSED

@@ -34,10 +34,10 @@ def softplus(b: Builder, x: Value, beta: float, threshold: float) -> Value:
 
 @lowering(aten.mish.default, name="activations.mish")
 def mish(b: Builder, x: Value) -> Value:
-    """mish, with tanh(log(1 + e)) written as a ratio, which saves the logarithm."""
-    e = b.exp(b.clamp(x, max=20))
-    ratio = e * (e + 2)
-    return x * (ratio / (ratio + 2))
+    """mish, with tanh(softplus(x)) written in terms of sigmoid(x), which saves the logarithm."""
+    sigmoid = b.sigmoid(x)
+    ratio = sigmoid * (2 - sigmoid)
+    return x * (ratio / (2 - ratio))
 
 
 @lowering(aten.log_sigmoid.default, name="activations.log_sigmoid")

@@ -11,6 +11,7 @@ from xnnconfigs import Builder, Case, Value, lowering
 
 aten = torch.ops.aten
 _UNARY = "abs neg floor ceil exp log sin cos tanh sigmoid hardswish".split()
+_ACTIVATIONS = "gelu silu elu leaky_relu prelu".split()
 
 
 @lowering(*(getattr(aten, name).default for name in _UNARY), keeps_half=True)
@@ -22,13 +23,13 @@ def unary(b: Builder, x: Value) -> Value:
     return getattr(b, b.op.overloadpacket.__name__)(x)
 
 
-@lowering(aten.clamp.default, aten.hardtanh.default, aten.relu.default)
+@lowering(aten.clamp.default, aten.hardtanh.default, aten.relu.default, keeps_half=True)
 def clamp(b: Builder, x: Value, low: float | None = 0, high: float | None = None) -> Value:
     """clamp with numbers, hardtanh and relu."""
     return b.clamp(x, low, high)
 
 
-@lowering(*(getattr(aten, name).default for name in ("gelu", "silu", "elu", "leaky_relu", "prelu")))
+@lowering(*(getattr(aten, name).default for name in _ACTIVATIONS), keeps_half=True)
 def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") -> Value:
     """gelu, silu, elu, selu, leaky_relu and prelu."""
     if b.op is aten.gelu.default:
@@ -38,7 +39,7 @@ def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") 
     if b.op is aten.elu.default:
         alpha, scale, input_scale = settings
         b.require(input_scale == 1, "its input scale is not 1")
-        return b.elu(x, alpha) * scale
+        return b.elu(b.cast(x, torch.float32), alpha) * scale
     (slope,) = settings
     if isinstance(slope, Value):
         slope = b.reshape(slope, (-1, *[1] * (x.ndim - 2)) if x.ndim else ())

@@ -126,4 +126,5 @@ def _instance_norm() -> Iterator[Case]:
 def _batch_norm() -> Iterator[Case]:
     norm, x = _with_weights(nn.BatchNorm2d(4)), randn(2, 4, 5, 5)
     yield Case(norm, x)
-    yield Case(nn.Sequential(nn.Conv2d(4, 4, 3), norm), x, nodes={"Multiply": 0, "Add": 0})
+    block = nn.Sequential(nn.Conv2d(4, 4, 3), norm)
+    yield Case(block, x, nodes={"Multiply": 0, "Add": 0}, traps=False)

@@ -22,7 +22,12 @@ class _Window:
     padding: list[int]
 
 
-@lowering(aten.max_pool2d.default, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default)
+@lowering(
+    aten.max_pool2d.default,
+    aten.max_pool2d_with_indices.default,
+    aten.avg_pool2d.default,
+    keeps_half=True,
+)
 def pooling(b: Builder, x: Value, *args: Any) -> Value | tuple[Value, None]:
     """2-D max and average pooling, without indices.
 
@@ -45,6 +50,7 @@ def _pair(b: Builder, sizes: Sequence[int]) -> list[int]:
 def _average(
     b: Builder, x: Value, window: _Window, ceil_mode: bool, count_padding: bool, divisor: int | None
 ) -> Value:
+    x = b.cast(x, torch.float32)
     before, after = window.padding, _end_padding(b, x, window, ceil_mode)
     b.require(not divisor or after == before, "it has both ceil_mode and a divisor")
     if count_padding or divisor:

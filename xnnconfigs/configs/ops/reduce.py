@@ -13,7 +13,7 @@ from xnnconfigs.configs.samples import batch_and_length
 aten = torch.ops.aten
 
 
-@lowering(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default)
+@lowering(aten.sum.dim_IntList, aten.mean.dim, aten.mean.default, keeps_half=True)
 def reduce(
     b: Builder,
     x: Value,

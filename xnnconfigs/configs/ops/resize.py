@@ -12,7 +12,7 @@ from xnnconfigs.configs.samples import varying
 aten = torch.ops.aten
 
 
-@lowering(aten.upsample_bilinear2d.vec, aten.upsample_linear1d.vec)
+@lowering(aten.upsample_bilinear2d.vec, aten.upsample_linear1d.vec, keeps_half=True)
 def bilinear_resize(
     b: Builder, x: Value, size: Any, align_corners: bool, scales: Sequence[float] | None
 ) -> Value:

@@ -1,6 +1,5 @@
 """Convolutions whose weights are quantized."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import wraps
 from typing import Any
@@ -10,14 +9,14 @@ from torch import Tensor, nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Builder, Case, GraphEditor, Refusal, Value, composite, fx, rewrite
+from xnnconfigs.analysis.batch_norms import BATCH_NORM, folded_norm
 from xnnconfigs.analysis.layers import Convolution, convolution_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.ops import conv
-from xnnconfigs.lowering.prepare.editor import is_planned
+from xnnconfigs.core import marks
 from xnnconfigs.quantization.rounding import Rounded, rounded_rows
 
 aten = torch.ops.aten
-_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 
 
 def _static_convolution(
@@ -83,40 +82,24 @@ def with_weights(graph: GraphEditor, node: Node, x: Node, weight: Tensor, bias: 
     return graph.call(fx.op(node), x, *constants, *geometry)
 
 
-@rewrite(_BATCH_NORM, phase="fold")
-def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | None:
+@rewrite(BATCH_NORM, phase="fold")
+def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | Refusal | None:
     """Before a convolution is quantized, and in float16, the batch norm after it joins it.
 
         batch_norm(conv(x, w, b))  ->  conv(x, w * gain, (b - mean) * gain + shift)
 
     In float32, the serializer does the same.
     """
-    source, gain, shift, mean, variance, _, eps = fx.arguments(node).values()
+    source = fx.arguments(node)["input"]
     found = convolution_of(source)
-    if not found or not (fx.dtype(source) == torch.float16 or is_planned(graph)):
+    if not found or not (fx.dtype(source) == torch.float16 or graph.is_lossy):
         return None
-    operands = [found.weight, found.bias, gain, shift, mean, variance]
-    values = [graph.value(operand) for operand in operands]
-    obstacles = {
-        "the convolution's result is read elsewhere too": len(source.users) > 1,
-        "the convolution's weight is read elsewhere too": len(found.weight.users) > 1,
-        "a weight or a statistic is no constant": any(
-            operand and value is None for operand, value in zip(operands, values, strict=True)
-        ),
-        "the convolution has no batch axis": len(fx.shape(source)) != len(fx.shape(found.weight)),
-        "its statistics are read": any(user.users and user.args[1] != 0 for user in node.users),
-    }
-    for obstacle in (reason for reason, applies in obstacles.items() if applies):
-        raise Refusal(f"not folded into its convolution: {obstacle}")
-    weight, bias, gain, shift, mean, variance = (
-        torch.tensor(absent) if value is None else value.float()
-        for value, absent in zip(values, (math.nan, 0.0, 1.0, 0.0, 0.0, 1.0), strict=True)
-    )
-    gain = gain * (variance + eps).rsqrt()
-    weight = found.by_output(found.by_output(weight) * gain.view(-1, *[1] * (weight.dim() - 1)))
-    if not weight.to(fx.dtype(source)).isfinite().all():
-        raise Refusal("not folded into its convolution: the weights would overflow")
-    folded = with_weights(graph, source, found.x, weight, (bias - mean) * gain + shift)
+    if marks.EXTERNAL_FILE.of(found.weight) not in (None, marks.OUR_FILE) and not graph.is_lossy:
+        return Refusal("not folded into its convolution: other programs may share its .ptd")
+    weights = folded_norm(graph, node)
+    if isinstance(weights, Refusal):
+        return weights
+    folded = with_weights(graph, source, found.x, weights.weight, weights.bias)
     folded.meta["nn_module_stack"] = source.meta.get("nn_module_stack")
     return [folded]
 

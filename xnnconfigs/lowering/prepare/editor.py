@@ -228,6 +228,11 @@ class GraphEditor:
             return []
         return [buffer, *(self._space.add_state(buffer, part(whole)) for part in parts[1:])]
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether `quantize` or `half_math` applies to this graph."""
+        return self._request.is_lossy
+
     def explain_state(self, state: Node, reason: str) -> None:
         """Gives the report the reason why all of a cache is read. A Refusal leaves it."""
         marks.READ_WHOLE.put(state, reason)
@@ -255,11 +260,6 @@ class GraphEditor:
     def _place_of(self, state: Node) -> int:
         targets = [spec.target for spec in self._space.program.graph_signature.output_specs]
         return targets.index(self._space.constants.state[state])
-
-
-def is_planned(graph: GraphEditor) -> bool:
-    """Whether the quantizer will make a plan for this graph."""
-    return graph._request.is_lossy  # noqa: SLF001
 
 
 def plan_at(graph: GraphEditor, node: Node) -> tuple[NodePlan | None, Choice | None]:

@@ -17,6 +17,7 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.config import Rewrite, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
+from xnnconfigs.core.widened import plain
 from xnnconfigs.lowering.prepare import decomposing, state
 from xnnconfigs.lowering.prepare.dynamism import with_results_apart
 from xnnconfigs.lowering.prepare.editor import GraphEditor
@@ -57,6 +58,7 @@ def rewritten(
     spaces = {name: Workspace(program, selection) for name, program in programs.items()}
     for space in spaces.values():
         normalize(space)
+    _mark_shared_filters(spaces.values())
     for config in selection.active(Rewrite):
         is_planned = request.is_lossy and follows_plan(config)
         if is_planned:
@@ -67,6 +69,21 @@ def rewritten(
             quantizer.confirm(m for m in tally.near_misses if m[1].config == config.name)
     tally.thresholds.update(*(space.thresholds for space in spaces.values()))
     return [_finished(space, unshielded) for space in spaces.values()]
+
+
+def _mark_shared_filters(spaces: Collection[Workspace]) -> None:
+    """They are known by their shape and their first weights."""
+    filters = [
+        {
+            node: (data.shape, repr(plain(data[:1]).flatten()[:32].tolist()))
+            for node, data in space.constants.data.items()
+            if node.users and data.dim() == 4
+        }
+        for space in spaces
+    ]
+    methods = Counter(outline for each in filters for outline in set(each.values()))
+    for node in (node for each in filters for node in each if methods[each[node]] > 1):
+        marks.SHARED_FILTER.put(node, True)
 
 
 def _finished(space: Workspace, unshielded: Collection[OpOverload]) -> ExportedProgram:

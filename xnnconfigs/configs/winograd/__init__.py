@@ -1,0 +1,1 @@
+"""3 x 3 convolutions with fewer multiplications."""
