@@ -56,6 +56,10 @@ class Core:
         """The most that a size can be; 2**31 - 1 if it has no bound."""
         return self._ranges.upper(size)
 
+    def may_be_empty(self, size: Size) -> bool:
+        """Whether the data, or an input whose dynamic axis starts at 0, can make a size 0."""
+        return self._ranges.may_be_empty(size)
+
     @contextmanager
     def assuming_positive(self, *sizes: Size) -> Iterator[None]:
         """Within it, the inputs' axes behind these sizes count as never 0, whatever their Dim says.
@@ -96,6 +100,10 @@ class Core:
         dims = list(range(x.ndim))
         dims[first], dims[second] = dims[second], dims[first]
         return self.permute(x, dims)
+
+    def contiguous(self, x: Value) -> Value:
+        """Lays the data out in the order of the axes, where the next op would not by itself."""
+        return self._value(self._dense(x))
 
     def _value(self, tensor: Tensor, order: Sequence[int] | None = None) -> Value:
         return value_of(cast("Builder", self), tensor, order)

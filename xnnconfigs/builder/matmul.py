@@ -16,6 +16,7 @@ from xnnconfigs.core.sizes import is_dynamic, same
 
 _TRANSPOSE_B = _TRANSPOSE_WEIGHTS = 0x1
 _GROUP_STEP = 32
+_NARROW = 8
 MOST_HALF_TERMS = 1024
 Layer = Callable[[Value, Value, Value | None], Value]
 
@@ -25,6 +26,10 @@ def _check_depth(left: Value, right: Value, dim: int) -> None:
     check(left.ndim and right.ndim, problem)
     a, b = left.shape[-1], right.shape[dim]
     check(a == b or is_dynamic(a) or is_dynamic(b), problem)
+
+
+def _is_narrow(matrix: Value) -> bool:
+    return not is_dynamic(matrix.shape[1]) and matrix.shape[1] <= _NARROW
 
 
 class Matmuls(Elementwise):
@@ -135,7 +140,8 @@ class Matmuls(Elementwise):
         flagged = b.axes[-2] > b.axes[-1] or b.tensor is a.tensor
         right = self._dense(swapped if flagged else b)
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        if b.ndim == 2 < a.ndim:  # A batched matmul would take each matrix of `a` on its own.
+        # A batched matmul would take each matrix of `a` on its own, and has no narrow kernel.
+        if b.ndim == 2 and (a.ndim > 2 or (flagged and _is_narrow(b))):
             flags = 0 if flagged else _TRANSPOSE_WEIGHTS
             inputs = [left, right, None]
             return self._value(self._layout.node("FullyConnected", inputs, shape, flags=flags))

@@ -5,7 +5,9 @@ from xnnconfigs.configs import cost_rule
 from xnnconfigs.configs.attention import lowerings, sdpa
 from xnnconfigs.configs.decompositions import (
     embedding_bag,
+    enlarging,
     fft,
+    inverse_fft,
     nms,
     pad_roll,
     planes,
@@ -15,6 +17,7 @@ from xnnconfigs.configs.decompositions import (
     sliding_windows,
     sort,
     static_gather,
+    volumes,
 )
 from xnnconfigs.configs.fusions import gelu, moe, qkv, rms_norm, rope, rope_merging
 from xnnconfigs.configs.kv_cache import cached_sdpa, fp16, int8, llama, stacked_layers
@@ -68,7 +71,9 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
     return [
         # Rewrites. Each names its phase, and within a phase they run in this order.
         # Canonicalize.
-        sliding_windows.strided_views,  # It reads strides, which the others change.
+        data_dependent.constant_items,
+        sliding_windows.strided_writes,
+        sliding_windows.strided_views,  # These two read strides, which the others change.
         data_dependent.size_bounds,  # Before anything replaces a node that makes a size.
         canonical.canonical_axes,
         data_dependent.dynamic_split,
@@ -121,9 +126,13 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         winograd_rewrite,
         # Decompose.
         fft.stft,
-        planes.complex_arithmetic,  # It takes what `stft` has left.
+        inverse_fft.fourier_transforms,
+        planes.complex_arithmetic,  # It takes what those two have left.
         nms.nms,
         sampling.multinomial,
+        sampling.noise,
+        volumes.volume_pooling,
+        enlarging.whole_factor_resize,
         sort.order_statistics,
         sliding_windows.image_patches,
         pad_roll.fixed_moves,
@@ -152,6 +161,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         winograd_convolution,
         pool.pooling,
         resize.bilinear_resize,
+        resize.antialiased_resize,
+        enlarging.enlarged_pixels,
         min_max.adaptive_max_pool,
         min_max.extreme,
         norm.layer_norm,

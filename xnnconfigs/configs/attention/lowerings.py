@@ -1,26 +1,17 @@
 """The two attention ops, and their lowerings. Masks reach them as float32 terms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
 
 import torch
 from torch import Tensor
 
 from xnnconfigs import Builder, Value, composite, fx
+from xnnconfigs.configs.attention import narrow
 from xnnconfigs.configs.attention.tuning import TUNING
+from xnnconfigs.configs.attention.weighing import TermOp, Weighing, attend
 
 Tensors = Sequence[Tensor]
 Values = Sequence[Value]
-
-
-class TermOp(StrEnum):
-    """What a term does to the scores. An op takes a string with one of these for each term."""
-
-    ADD = "+"
-    AT_MOST = "<"
-    AT_LEAST = ">"
-    SINK = "|"  # It is a further column, whose weight is dropped. It comes last.
 
 
 def _attention(
@@ -61,52 +52,14 @@ def _like_cached(q: Tensor, keys: Tensors, values: Tensors, *rest: object) -> Te
     return q.new_empty((*q.shape[:-1], values[0].shape[-1]))
 
 
-@dataclass(frozen=True)
-class _Weighing:
-    """What lies between the two matmuls."""
-
-    terms: Values
-    steps: str
-    cap: float
-
-    def part(self, b: Builder, dim: int, start: int, count: int) -> "_Weighing":
-        """For some samples, heads or rows."""
-
-        def cut(term: Value) -> Value:
-            is_spread = term.ndim < -dim or term.shape[dim] == 1
-            return term if is_spread else b.slice(term, dim, start, start + count)
-
-        return replace(self, terms=[cut(term) for term in self.terms])
-
-    def weights(self, b: Builder, scores: Value) -> Value:
-        if self.cap:
-            scores = b.tanh(scores) * self.cap
-        for step, term in zip(self.steps, self.terms, strict=True):
-            if step == TermOp.ADD:
-                scores += term
-            elif step == TermOp.AT_MOST:
-                scores = b.minimum(b.nan_to_inf(scores), term, ordinary=True)
-            elif step == TermOp.AT_LEAST:
-                scores = b.maximum(scores, term, ordinary=True)
-            else:  # In front, since a dynamic axis can be cut only there.
-                sinks = b.full_like(scores, 0, range(scores.ndim - 1)) + term
-                return b.slice(b.softmax(b.concat([sinks, scores], -1), -1), -1, 1)
-        return b.softmax(scores, -1)
-
-
-def _attend(b: Builder, q: Value, k: Value, v: Value, weighing: _Weighing) -> Value:
-    with b.assuming_positive(*q.shape[-2:], *v.shape[-2:]):
-        return weighing.weights(b, q @ b.transpose(k, -1, -2)) @ v
-
-
-def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, weighing: _Weighing) -> Value:
+def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, weighing: Weighing) -> Value:
     rows, columns = q.shape[-2], b.upper_bound(k.shape[-2])
     if fx.is_dynamic(rows):
-        return _attend(b, q, k, v, weighing)
+        return attend(b, q, k, v, weighing)
     tiles = max(1, min(rows * columns // TUNING.tile_scores, rows // TUNING.least_tile_rows))
     step = -(-rows // tiles)
     parts = [
-        _attend(b, b.slice(q, -2, row, row + step), k, v, weighing.part(b, -2, row, step))
+        attend(b, b.slice(q, -2, row, row + step), k, v, weighing.part(b, -2, row, step))
         for row in range(0, rows, step)
     ]
     return b.concat(parts, -2)
@@ -118,9 +71,11 @@ def tiled_attention(
 ) -> Value:
     """Serializes what `attention` makes, a few heads or rows at a time."""
     q *= scale
-    weighing = _Weighing(terms, steps, cap)
+    weighing = Weighing(terms, steps, cap)
     if q.ndim < 3 or fx.is_dynamic(q.shape[-3]):
-        return _attend(b, q, k, v, weighing)
+        return attend(b, q, k, v, weighing)
+    if narrow.suits_fixed_keys(b, q, k):
+        return weighing.weights(b, narrow.scores_of_fixed_keys(b, q, k)) @ v
     heads, group = q.shape[-3], q.shape[-3] // k.shape[-3]
     fit = TUNING.tile_scores // (b.upper_bound(q.shape[-2]) * b.upper_bound(k.shape[-2]))
     whole = group if group > 1 else heads  # A tile of a group broadcasts its one key head.
@@ -162,16 +117,30 @@ def cached_attention(
     q *= scale  # Queries, terms and the result are [batch, tokens, heads, head_dim].
     keys, values = _each_head(keys), _each_head(values)
     heads = len(keys) // q.shape[0]
-    group = q.shape[2] // heads
     samples = []
-    for sample in range(q.shape[0]):
-        rows = b.slice(q, 0, sample, sample + 1)
-        weighing = _Weighing(terms, steps, cap).part(b, -4, sample, 1)
-        parts = []
-        for head in range(heads):
-            k, v = keys[sample * heads + head], values[sample * heads + head]
-            members = b.slice(rows, 2, head * group, (head + 1) * group)
-            with b.assuming_positive(q.shape[1]):
-                parts.append(_attend(b, members, k, v, weighing.part(b, -2, head * group, group)))
-        samples.append(b.concat(parts, 2))
+    with b.assuming_positive(q.shape[1]):
+        for sample in range(q.shape[0]):
+            own = slice(sample * heads, (sample + 1) * heads)
+            weighing = Weighing(terms, steps, cap).part(b, -4, sample, 1)
+            rows = b.slice(q, 0, sample, sample + 1)
+            samples.append(_of_one_sample(b, rows, keys[own], values[own], weighing))
     return b.concat(samples, 0)
+
+
+def _of_one_sample(b: Builder, q: Value, keys: Values, values: Values, weighing: Weighing) -> Value:
+    """A decode step has only a first token, so the nodes for the others then have no rows."""
+    if not narrow.suits_cache(b, q, keys, weighing):
+        return _by_head(b, q, keys, values, weighing)
+    first = narrow.attend_once(b, b.slice(q, 1, 0, 1), keys, values, weighing.part(b, -3, 0, 1))
+    if q.shape[1] == 1:
+        return first
+    others = _by_head(b, b.slice(q, 1, 1), keys, values, weighing.part(b, -3, 1, None))
+    return b.concat([first, others], 1, total=q.shape[1])
+
+
+def _by_head(b: Builder, q: Value, keys: Values, values: Values, weighing: Weighing) -> Value:
+    group, parts = q.shape[2] // len(keys), []
+    for head, (k, v) in enumerate(zip(keys, values, strict=True)):
+        members = b.slice(q, 2, head * group, (head + 1) * group)
+        parts.append(attend(b, members, k, v, weighing.part(b, -2, head * group, group)))
+    return b.concat(parts, 2)

@@ -30,6 +30,8 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
     if str(fx.op(node)) != "torchvision.nms.default":  # torchvision may not be installed.
         return None
     call, (boxes, scores, threshold) = graph.call, fx.arguments(node).values()
+    if fx.size_range(scores, fx.shape(scores)[0])[1] is None:
+        graph.refresh_sizes()  # They may be what an earlier nms has kept.
     most = fx.size_range(scores, fx.shape(scores)[0])[1]
     if most is None:
         raise LoweringError(
@@ -47,7 +49,10 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
     kept = _kept(graph, ranked, count, most + 1, _in_float32(threshold))
     flags = call(aten.index_select.default, kept, 0, call(aten.arange.default, count))
     is_real = call(aten.lt.Scalar, order, graph.size(scores, 0))
-    found = call(aten.nonzero.default, call(aten.logical_and.default, flags, is_real))
+    flags = call(aten.logical_and.default, flags, is_real)
+    if most + 1 < LEAST_BOUND:
+        flags = call(aten.constant_pad_nd.default, flags, [0, LEAST_BOUND - most - 1])
+    found = call(aten.nonzero.default, flags)
     found.meta.setdefault("custom", node.meta.get("custom", {}))
     return call(aten.index_select.default, order, 0, call(aten.reshape.default, found, [-1]))
 

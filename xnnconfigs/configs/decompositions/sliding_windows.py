@@ -9,6 +9,8 @@ from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis.strides import holds, memory_order, span_of, viewed
+from xnnconfigs.compat.names import is_contiguous_or_false
+from xnnconfigs.configs.samples import values_only
 from xnnconfigs.core.errors import LoweringError
 
 aten = torch.ops.aten
@@ -93,7 +95,49 @@ def _of_storage(graph: GraphEditor, node: Node) -> Node | None:
     return graph.call(aten.as_strided.default, storage, sizes, strides, offset)
 
 
+@rewrite(aten.as_strided_scatter.default, aten.diagonal_scatter.default, phase="canonicalize")
+def strided_writes(graph: GraphEditor, node: Node) -> Node | None:
+    """A write through as_strided or diagonal, for which the runtime has no kernel.
+
+    x.as_strided([2, 2], [4, 1]).copy_(y)  ->  x.flatten()[[0, 1, 4, 5]] = y.flatten()
+    """
+    call, (x, values, *view) = graph.call, fx.arguments(node).values()
+    given = fx.tensors(x)[0]
+    if fx.op(node) is aten.diagonal_scatter.default:
+        order, count = list(range(given.dim())), call(aten.sym_numel.default, x)
+        places = call(aten.reshape.default, call(aten.arange.default, count), graph.sizes(x))
+        places = call(aten.diagonal.default, places, *view)
+    else:
+        order, (sizes, strides, offset) = list(given.dim_order()), view
+        if given.storage_offset() or not is_contiguous_or_false(given.permute(order)):
+            raise Refusal("the tensor that it writes has gaps in its memory")
+        places = call(aten.full.default, [], offset or 0, dtype=torch.int64)
+        for size, stride in zip(sizes, strides, strict=True):
+            steps = call(aten.mul.Tensor, call(aten.arange.default, size), stride)
+            places = call(aten.add.Tensor, call(aten.unsqueeze.default, places, -1), steps)
+    stored = call(aten.permute.default, x, order)
+    whole, places, values = (
+        call(aten.reshape.default, each, [-1])
+        for each in (stored, places, graph.cast(values, given.dtype))
+    )
+    written = call(aten.index_put.default, whole, [places], values)
+    written = call(aten.reshape.default, written, graph.sizes(stored))
+    return call(aten.permute.default, written, [order.index(dim) for dim in range(len(order))])
+
+
 # Cases.
+
+
+@strided_writes.cases
+def _strided_writes() -> Iterator[Case]:
+    def written(x: torch.Tensor) -> torch.Tensor:
+        turned, plain = x.T * 2, x + 1
+        turned.as_strided((2, 2), (1, 4)).mul_(3)
+        plain[1:].as_strided((2, 3), (5, 1))[1].fill_(7)
+        plain.unfold(1, 1, 2).add_(1)
+        return turned + torch.diagonal_scatter(plain, x[0, :3], 1)
+
+    yield values_only(written, randn(4, 4))
 
 
 @image_patches.cases

@@ -147,7 +147,7 @@ def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node
 def _cached(window: int, m: Any, x: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
     m.keys.index_copy_(2, at, x[:, :2].sin())
     m.values[:, :, at] = x[:, 2:].cos()
-    columns, rows = torch.arange(12), at[:, None]
+    columns, rows = torch.arange(m.keys.shape[2]), at[:, None]
     mask = (columns <= rows) & (columns > rows - window)
     return F.scaled_dot_product_attention(x, m.keys, m.values, mask, enable_gqa=True)
 
@@ -164,6 +164,8 @@ def _steps(net: Net, **wanted: Any) -> Case:
 def _kv_cache() -> Iterator[Case]:
     for window in (12, 3):
         yield _steps(with_cache(partial(_cached, window), randn, 1, 2, 12, 4), nodes={"Softmax": 2})
+    long = with_cache(partial(_cached, 512), randn, 1, 2, 512, 4)
+    yield _steps(long, nodes={"Softmax": 3}, traps=False)  # One is for the first token.
 
 
 @int8.cache_codes.cases

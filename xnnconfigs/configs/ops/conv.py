@@ -23,10 +23,14 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    """Convolutions with constant weights. A 3-D one needs a fixed depth, and is not transposed."""
+    """Convolutions with constant weights. A 3-D one needs a fixed depth."""
     axes = weight.ndim - 2
     if axes == 3:
-        b.require(not transposed, "XNNPACK has no transposed 3-D convolution")
+        b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)
+        if transposed:
+            return _spread_frames(
+                b, x, weight, bias, stride, padding, dilation, output_padding, groups
+            )
         return _by_frames(b, x, weight, bias, stride, padding, dilation, groups)
 
     def pair(values: Sequence[int], neutral: int) -> list[int]:
@@ -51,7 +55,6 @@ def _triple(b: Builder, sizes: Sequence[int]) -> list[int]:
 
 def _by_frames(b: Builder, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
     """A 3-D convolution as 2-D ones, on the frames that each tap along the depth sees."""
-    b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)
     *sizes, groups = geometry
     stride, padding, dilation = (_triple(b, each) for each in sizes)
     frames = b.transpose(b.pad(x, 2, padding[0], padding[0]), 1, 2)
@@ -71,6 +74,29 @@ def _by_frames(b: Builder, x: Value, weight: Value, bias: Value | None, *geometr
     return b.transpose(b.reshape(result, (x.shape[0], depth, *result.shape[1:])), 1, 2)
 
 
+def _spread_frames(
+    b: Builder, x: Value, weight: Value, bias: Value | None, *geometry: Any
+) -> Value:
+    """A transposed 3-D convolution as 2-D ones. Each tap along the depth writes every nth frame."""
+    *sizes, groups = geometry
+    stride, padding, dilation, extra = (_triple(b, each) for each in sizes)
+    (batch, _, depth), taps, step = x.shape[:3], weight.shape[2], stride[0]
+    images = b.reshape(b.transpose(x, 1, 2), (batch * depth, x.shape[1], *x.shape[3:]))
+    length = (depth - 1) * step + dilation[0] * (taps - 1) + 1 + extra[0]
+    rounds, flat = -(-length // step), (stride[1:], padding[1:], extra[1:], groups, dilation[1:])
+    phases: dict[int, Value] = {}
+    for tap in range(taps):
+        shift, phase = divmod(tap * dilation[0], step)
+        spread = b.conv_transpose2d(images, weight[:, :, tap], None, *flat)
+        frames = b.reshape(spread, (batch, depth, 1, *spread.shape[1:]))
+        frames = b.pad(frames, 1, shift, rounds - depth - shift)
+        phases[phase] = phases[phase] + frames if phase in phases else frames
+    parts = [phases.get(phase) or b.full_like(frames, 0.0) for phase in range(step)]
+    frames = b.reshape(b.concat(parts, 2), (batch, rounds * step, *frames.shape[3:]))
+    result = b.transpose(b.slice(frames, 1, padding[0], length - padding[0]), 1, 2)
+    return result + b.reshape(bias, (-1, 1, 1, 1)) if bias else result
+
+
 # Cases.
 
 
@@ -88,7 +114,9 @@ def _convolution() -> Iterator[Case]:
     clip = randn(2, 4, 7, 6, 5)
     yield Case(nn.Conv3d(4, 6, 3, (2, 1, 2), 1, (2, 1, 1)), clip, nodes={"Conv2d": 1})
     yield Case(nn.Conv3d(4, 4, (3, 1, 2), padding=(1, 0, 1), groups=4), clip, traps=False)
-    yield Case(nn.ConvTranspose3d(4, 2, 2), clip, refused="3-D")
+    yield Case(nn.ConvTranspose3d(4, 2, 2, 2), clip, nodes={"ConvTranspose2d": 2})
+    yield Case(nn.ConvTranspose3d(4, 6, 3, 2, 1, 1, groups=2), clip, traps=False)
+    yield Case(nn.ConvTranspose3d(4, 2, 2, (3, 1, 1), dilation=(4, 1, 2)), clip, traps=False)
     yield Case(nn.Conv2d(4, 8, 7, padding=3, groups=4), x, nodes={"DepthwiseConv2d": 3})
     yield Case(nn.Conv2d(4, 4, (6, 9), (2, 1), (0, 5), (1, 2), groups=4), x, traps=False)
     lengths = varying((2, 4, 8), (2, 4, 50), (2, 4, 2), from_zero=True)

@@ -10,6 +10,9 @@ from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, policy, rewrite
+from xnnconfigs.analysis.constants import contents
+from xnnconfigs.analysis.graph import is_result
+from xnnconfigs.configs.samples import Net
 from xnnconfigs.core.sizes import LEAST_BOUND, data_symbols, shrinks_with
 
 aten = torch.ops.aten
@@ -20,6 +23,19 @@ _NONZERO = (aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default
 def bounded_sizes(node: Node, verdict: Refusal | None) -> Refusal | None:
     """Lets every config take tensors whose data-dependent sizes have a proven upper bound."""
     return None if verdict and verdict.cause is Cause.DATA_DEPENDENT_SIZE else verdict
+
+
+@rewrite(aten.item.default, aten._local_scalar_dense.default, phase="canonicalize")
+def constant_items(graph: GraphEditor, node: Node) -> Node | None:
+    """A number that is read from a constant tensor, such as a padding in a buffer, is fixed.
+
+    pad(x, [left.item(), 0])  ->  pad(x, [6, 0])
+    """
+    data = None if is_result(node) else contents(graph, node.args[0])
+    if data is None:
+        return None
+    graph.inline(node, data.item())
+    return node
 
 
 @rewrite(phase="canonicalize")
@@ -34,13 +50,17 @@ def size_bounds(graph: GraphEditor, node: Node) -> Node | None:
     return bounded
 
 
-@rewrite(*_NONZERO, aten.index.Tensor, phase="canonicalize")
+@rewrite(*_NONZERO, aten.index.Tensor, aten.index_select.default, phase="canonicalize")
 def nonzero(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
     """nonzero gets strides that the fallback kernels can slice, and `x[mask]` copies whole rows.
 
     x[mask]  ->  the rows of x at nonzero(mask)
     """
     x = node.all_input_nodes[0]
+    if fx.op(node) is aten.index_select.default:
+        _, dim, rows = fx.arguments(node).values()
+        may_be_empty = fx.shape(x) and data_symbols([fx.shape(x)[dim]]) and fx.shape(rows)
+        return _picked(graph, x, dim, rows) if may_be_empty else None
     if fx.op(node) is aten.index.Tensor:
         mask, *others = fx.arguments(node)["indices"]
         if others or mask is None or fx.dtype(mask) != torch.bool or len(fx.shape(mask)) != 1:
@@ -180,6 +200,14 @@ def _bounded_sizes() -> Iterator[Case]:
         return (heads @ heads.mT).cumsum(-1)
 
     yield Case(scores_outside, may_stay=["cumsum"], **_selections(2, 4))
+
+
+@constant_items.cases
+def _constant_items() -> Iterator[Case]:
+    def padded(m: Any, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(x.sin(), (m.left, (m.left * 2 - 1).item() // 2)) * m.gain.item()
+
+    yield Case(Net(padded, left=torch.tensor(3), gain=torch.tensor(0.5)), randn(2, 4, 6))
 
 
 @size_bounds.cases

@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.strides import is_channels_last, stores_channels_last
+from xnnconfigs.compat.names import is_contiguous_or_false
 from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten
@@ -24,6 +25,11 @@ def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
 
     Inside a delegate these copies cost nothing.
     """
+    # index_fill decomposes into a copy of its operand's strides, for which there is no kernel.
+    if fx.base_name(node) == "index_fill" and _is_turned(node):
+        x, *others = node.args
+        x = graph.call(aten.clone.default, x, memory_format=torch.contiguous_format)
+        return graph.call(fx.op(node), x, *others, **node.kwargs)
     operands = [operand for operand in node.all_input_nodes if is_channels_last(operand)]
     if not operands or not _reads_by_position(node, operands):
         return None
@@ -40,6 +46,10 @@ def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
     if is_channels_last(node) and not fx.op(node).is_view:
         return graph.call(aten.clone.default, result, memory_format=torch.channels_last)
     return result
+
+
+def _is_turned(node: Node) -> bool:
+    return not is_contiguous_or_false(fx.tensors(node.all_input_nodes[0])[0])
 
 
 def _reads_by_position(node: Node, channels_last: list[Node]) -> bool:

@@ -125,6 +125,14 @@ class GraphEditor:
         old.replace_all_uses_with(new, lambda user: user is not new)
         self._space.sizes_are_stale |= "unbacked_bindings" in old.meta
 
+    def inline(self, node: Node, number: float) -> None:
+        """Gives the users of a size or a number the value that it is known to have."""
+        self._space.inline(node, number)
+
+    def refresh_sizes(self) -> None:
+        """Infers the data-dependent sizes anew, as the end of each rewrite does."""
+        self._space.infer_data_sizes_anew()
+
     def require_lowered(self, node: Node) -> Node:
         """Returns a new node, or raises the Refusal that would keep it outside the delegate."""
         verdict = self._space.judge.lowering_for(node)

@@ -4,16 +4,22 @@ import copy
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from xnnconfigs.compat.names import SpecViolationError
+from xnnconfigs import fx
+from xnnconfigs.analysis.strides import viewed
+from xnnconfigs.compat.names import OpOverload, SpecViolationError, schema_of
 from xnnconfigs.core import marks
 from xnnconfigs.lowering.prepare.copies import copied_graph, with_graph
 from xnnconfigs.lowering.prepare.dynamism import with_results_apart
 
+aten = torch.ops.aten
+_STRIDED = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
+
 
 def functional_copy(original: ExportedProgram) -> ExportedProgram:
     """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
-    program = with_results_apart(original)
+    program = _with_plain_strided_writes(with_results_apart(original))
     try:
         functional = program.run_decompositions({})
     except SpecViolationError:
@@ -25,13 +31,55 @@ def functional_copy(original: ExportedProgram) -> ExportedProgram:
     return with_graph(functional, functional.graph, copy.deepcopy(functional.graph_signature))
 
 
+def _with_plain_strided_writes(program: ExportedProgram) -> ExportedProgram:
+    """torch cannot undo a chain of views with as_strided in it, nor rightly undo unfold.
+
+    write(x[1:].as_strided(...)[0])  ->  write(x.as_strided(...))
+    """
+    if not any(map(_strided_base, program.graph.nodes)):
+        return program
+    graph = copied_graph(program)
+    for write in list(graph.nodes):
+        if base := _strided_base(write):
+            target = fx.tensors(write.all_input_nodes[0])[0]
+            layout = list(target.shape), list(target.stride()), target.storage_offset()
+            with graph.inserting_before(write):
+                view = graph.call_function(aten.as_strided.default, (base, *layout))
+            view.meta["val"] = target
+            write.update_arg(0, view)
+    return with_graph(program, graph, program.graph_signature)
+
+
+def _strided_base(write: Node) -> Node | None:
+    """The tensor that owns the memory, for a write through such views of fixed sizes."""
+    if not _is_write(write):
+        return None
+    chain = [write.all_input_nodes[0]]
+    while earlier := chain[-1].all_input_nodes[0] if _is_write(chain[-1]) else viewed(chain[-1]):
+        chain.append(earlier)
+    if not any(fx.op(view) in _STRIDED for view in chain):
+        return None
+    target = fx.tensors(chain[0])[0]
+    is_fixed = all(
+        type(n) is int for n in (*target.shape, *target.stride(), target.storage_offset())
+    )
+    return chain[-1] if is_fixed and fx.dtype(chain[-1]) == target.dtype else None
+
+
+def _is_write(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or not node.args or not fx.dtype(node):
+        return False
+    aliasing = schema_of(node.target).arguments[0].alias_info
+    return bool(aliasing and aliasing.is_write) and torch.Tag.inplace_view not in node.target.tags
+
+
 def _with_sources_cloned(program: ExportedProgram) -> ExportedProgram:
     """torch cannot give two buffers one final value, as after `a.copy_(x); b.copy_(x)`."""
     graph = copied_graph(program)
-    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         source = write.all_input_nodes[-1]
         with graph.inserting_before(write):
-            clone = graph.call_function(torch.ops.aten.clone.default, (source,))
+            clone = graph.call_function(aten.clone.default, (source,))
         clone.meta["val"] = source.meta["val"]
         write.update_arg(1, clone)
     return with_graph(program, graph, program.graph_signature)

@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_arg
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.claims.constants import Constants, note_contents
 from xnnconfigs.claims.judge import Judge
 from xnnconfigs.compat.names import (
@@ -61,6 +62,7 @@ class Workspace:
         self.planned: Mapping[Node, NodePlan] = {}  # While the quantizer's plan is applied.
         self.choices: Mapping[Weight, Choice] = {}
         self.sizes_are_stale = False
+        self._given_numbers: set[Node] = set()  # Their values are still those for a symbol.
         fakes = [node.meta.get("val") for node in self.graph.nodes]
         self._mode = detect_fake_mode(fakes) or FakeTensorMode()
         self._undo: list[Callable[[], object]] = []
@@ -199,6 +201,17 @@ class Workspace:
         if bindings := compute_unbacked_bindings(self._mode.shape_env, node.meta["val"]):
             node.meta[_BINDINGS] = bindings
 
+    def inline(self, node: Node, number: float) -> None:
+        """Its readers get the number itself."""
+        for user in list(node.users):
+            self.save(user)
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs), lambda n: number if n is node else n
+            )
+            self._given_numbers.add(user)
+        node.meta.pop(_BINDINGS, None)
+        self.sizes_are_stale = True
+
     def tidy(self) -> None:
         """Ends a rewrite."""
         self.memo.clear()
@@ -210,7 +223,7 @@ class Workspace:
             if node.op == "call_function" and not node.users and not node.is_impure(False):
                 self.graph.erase_node(node)
         if self.sizes_are_stale:
-            self._infer_data_sizes_anew()
+            self.infer_data_sizes_anew()
         self.sizes_are_stale = False
 
     def finish(self) -> ExportedProgram:
@@ -280,16 +293,29 @@ class Workspace:
         for node in reversed(doomed):
             self.graph.erase_node(node)
 
-    def _infer_data_sizes_anew(self) -> None:
+    def infer_data_sizes_anew(self) -> None:
         """With new symbols, since the old ones are the caller's."""
         for node in self.graph.nodes:
             forget_unbacked_sizes(node.meta.get("val"))
         changed: set[Node] = set()
-        for node in self.graph.nodes:
-            if _BINDINGS in node.meta or changed.intersection(node.all_input_nodes):
-                changed.add(node)
-                if node.op == "call_function":
-                    self.infer(node)
+        has_numbers = bool(self._given_numbers)
+        for node in list(self.graph.nodes):
+            is_stale = _BINDINGS in node.meta or node in self._given_numbers
+            if not is_stale and changed.isdisjoint(node.all_input_nodes):
+                continue
+            changed.add(node)
+            if node.op == "call_function":
+                self.infer(node)
+                if has_numbers:
+                    self._drop_if_settled(node)
+        self._given_numbers = set()
+
+    def _drop_if_settled(self, node: Node) -> None:
+        if isinstance(node.meta["val"], int | float) and not is_result(node):
+            self.inline(node, node.meta["val"])
+            self.graph.erase_node(node)
+        elif node.meta["val"] is None and not node.all_input_nodes:
+            self.graph.erase_node(node)
 
 
 def _digest(data: torch.Tensor) -> str:
