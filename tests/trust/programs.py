@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from tests.helpers import Net
-from tests.trust import moves, snippets  # noqa: F401  `moves` registers its makers.
+from tests.trust import extremes, moves, snippets  # noqa: F401  They register their makers.
 from xnnconfigs.testing import Case
 
 _NAMES = list(vars(snippets.inputs(2, 0)))
@@ -46,7 +46,7 @@ def random_case(seed, count, makers=snippets.MAKERS):
         if _runs(part, calls[0]):
             parts.append(part)
     batch = {0: Dim.DYNAMIC(min=2, max=5)}
-    dynamic = [batch] * 4 + [None] * 2 if is_dynamic else None
+    dynamic = [batch] * 5 + [None] * 2 if is_dynamic else None
     return Case(
         Program(parts), calls[0], more=calls[1:], dynamic=dynamic, delegates=None, may_stay=None
     )

@@ -14,12 +14,15 @@ from torch import nn, randn
 attend = F.scaled_dot_product_attention
 HEADS, TOKENS, WIDTH, CAPACITY = 4, 6, 8, 20
 WHOLE = (torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool)
+SPECIAL = (0.0, -0.0, math.nan, math.inf, -math.inf, 1e-30, -1e-25)
 MAKERS = []
 
 
 def inputs(batch, call):
-    """x is ordinary, and `exact` holds quarters, on which arithmetic does not round."""
+    """x is ordinary. `exact` holds quarters, which do not round, and `odd` also special values."""
+    special = torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), (batch, TOKENS, WIDTH))]
     return SimpleNamespace(
+        odd=special.where(torch.rand(special.shape) < 0.1, torch.randint(-8, 9, special.shape) / 4),
         x=randn(batch, HEADS, TOKENS, WIDTH),
         exact=torch.randint(-8, 9, (batch, TOKENS, WIDTH)) / 4,
         ids=torch.randint(0, 4, (batch, TOKENS)),

@@ -8,6 +8,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Interpreter
 
 from tests.helpers import workspace
+from tests.trust import extremes, snippets
 from tests.trust.programs import random_case
 from xnnconfigs.claims.constants import stored
 from xnnconfigs.core.config import Rewrite
@@ -40,9 +41,10 @@ def outputs(space, calls):
     return returned
 
 
-@pytest.mark.parametrize("seed", seeds("XNNCONFIGS_REWRITES", 150))
-def test_each_rewrite_alone_changes_no_result(seed):
-    case = random_case(seed, PER_PROGRAM)
+@pytest.mark.parametrize("makers", [snippets.MAKERS, extremes.MAKERS], ids=["all", "extremes"])
+@pytest.mark.parametrize("seed", seeds("XNNCONFIGS_REWRITES", 100))
+def test_each_rewrite_alone_changes_no_result(seed, makers):
+    case = random_case(seed, PER_PROGRAM, makers)
     calls, shapes = [case.inputs, *case.more], case.dynamic and (tuple(case.dynamic),)
     space = workspace(torch.export.export(fresh(case.model), case.inputs, dynamic_shapes=shapes))
     wanted, tally = outputs(space, calls), Tally()
@@ -51,7 +53,12 @@ def test_each_rewrite_alone_changes_no_result(seed):
         if tally.fired[config.name]:
             got = outputs(space, calls)
             torch.testing.assert_close(
-                got, wanted, rtol=1e-5, atol=1e-5, msg=lambda text, c=config: f"{c}: {text}"
+                got,
+                wanted,
+                rtol=1e-5,
+                atol=1e-5,
+                equal_nan=True,
+                msg=lambda text, c=config: f"{c}: {text}",
             )
     assert +tally.fired
 
@@ -60,4 +67,10 @@ def test_each_rewrite_alone_changes_no_result(seed):
 @pytest.mark.filterwarnings("error::xnnconfigs.errors.LoweringWarning")
 def test_random_programs_match_eager_on_the_runtime(seed):
     outcome = check(random_case(10_000 + seed, PER_PROGRAM), flow=FLOWS[seed % len(FLOWS)])
+    assert outcome.report.delegates
+
+
+@pytest.mark.parametrize("seed", seeds("XNNCONFIGS_PROGRAMS", 25))
+def test_extreme_values_match_eager_on_the_runtime(seed):
+    outcome = check(random_case(20_000 + seed, 12, extremes.MAKERS), flow=FLOWS[seed % len(FLOWS)])
     assert outcome.report.delegates

@@ -9,6 +9,8 @@ from torch.fx import Graph, Node
 
 from xnnconfigs.compat.names import assert_scalar, aten_op
 
+_NMS = "torchvision.nms.default"
+
 
 def raise_lower_limits(graph: Graph, least: Mapping[sympy.Symbol, int]) -> None:
     """Turns `assert size >= 0` into `assert size >= least[size]`.
@@ -23,3 +25,13 @@ def raise_lower_limits(graph: Graph, least: Mapping[sympy.Symbol, int]) -> None:
         asserted = all(aten_op(user.target) is assert_scalar for user in node.users)
         if asserted and isinstance(value, torch.SymInt) and value.node.expr in least:
             node.update_arg(1, least[value.node.expr])
+
+
+def let_nms_keep_nothing(graph: Graph) -> None:
+    """torchvision's trace asserts that nms keeps two boxes or more, which eager does not."""
+    for node in graph.find_nodes(op="call_function", target=operator.ge):
+        size, limit = node.args
+        is_size = isinstance(size, Node) and aten_op(size.target) is torch.ops.aten.sym_size.int
+        is_kept = is_size and str(node.all_input_nodes[0].all_input_nodes[0].target) == _NMS
+        if is_kept and limit == 2 and all(aten_op(n.target) is assert_scalar for n in node.users):
+            node.update_arg(1, 0)

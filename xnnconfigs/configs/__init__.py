@@ -75,6 +75,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         sliding_windows.strided_writes,
         sliding_windows.strided_views,  # These two read strides, which the others change.
         data_dependent.size_bounds,  # Before anything replaces a node that makes a size.
+        nms.nms_count,
         canonical.canonical_axes,
         data_dependent.dynamic_split,
         canonical.canonical_slices,  # It takes the splits that are left.

@@ -15,8 +15,37 @@ from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.sizes import LEAST_BOUND
 
 aten = torch.ops.aten
+_NMS = "torchvision.nms.default"  # torchvision may not be installed.
 _TINY = 1e-37
 _FIRST_BOXES, _GROWTH = 128, 4
+
+
+@rewrite(phase="canonicalize")
+def nms_count(graph: GraphEditor, node: Node) -> Node | None:
+    """nms may keep no box. torchvision's trace claims two, and other rewrites would trust that.
+
+    nms(boxes, scores)  ->  kept[nonzero(kept >= 0)]
+    """
+    if str(fx.op(node)) != _NMS:
+        return None
+    call, most = graph.call, max(_most_boxes(graph, node.all_input_nodes[1]), LEAST_BOUND)
+    kept = call(fx.op(node), *node.args, **node.kwargs)
+    found = call(aten.nonzero.default, call(aten.ge.Scalar, kept, 0))
+    found.meta.setdefault("custom", node.meta.get("custom", {}))
+    graph.promise(found, most=most, symbol=fx.shape(found)[0])
+    return call(aten.index.Tensor, kept, [call(aten.reshape.default, found, [-1])])
+
+
+def _most_boxes(graph: GraphEditor, scores: Node) -> int:
+    if fx.size_range(scores, fx.shape(scores)[0])[1] is None:
+        graph.refresh_sizes()  # They may be what an earlier nms has kept.
+    most = fx.size_range(scores, fx.shape(scores)[0])[1]
+    if most is None:
+        raise LoweringError(
+            "Cannot plan nms: the number of its boxes has no bound. Give that axis a maximum, "
+            "or pass size_bounds."
+        )
+    return most
 
 
 @rewrite(phase="decompose")
@@ -27,17 +56,10 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
 
     Select the boxes by a score threshold first, and the cost follows the number that pass.
     """
-    if str(fx.op(node)) != "torchvision.nms.default":  # torchvision may not be installed.
+    if str(fx.op(node)) != _NMS:
         return None
     call, (boxes, scores, threshold) = graph.call, fx.arguments(node).values()
-    if fx.size_range(scores, fx.shape(scores)[0])[1] is None:
-        graph.refresh_sizes()  # They may be what an earlier nms has kept.
-    most = fx.size_range(scores, fx.shape(scores)[0])[1]
-    if most is None:
-        raise LoweringError(
-            "Cannot plan nms: the number of its boxes has no bound. Give that axis a maximum, "
-            "or pass size_bounds."
-        )
+    most = _most_boxes(graph, scores)
     # A last box with no area is added, since the runtime's topk and scan fail on nothing.
     _, order = stably_sorted(graph, with_last(graph, scores, 0, True), 0, True)
     nothing = graph.constant(torch.zeros(1, 4))
@@ -114,6 +136,20 @@ def _step(
 
 
 # Cases.
+
+
+@nms_count.cases
+def _nms_count() -> Iterator[Case]:
+    from torchvision import ops
+
+    def best_of_the_rest(boxes: Tensor, scores: Tensor) -> Tensor:
+        boxes, scores = boxes[scores > 0], scores[scores > 0]
+        kept = ops.nms(boxes, scores, 0.6)
+        return boxes[kept[ops.nms(boxes[kept], scores[kept], 0.2)]][1:3]
+
+    boxes = torch.arange(6.0)[:, None] + torch.tensor([0, 0, 3, 3])
+    scores = torch.arange(6.0)
+    yield values_only(best_of_the_rest, (boxes, scores), more=[(boxes, -scores)])
 
 
 @nms.cases

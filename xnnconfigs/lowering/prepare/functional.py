@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.strides import viewed
+from xnnconfigs.compat.assertions import let_nms_keep_nothing
 from xnnconfigs.compat.names import OpOverload, SpecViolationError, schema_of
 from xnnconfigs.core import marks
 from xnnconfigs.lowering.prepare.copies import copied_graph, with_graph
@@ -24,6 +25,7 @@ def functional_copy(original: ExportedProgram) -> ExportedProgram:
         functional = program.run_decompositions({})
     except SpecViolationError:
         functional = _with_sources_cloned(program).run_decompositions({})
+    let_nms_keep_nothing(functional.graph)
     for node in functional.graph.nodes:
         bound = node.meta.get("unbacked_bindings")
         if bound and not marks.SIZE_NAMES.of(node):
