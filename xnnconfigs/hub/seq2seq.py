@@ -9,15 +9,16 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from xnnconfigs.checking.trials import Trial
-from xnnconfigs.hub import cache as caches
-from xnnconfigs.hub import decoding, usage
+from xnnconfigs.hub import usage
 from xnnconfigs.hub.calibration_data import (
     CalibrationData,
     passages,
     stand_in_sounds,
     stand_in_texts,
 )
-from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
+from xnnconfigs.hub.decoders import cache as caches
+from xnnconfigs.hub.decoders import decoding
+from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
 from xnnconfigs.hub.plan import (
     Blueprint,
     Method,

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xnnconfigs.hub import decoding, images
+from xnnconfigs.hub import images
+from xnnconfigs.hub.decoders import decoding
 from xnnconfigs.hub.plan import Subject
 
 WEIGHTS = "{weights}"

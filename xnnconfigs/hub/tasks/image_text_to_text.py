@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import cache as caches
-from xnnconfigs.hub import image_tokens, images, sampling, usage
+from xnnconfigs.hub import image_tokens, images, usage
 from xnnconfigs.hub.calibration_data import CalibrationData, stand_in_pictures
-from xnnconfigs.hub.decoding import DecoderStep, Head, Reference, Window
+from xnnconfigs.hub.decoders import cache as caches
+from xnnconfigs.hub.decoders import sampling
+from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
 from xnnconfigs.hub.plan import (
     Blueprint,
     Method,

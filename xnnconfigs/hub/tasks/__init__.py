@@ -7,8 +7,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from xnnconfigs.core.errors import InputError, unknown
-from xnnconfigs.hub import causal_lm, encoders, seq2seq, vlm
+from xnnconfigs.hub import encoders, seq2seq
 from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.tasks import image_text_to_text, text_generation
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ def _task(
 TASKS = (
     _task("speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", seq2seq.planned),
     _task("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", seq2seq.planned),
-    _task("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", vlm.planned),
-    _task("text-generation", "CausalLM", "CAUSAL_LM", causal_lm.planned),
+    _task(
+        "image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", image_text_to_text.planned
+    ),
+    _task("text-generation", "CausalLM", "CAUSAL_LM", text_generation.planned),
     _task("fill-mask", "MaskedLM", "MASKED_LM"),
     _task("text-classification", "SequenceClassification", "SEQUENCE_CLASSIFICATION"),
     _task("token-classification", "TokenClassification", "TOKEN_CLASSIFICATION"),

@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 
 from xnnconfigs import fx
 from xnnconfigs.checking import comparison
-from xnnconfigs.hub import cache as caches
-from xnnconfigs.hub.decoding import DecoderStep, Head, Window, step_inputs
+from xnnconfigs.hub.decoders import cache as caches
+from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Window, step_inputs
 from xnnconfigs.hub.plan import tokens, traced
 
 _PROBED = 2

@@ -12,7 +12,7 @@ from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.spans import Route
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError, warn
-from xnnconfigs.hub import cache as caches
+from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.plan import Subject, Tensors, known_positions
 from xnnconfigs.runtime.calls import Call
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import cache as caches
-from xnnconfigs.hub import decoding, sampling, usage
+from xnnconfigs.hub import usage
 from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.calling import Decoder, Way, differs
-from xnnconfigs.hub.decoding import Head, Reference, Window
+from xnnconfigs.hub.decoders import cache as caches
+from xnnconfigs.hub.decoders import decoding, sampling
+from xnnconfigs.hub.decoders.calling import Decoder, Way, differs
+from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
 from xnnconfigs.hub.plan import Blueprint, Progress, RealInputs, Run, Subject, tokens
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call

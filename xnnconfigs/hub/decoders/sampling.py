@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.cache import growing_cache, logits_of
 from xnnconfigs.hub.calibration_data import CalibrationData
+from xnnconfigs.hub.decoders.cache import growing_cache, logits_of
 from xnnconfigs.hub.plan import Subject
 from xnnconfigs.quantization.samples import held_out
 
