@@ -24,6 +24,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.verifier import SpecViolationError
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.scan import scan
 from torch._library.custom_ops import OPDEFS as CUSTOM_OPS
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false
@@ -54,6 +55,7 @@ __all__ = [
     "enable_python_dispatcher",
     "exir_ops",
     "is_contiguous_or_false",
+    "scan",
     "tree_flatten_spec",
     "tree_leaves",
     "tree_map_only",

@@ -7,6 +7,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from xnnconfigs.core.config import Config
+    from xnnconfigs.hub.plan import Task
 
 hookspec = pluggy.HookspecMarker("xnnconfigs")
 hookimpl = pluggy.HookimplMarker("xnnconfigs")
@@ -15,4 +16,10 @@ hookimpl = pluggy.HookimplMarker("xnnconfigs")
 @hookspec
 def xnnconfigs_configs() -> Iterable["Config"]:
     """Returns the plugin's configs. Its rewrites run in the order given."""
+    raise NotImplementedError
+
+
+@hookspec
+def xnnconfigs_tasks() -> Iterable["Task"]:
+    """Returns tasks for `export`. They are asked before the built-in ones, and may replace them."""
     raise NotImplementedError

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from executorch.exir import ExecutorchProgramManager
 
-__all__ = ["export"]
+from xnnconfigs.hub.plan import Blueprint, Sizes, Subject, Task, trial
+
+__all__ = ["Blueprint", "Subject", "Task", "export", "trial"]
 
 
 def export(
@@ -21,6 +23,8 @@ def export(
     batch: int | None = None,
     seconds: int | None = None,
     image_size: int | tuple[int, int] | None = None,
+    logits: int | None = None,
+    one_file: bool = False,
     weights: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cpu: str | None = None,
@@ -33,18 +37,21 @@ def export(
     It returns what `lower` returns. With `output`, it writes the file, and the tokenizer beside
     it. `capacity` is the most positions, `chunk` the most tokens in one call of a decoder, and
     `batch` the most samples or images. `seconds` is the longest sound, and `image_size` an image's
-    height and width. `weights` names a .ptd, and `cpu` an emulated Arm to check on. `calibration`
-    also takes a file or folder, or a list of texts, PIL images or arrays of sound. Other
-    `options`, such as `quantize`, go to the partitioner.
+    height and width. A decoder returns the logits of a call's last `logits` tokens. `one_file`
+    leaves out the ASR runner's file. `weights` names a .ptd, and `cpu` an emulated Arm to check
+    on. `calibration` also takes a file or folder, or a list of paths, texts, PIL images or arrays
+    of sound. Other `options`, such as `quantize`, go to the partitioner.
     """
-    from xnnconfigs.hub.run import Order, Sizes, exported
+    from xnnconfigs.hub.run import Order, exported
     from xnnconfigs.lowering.writing import Destination
 
     if weights is not None and output is None:
         raise TypeError("weights names a file beside the output, so it needs output.")
     paths = [Path(path) for path in (output, weights) if path is not None]
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    sizes = Sizes(capacity, chunk, batch, seconds, size)
+    sizes = Sizes(capacity, chunk, batch, seconds, size, logits)
     destination = Destination(*paths) if paths else None
-    order = Order(model, destination, task, sizes, options, trust_remote_code, revision, cpu)
+    order = Order(
+        model, destination, task, sizes, options, trust_remote_code, revision, cpu, one_file
+    )
     return exported(order, progress).manager

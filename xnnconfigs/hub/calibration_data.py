@@ -1,34 +1,23 @@
 """The text, pictures and sound that a quantized file is calibrated and checked on."""
 
-import mimetypes
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
-from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.core.text import printable
+from xnnconfigs.hub import media
+from xnnconfigs.hub.media import Sound
 from xnnconfigs.quantization.samples import held_out
 
 _MOST_FILES = 256
-_STAND_INS = 4
-
-
-@dataclass(frozen=True)
-class Sound:
-    samples: np.ndarray  # Of one channel.
-    rate: int | None = None  # None is the one that the model takes.
-
-    def at(self, rate: int) -> np.ndarray:
-        import soxr
-
-        return soxr.resample(self.samples, self.rate or rate, rate)
+_NAMED_FILES = 5
 
 
 @dataclass
@@ -51,39 +40,29 @@ class CalibrationData:
         items = [Path(given)] if is_one else list(given)
         if any(isinstance(item, torch.Tensor | tuple | list | Mapping) for item in items):
             return cls(calls=items)
+        are_paths = _are_paths([item for item in items if isinstance(item, str)])
         for item in items:
-            found._add(item)
-        if not (found.texts or found.pictures or found.sounds):
+            found._add(Path(item) if are_paths and isinstance(item, str) else item)
+        if not found.kinds:
             raise InputError(
-                f"{given if is_one else 'calibration'} holds no text, pictures or sound"
+                f"{given if is_one else 'calibration'} holds no text, pictures or sound. "
+                f"We read {media.FORMATS}."
             )
         return found
 
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in ("texts", "pictures", "sounds") if getattr(self, kind)]
+
     def require(self, *kinds: str) -> None:
         """Data of which the model takes nothing is a slip."""
-        given = [kind for kind in ("texts", "pictures", "sounds") if getattr(self, kind)]
-        if given and not set(given) & set(kinds):
-            takes, holds = " or ".join(kinds), " and ".join(given)
+        takes = " or ".join(dict.fromkeys(kinds))
+        unused = [kind for kind in self.kinds if kind not in kinds]
+        if unused and unused == self.kinds:
+            holds = " and ".join(unused)
             raise InputError(f"the model takes {takes}, and the calibration holds only {holds}")
-
-    def _add(self, item: object) -> None:
-        if isinstance(item, Sound):
-            self.sounds.append(item)
-        elif isinstance(item, str):
-            self.texts += [item] if item.strip() else []
-        elif isinstance(item, Image.Image):
-            self.pictures.append(item.convert("RGB"))
-        elif isinstance(item, np.ndarray):
-            self.sounds.append(Sound(item.astype(np.float32).reshape(len(item), -1).mean(1)))
-        elif not isinstance(item, os.PathLike):
-            raise InputError(f"calibration cannot use a {type(item).__name__}")
-        elif (path := Path(item)).is_dir():
-            listed = (each for each in sorted(path.rglob("*")) if each.is_file() and _kind_of(each))
-            files = [f for f in listed if not any(p[0] == "." for p in f.relative_to(path).parts)]
-            for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
-                self._add(_contents(file))
-        else:
-            self._add(_contents(path))
+        for kind in unused:
+            warn(f"Skipped the {kind} ({len(getattr(self, kind))}), since the model takes {takes}.")
 
     def split(self, kind: str) -> tuple[list[Any], list[Any]]:
         """Those for calibration, and those for the check. One alone must serve both."""
@@ -92,39 +71,51 @@ class CalibrationData:
         seen = [item for at, item in enumerate(items) if at not in unseen]
         return seen, [items[at] for at in unseen] or items
 
+    def has_one(self, kind: str) -> bool:
+        """Whether there are too few to hold any out."""
+        count = len(passages(self.texts) if kind == "texts" else getattr(self, kind))
+        return count > 0 and not held_out(count)
 
-def _kind_of(path: Path) -> str | None:
-    if path.suffix.lower() in Image.registered_extensions().keys() - {
-        ".pdf",
-        ".h5",
-        ".bin",
-        ".mpg",
-    }:
-        return "image"
-    if path.suffix.lower() in (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"):
-        return "audio"
-    is_text = (mimetypes.guess_type(path)[0] or "").startswith("text/")
-    return "text" if is_text or path.suffix.lower() in (".md", ".rst", ".jsonl", ".raw") else None
+    def _add(self, item: object) -> None:
+        if isinstance(item, Sound):
+            self.sounds.append(item)
+        elif isinstance(item, str):
+            self.texts += [item] if item.strip() else []
+        elif isinstance(item, Image.Image):
+            self.pictures.append(media.picture(item))
+        elif isinstance(item, np.ndarray):
+            self._add(media.from_array(item))
+        elif not isinstance(item, os.PathLike):
+            raise InputError(f"calibration cannot use a {type(item).__name__}")
+        else:
+            path = Path(item)
+            for file in _files_in(path) if path.is_dir() else [path]:
+                self._add(media.read(file))
 
 
-def _contents(path: Path) -> Any:
-    try:
-        if _kind_of(path) == "image":
-            with Image.open(path) as picture:
-                return ImageOps.exif_transpose(picture).convert("RGB")
-        if _kind_of(path) == "audio":
-            import soundfile
+def _are_paths(strings: list[str]) -> bool:
+    """A sentence may happen to name a file, so all of them must look like paths."""
 
-            samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-            return Sound(samples.mean(1), rate)
-        text = charset_normalizer.from_path(path).best()
-    except (OSError, RuntimeError) as error:
-        raise InputError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from error
-    if text is None:
-        raise InputError(f"{path} is no text, picture or sound")
-    return str(text).replace("\r\n", "\n")
+    def looks_so(text: str) -> bool:
+        has_suffix = "\n" not in text and media.kind_of(Path(text)) is not None
+        return os.path.exists(text) or (has_suffix and (" " not in text or os.sep in text))
+
+    return all(map(looks_so, strings))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Those that we read, spread over all of them. Hidden ones are no data."""
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+    ]
+    if skipped := [str(path.relative_to(folder)) for path in files if not media.kind_of(path)]:
+        names = ", ".join(skipped[:_NAMED_FILES]) + " and more" * (len(skipped) > _NAMED_FILES)
+        said = f"Skipped {len(skipped)} of {len(files)} files in {folder}: {names}."
+        warn(printable(f"{said} We read {media.FORMATS}."))
+    known = [path for path in files if media.kind_of(path)]
+    return spread(known, _MOST_FILES)
 
 
 def passages(texts: Iterable[str]) -> list[str]:
@@ -132,31 +123,6 @@ def passages(texts: Iterable[str]) -> list[str]:
     return [line.strip() for text in texts for line in text.splitlines() if line.strip()]
 
 
-def stand_in_texts() -> list[str]:
-    return passages([resources.files(__package__).joinpath("passages.txt").read_text("utf-8")])
-
-
-def stand_in_pictures() -> list[Image.Image]:
-    """Shaded patches of all sizes that cover each other, which have a photograph's statistics."""
-    generator, pictures = np.random.default_rng(0), []
-    for _ in range(_STAND_INS):
-        pixels = np.full((256, 256, 3), 128.0)
-        for side in (256 * np.arange(1, 600) ** -0.5).astype(int):
-            top, left = generator.integers(0, 257 - side, 2)
-            colour = generator.uniform(20, 220) + generator.normal(0, 25, 3)
-            shade = np.linspace(-12, 12, side)[:, None, None]
-            pixels[top : top + side, left : left + side] = colour + shade
-        pictures.append(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
-    return pictures
-
-
-def stand_in_sounds() -> list[Sound]:
-    """Two seconds of a gliding voice-like buzz, in syllables, over a little noise."""
-    generator, rate, sounds = np.random.default_rng(0), 16000, []
-    time = np.arange(2 * rate) / rate
-    for pitch in (120, 210):
-        phase = 2 * np.pi * np.cumsum(pitch * (1 + 0.2 * np.sin(5 * time))) / rate
-        buzz = sum(np.sin(n * phase) * (1 + np.sin(n + 9 * time)) / n for n in range(1, 25))
-        samples = 0.1 * buzz * np.sin(11 * time) ** 2 + generator.normal(0, 0.003, len(time))
-        sounds.append(Sound(samples.astype(np.float32), rate))
-    return sounds
+def spread(items: list[Any], most: int) -> list[Any]:
+    count = min(most, len(items))
+    return [items[at * len(items) // count] for at in range(count)]

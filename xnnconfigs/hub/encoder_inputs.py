@@ -1,26 +1,23 @@
 """The inputs of an encoder: made-up ones up to its limits, and real ones."""
 
-import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from xnnconfigs.core.errors import InputError, warn
-from xnnconfigs.hub import calibration_data, images
-from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.plan import Subject, known_positions, noise, tokens
+from xnnconfigs.hub import calibration_data, images, stand_ins
+from xnnconfigs.hub.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.plan import Model, Subject, known_positions, noise, tokens, twin
 from xnnconfigs.hub.sounds import Listener
 
 Inputs = dict[str, torch.Tensor]
 _LENGTH, _IMAGES = 512, 4
 _LARGE_IMAGE = 512 * 512
 _SHORTEST_SECONDS, _CHECKED_SECONDS = 0.1, 8
-_SEEN, _UNSEEN = 64, 16
-_DENSE = ("detection", "segmentation", "estimation")
-_ANY_SIDE = 32, 512  # For a model of those tasks that names no size.
+_SEEN, _UNSEEN = 96, 64
+_ANY_SIDE = 32, 512  # For a dense model that names no size.
 
 
 @dataclass(frozen=True)
@@ -28,23 +25,35 @@ class Real:
     source: str
     seen: list[Inputs]
     unseen: list[Inputs]
+    is_synthetic: bool = False
 
 
 @dataclass(frozen=True)
 class Modality:
+    kind: str  # Of the calibration data that it reads.
+    honours: tuple[str, ...]
     examples: list[Inputs]  # The first is traced.
     bounds: dict[int, int]
     real: Callable[[CalibrationData], Real]
     constants: dict[str, int] = field(default_factory=dict)
     least: int = 1
 
+    def mapped(self, change: Callable[[Inputs], Inputs]) -> "Modality":
+        def real(given: CalibrationData) -> Real:
+            found = self.real(given)
+            seen, unseen = ([change(x) for x in part] for part in (found.seen, found.unseen))
+            return replace(found, seen=seen, unseen=unseen)
+
+        return replace(self, examples=[change(x) for x in self.examples], real=real)
+
 
 def of(subject: Subject) -> Modality:
+    by_input: dict[str, Callable[[Subject], Modality]]
     by_input = {"input_ids": text, "pixel_values": pictures}
     return by_input.get(subject.model.main_input_name, sound)(subject)
 
 
-def text(subject: Subject, model: Any = None, has_types: bool = False) -> Modality:
+def text(subject: Subject, model: Model = None, has_types: bool = False) -> Modality:
     """`model` is the part that reads text, if that is not the whole."""
     model, batch = model or subject.model, subject.sizes.batch or 1
     capacity = subject.sizes.positions(known_positions(model), _LENGTH)
@@ -73,10 +82,11 @@ def text(subject: Subject, model: Any = None, has_types: bool = False) -> Modali
         if not subject.tokenizer:
             if given.texts:
                 raise InputError("the model comes with no tokenizer, so it cannot read your text")
-            return Real("random tokens", [], [made_up(1, min(capacity, n)) for n in range(12, 20)])
-        lines = calibration_data.passages(given.texts) or calibration_data.stand_in_texts()
+            texts = [made_up(1, min(capacity, n)) for n in range(12, 20)]
+            return Real("random tokens", [], texts, is_synthetic=True)
+        lines = calibration_data.passages(given.texts) or stand_ins.texts()
         parts = (
-            map(tokenized, _spread(part, most))
+            map(tokenized, spread(part, most))
             for part, most in zip(
                 CalibrationData(lines).split("texts"), (_SEEN, _UNSEEN), strict=True
             )
@@ -90,7 +100,7 @@ def text(subject: Subject, model: Any = None, has_types: bool = False) -> Modali
 
     examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
     limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
-    return Modality(examples, {0: batch, 1: capacity}, real, limits)
+    return Modality("texts", ("capacity", "batch"), examples, {0: batch, 1: capacity}, real, limits)
 
 
 def takes_token_types(subject: Subject) -> bool:
@@ -101,7 +111,7 @@ def takes_token_types(subject: Subject) -> bool:
     return is_taken and is_given and (getattr(model.config, "type_vocab_size", 0) or 0) > 1
 
 
-def _within_one_mode(subject: Subject, model: Any, capacity: int) -> int:
+def _within_one_mode(subject: Subject, model: Model, capacity: int) -> int:
     """Some models set themselves to another algorithm on a short input. A file holds only one."""
 
     def changes(length: int) -> dict[str, object]:
@@ -126,7 +136,7 @@ def _within_one_mode(subject: Subject, model: Any, capacity: int) -> int:
     return low
 
 
-def _switches(model: Any) -> dict[str, object]:
+def _switches(model: Model) -> dict[str, object]:
     return {
         f"{path}.{name}".lstrip("."): value
         for path, module in model.named_modules()
@@ -135,29 +145,27 @@ def _switches(model: Any) -> dict[str, object]:
     }
 
 
-def twin(model: Any) -> Any:
-    """A copy that shares the weights, so that what a call changes does not reach the model."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-
-
-def pictures(subject: Subject) -> Modality:
+def pictures(subject: Subject, may_vary: bool = False, usual_batch: int = _IMAGES) -> Modality:
+    """With `may_vary`, a model that names no size takes any."""
     channels, height, width = images.shape_of(subject)
-    batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else _IMAGES)
+    batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else usual_batch)
 
     def real(given: CalibrationData) -> Real:
         seen, unseen = given.split("pictures")
         parts = (
-            _spread(seen, _SEEN),
-            _spread(unseen, _UNSEEN) or calibration_data.stand_in_pictures(),
+            spread(seen, _SEEN),
+            spread(unseen, _UNSEEN) or stand_ins.pictures(),
         )
         inputs = ([{"pixel_values": images.pixels_of(subject, x)} for x in part] for part in parts)
-        return Real("your pictures" if seen else "synthetic pictures", *inputs)
+        source = "your pictures" if seen else "synthetic pictures"
+        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
 
     counts = dict.fromkeys((min(batch, 2), 1, batch))
     examples = [{"pixel_values": images.example(subject, count)} for count in counts]
     limits = {"get_image_height": height, "get_image_width": width, "get_max_batch_size": batch}
-    if not subject.task.endswith(_DENSE) or not images.has_no_size(subject):
-        return Modality(examples, {0: batch}, real, limits)
+    honours = ("batch", "image_size")
+    if not may_vary or not images.has_no_size(subject):
+        return Modality("pictures", honours, examples, {0: batch}, real, limits)
     least, most = _ANY_SIDE
     shapes = (min(batch, 2), 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
     examples = [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
@@ -166,7 +174,9 @@ def pictures(subject: Subject) -> Modality:
     except RuntimeError:  # It takes only multiples of its stride.
         examples[-1] = {"pixel_values": noise(subject.model, batch, channels, 2 * least, most)}
     limits |= {"get_image_height": most, "get_image_width": most}
-    return Modality(examples, {0: batch, 2: most, 3: most}, real, limits, least)
+    return Modality(
+        "pictures", honours, examples, {0: batch, 2: most, 3: most}, real, limits, least
+    )
 
 
 def sound(subject: Subject) -> Modality:
@@ -175,16 +185,13 @@ def sound(subject: Subject) -> Modality:
 
     def real(given: CalibrationData) -> Real:
         seen, unseen = given.split("sounds")
-        parts = _spread(seen, _SEEN), _spread(unseen, _UNSEEN) or calibration_data.stand_in_sounds()
+        parts = spread(seen, _SEEN), spread(unseen, _UNSEEN) or stand_ins.sounds()
         inputs = ([{name: listener.input_of(each)} for each in part] for part in parts)
-        return Real("your sound" if seen else "synthetic sound", *inputs)
+        source = "your sound" if seen else "synthetic sound"
+        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
 
     lengths = (0.9, _SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
     examples = [{name: listener.example(seconds)} for seconds in lengths]
     least = examples[1][name].shape[min(bounds)] if bounds else 1
     limits = {"get_sample_rate": listener.rate, "get_max_seconds": listener.seconds}
-    return Modality(examples, bounds, real, limits, least)
-
-
-def _spread(items: list[Any], most: int) -> list[Any]:
-    return items[:: -(-len(items) // most) or 1]
+    return Modality("sounds", listener.honours, examples, bounds, real, limits, least)

@@ -3,25 +3,29 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.trials import Trial
-from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.core.errors import warn
 from xnnconfigs.hub import encoder_inputs, usage
 from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.encoder_inputs import Inputs, Modality
-from xnnconfigs.hub.plan import Blueprint, Method, Progress, RealInputs, Subject, Tensors, traced
-from xnnconfigs.runtime.calls import Call
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Method,
+    Model,
+    Progress,
+    RealInputs,
+    Subject,
+    Tensors,
+    traced,
+    trial,
+)
 
 Outputs = dict[str, torch.Tensor]
-_PAIR_TASKS = ("text-classification", "question-answering", "token-classification")
-_KINDS = {"input_ids": "texts", "pixel_values": "pictures"}
 
 
 @dataclass(frozen=True)
@@ -30,21 +34,27 @@ class Encoder:
 
     name: str
     modality: Modality
-    run: Callable[[Any, Inputs], Outputs]
+    run: Callable[[Model, Inputs], Outputs]
+    outputs: Sequence[str] = ()  # Their names in the printed code.
     head: torch.nn.Module | None = None
 
     @property
     def inputs(self) -> list[str]:
         return list(self.modality.examples[0])
 
-    def call(self, model: Any, *inputs: torch.Tensor) -> Tensors:
+    def call(self, model: Model, *inputs: torch.Tensor) -> Tensors:
         return tuple(self.run(model, dict(zip(self.inputs, inputs, strict=True))).values())
 
-    def trial(self, model: Any, inputs: Inputs, is_real: bool = False) -> Trial:
-        outputs, call = self.run(model, inputs), Call(list(inputs.values()), self.name)
-        label = f"{self.name} of shape {list(call.inputs[0].shape)}"
+    def trial(self, model: Model, inputs: Inputs, is_real: bool = False) -> Trial:
+        outputs = self.run(model, inputs)
+        found = trial(self.name, list(inputs.values()), list(outputs.values()))
         meanings = [_meaning(name, x) for name, x in outputs.items()]
-        return Trial(label, call, list(outputs.values()), not is_real, is_real, meanings)
+        return replace(found, is_checked=not is_real, is_measured=is_real, meanings=meanings)
+
+    def usage(self, subject: Subject, shows_pair: bool = False, before: str = "") -> str:
+        lines = before + usage.prepared(subject, self.inputs, shows_pair)
+        call = usage.call(self.name, self.inputs, self.outputs, self.modality.bounds.get(0, 1))
+        return "\n".join([usage.load(subject), lines, call])
 
 
 def _meaning(name: str, x: torch.Tensor) -> Meaning | None:
@@ -52,49 +62,29 @@ def _meaning(name: str, x: torch.Tensor) -> Meaning | None:
         return None
     if name.endswith("logits") and x.dim() in (2, 3) and x.shape[-1] > 1:
         return Meaning.CLASSES if x.dim() == 2 else Meaning.LOGITS
-    is_embedding = name.endswith(("hidden_state", "pooler_output", "embeds", "embedding"))
+    is_embedding = name.endswith(("hidden_state", "pooler_output", "embeds", "embeddings"))
     return Meaning.EMBEDDING if is_embedding and x.dim() in (2, 3) else Meaning.SIGNAL
 
 
-def _tensors(model: Any, inputs: Inputs) -> Outputs:
+def _tensors(model: Model, inputs: Inputs) -> Outputs:
     takes_cache = "use_cache" in inspect.signature(model.forward).parameters
     found = model(**inputs, **({"use_cache": False} if takes_cache else {}), return_dict=True)
     return {name: x for name, x in found.items() if isinstance(x, torch.Tensor)}
 
 
-def planned(subject: Subject) -> Blueprint:
-    model = subject.model
-    if model.config.is_encoder_decoder and subject.task == "feature-extraction":
-        raise InputError("an encoder-decoder is exported with its language head only")
-    reads_pairs = subject.task in _PAIR_TASKS and encoder_inputs.takes_token_types(subject)
-    is_for_pairs = reads_pairs and _is_for_pairs(subject)
-    pairs = encoder_inputs.text(subject, has_types=True) if reads_pairs else None
-    modality = pairs if pairs and is_for_pairs else encoder_inputs.of(subject)
+def whole_model(subject: Subject, modality: Modality | None = None) -> Blueprint:
+    """A file whose one method is the model's `forward`."""
+    method = forward(subject, modality or encoder_inputs.of(subject))
+    return planned(subject, [method], method.usage(subject))
+
+
+def forward(subject: Subject, modality: Modality) -> Encoder:
     names = _trained_outputs(subject, modality.examples[0])
 
-    def run(model: Any, inputs: Inputs) -> Outputs:
+    def run(model: Model, inputs: Inputs) -> Outputs:
         return {name: x for name, x in _tensors(model, inputs).items() if name in names}
 
-    encoders = [Encoder("forward", modality, run)]
-    if pairs and not is_for_pairs:
-        encoders.append(Encoder("forward_pair", pairs, run))
-    if head := subject.sentence_head:
-        encoders.append(Encoder("sentence_embedding", modality, partial(_pooled, head), head))
-    shown, results = encoders[-1], ["embeddings"] if head else names
-    return _plan(subject, encoders, usage.encoder(subject, shown.name, shown.inputs, results))
-
-
-def _is_for_pairs(subject: Subject) -> bool:
-    """Then `forward` takes the token types. Otherwise a second method does."""
-    if subject.tokenizer:
-        return subject.task != "token-classification"
-    return subject.task == "text-classification" and subject.model.config.num_labels == 1
-
-
-def _pooled(head: torch.nn.Module, model: Any, inputs: Inputs) -> Outputs:
-    states = _tensors(model, inputs)["last_hidden_state"]
-    features = head({"token_embeddings": states, **inputs})
-    return {"sentence_embedding": features["sentence_embedding"]}
+    return Encoder("forward", modality, run, names)
 
 
 def _trained_outputs(subject: Subject, example: Inputs) -> list[str]:
@@ -120,39 +110,21 @@ def _poisoned(subject: Subject) -> Iterator[None]:
             weight.data = data
 
 
-def two_towers(subject: Subject) -> Blueprint:
-    """A text and an image that belong together get unit vectors with a large dot product."""
-
-    def embedded(tower: str, model: Any, inputs: Inputs) -> Outputs:
-        features = getattr(model, f"get_{tower}_features")(**inputs).pooler_output
-        return {f"{tower}_embeds": F.normalize(features, dim=-1)}
-
-    model = subject.model
-    words = encoder_inputs.text(subject, model.text_model)
-    encoders = [
-        Encoder("text_encoder", words, partial(embedded, "text")),
-        Encoder("vision_encoder", encoder_inputs.pictures(subject), partial(embedded, "image")),
-    ]
-    plan = _plan(subject, encoders, usage.two_towers(subject))
-    if hasattr(model, "logit_scale"):
-        plan.constants["get_logit_scale"] = model.logit_scale.exp().item()
-    return plan
-
-
-def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
+def planned(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
     model, programs, trials = subject.model, {}, []
     limits: dict[str, int] = {}
     for each in encoders:
         modality = each.modality
         trials += [each.trial(model, example) for example in modality.examples]
         inputs, method = tuple(modality.examples[0].values()), Method(model, each.call, each.head)
-        programs[each.name] = traced(
-            method, inputs, [modality.bounds] * len(inputs), modality.least
-        )
+        bounds = [
+            {axis: n for axis, n in modality.bounds.items() if axis < x.dim()} for x in inputs
+        ]
+        programs[each.name] = traced(method, inputs, bounds, modality.least)
         limits = modality.constants | limits
 
     def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
-        data.require(*(_KINDS.get(each.inputs[0], "sounds") for each in encoders))
+        data.require(*(each.modality.kind for each in encoders))
         real = {each.name: each.modality.real(data) for each in encoders}
         return RealInputs(
             " and ".join(dict.fromkeys(found.source for found in real.values())),
@@ -162,8 +134,10 @@ def _plan(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint
                 for each in encoders
                 for x in real[each.name].unseen
             ],
+            any(found.is_synthetic for found in real.values()),
+            any(data.has_one(each.modality.kind) for each in encoders),
         )
 
-    return Blueprint(
-        programs, trials, real_inputs, code, limits, most_tokens=limits.get("get_max_seq_len")
-    )
+    honours = {name for each in encoders for name in each.modality.honours}
+    most_tokens = limits.get("get_max_seq_len")
+    return Blueprint(programs, trials, code, honours, limits, real_inputs, most_tokens=most_tokens)

@@ -1,18 +1,24 @@
 """What a task makes of a model: its methods, and the calls that check and calibrate them."""
 
-from collections.abc import Callable, Collection
+import copy
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.export import Dim, ExportedProgram
 
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
 
+if TYPE_CHECKING:  # These need the `hub` extra.
+    from xnnconfigs.hub.calibration_data import CalibrationData
+    from xnnconfigs.hub.checkpoint import Checkpoint
+
+Model = Any
+"""A transformers model. Each class has attributes of its own, so no type describes them."""
 Tensors = tuple[torch.Tensor, ...]
 Progress = Callable[[str], object]
 _WRAPPED = "model"
@@ -27,6 +33,7 @@ class Sizes:
     batch: int | None = None
     seconds: int | None = None
     image_size: tuple[int, int] | None = None
+    logits: int | None = None
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)):
@@ -34,6 +41,10 @@ class Sizes:
             numbers = given if name == "image_size" and isinstance(given, tuple) else [given]
             if given is not None and not all(isinstance(n, int) and n >= least for n in numbers):
                 raise InputError(f"{name} must be an integer of at least {least}, not {given}")
+
+    @property
+    def given(self) -> list[str]:
+        return [each.name for each in fields(self) if getattr(self, each.name) is not None]
 
     def positions(self, most: int | None, usual: int) -> int:
         """The capacity, for a model that knows `most` positions."""
@@ -46,13 +57,12 @@ class Sizes:
 class Subject:
     """A transformers model, with its tokenizer or processor if it has one."""
 
-    model: Any
+    model: Model
     processor: Any
     sizes: Sizes
-    task: str
+    checkpoint: "Checkpoint | None" = None
     missing_weights: Collection[str] = ()  # Those that the checkpoint lacks, so they are random.
-    sentence_head: Any = None  # What sentence-transformers runs after the model.
-    revision: str | None = None
+    processor_class: str = "AutoProcessor"  # The one that loads it.
 
     @property
     def tokenizer(self) -> Any:
@@ -67,6 +77,8 @@ class RealInputs:
     source: str  # Such as "the model's own text".
     calibration: dict[str, list[Tensors]]
     held_out: list[Trial]
+    is_synthetic: bool = False
+    has_calibrated: bool = False  # There were too few to hold some out.
 
 
 Run = Callable[[Call], list[Any]]
@@ -75,20 +87,53 @@ Run = Callable[[Call], list[Any]]
 
 @dataclass
 class Blueprint:
+    """The methods of a file, and the calls that check it."""
+
     programs: dict[str, ExportedProgram]
     trials: list[Trial]
     """They run first, on the file as it is when loaded."""
-    real_inputs: Callable[[CalibrationData, bool, Progress], RealInputs]
-    """It gets the user's data, and whether the quantization needs many samples."""
     usage: str
     """Python that runs the file, given `path` and the tokenizer's `folder`."""
+    honours: Collection[str] = ()
+    """The fields of `Sizes` that it has applied. If the user gave another, that is an error."""
     constants: dict[str, Any] = field(default_factory=dict)
+    real_inputs: Callable[["CalibrationData", bool, Progress], RealInputs] | None = None
+    """It gets the user's data, and whether the quantization needs many samples.
+
+    Without it, a quantized file is measured on the trials.
+    """
     copies_inputs: bool = True
     most_tokens: int | None = None  # The tokenizer that is written truncates to this.
+    reads_text: bool = True  # Whether a phone needs the tokenizer to encode.
     answer: Callable[[Run], str] | None = None
     """One short answer of the file, to show."""
     question: Question | None = None
     """For ExecuTorch's LLM runner, which gives that answer if it can load the tokenizer."""
+    companions: dict[str, Callable[[], "Blueprint"]] = field(default_factory=dict)
+    """Further files, by the suffix of their names."""
+
+
+class Task(Protocol):
+    """What `export` makes of one kind of model. The hook `xnnconfigs_tasks` adds one."""
+
+    @property
+    def name(self) -> str:
+        """What `--task` takes."""
+
+    def fits(self, classes: Collection[str]) -> bool:
+        """Whether it is for a model with these names of classes, bases or Auto classes."""
+
+    def loader(self, config: Any) -> str:
+        """The name of the transformers class that loads a checkpoint with this config."""
+
+    def planned(self, subject: Subject) -> Blueprint:
+        """Traces the model. It raises `InputError` for one that it does not take."""
+
+
+def trial(method: str, inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> Trial:
+    """One call of a method, and what the model gives for it."""
+    label = f"{method} of shape {list(inputs[0].shape)}"
+    return Trial(label, Call(list(inputs), method), list(wanted))
 
 
 class Method(torch.nn.Module):
@@ -147,17 +192,17 @@ def weights_read(program: ExportedProgram) -> set[str]:
     return {_unwrapped(spec.target) for spec in specs if spec.target and spec.arg.name in read}
 
 
-def tokens(model: Any, batch: int, length: int, seed: int = 0) -> torch.Tensor:
+def tokens(model: Model, batch: int, length: int, seed: int = 0) -> torch.Tensor:
     """Ordinary ids, the same each time."""
     most = 3 + min(model.get_input_embeddings().num_embeddings, 1000) // 2
     return torch.randint(3, most, (batch, length), generator=torch.Generator().manual_seed(seed))
 
 
-def noise(model: Any, *shape: int) -> torch.Tensor:
+def noise(model: Model, *shape: int) -> torch.Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype) * 2 - 1
 
 
-def known_positions(model: Any) -> int | None:
+def known_positions(model: Model) -> int | None:
     config = model.config.get_text_config()
     names = ("max_target_positions", "max_position_embeddings", "n_positions")
     most = next(filter(None, (getattr(config, name, None) for name in names)), None)
@@ -166,3 +211,8 @@ def known_positions(model: Any) -> int | None:
         if most and is_table and "position" in name and table.padding_idx is not None:
             return most - table.padding_idx - 1  # RoBERTa counts from after its padding.
     return most
+
+
+def twin(model: Model) -> Model:
+    """A copy that shares the weights, so that what is done to it does not reach the model."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -30,10 +30,21 @@ try:
 except ImportError as error:
     raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
 
-from xnnconfigs.hub import encoder_inputs, runner, seq2seq, tasks, tokenizer_files
+from xnnconfigs.hub import loading, runner, tokenizer_files
 from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.loading import Checkpoint, Loaded
-from xnnconfigs.hub.plan import Blueprint, Progress, RealInputs, Sizes, Subject, weights_read
+from xnnconfigs.hub.checkpoint import Checkpoint, Processor
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Progress,
+    RealInputs,
+    Sizes,
+    Subject,
+    Task,
+    twin,
+    weights_read,
+)
+from xnnconfigs.hub.tasks import Tasks
+from xnnconfigs.hub.trace_errors import trace_failure
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Order:
     trust_remote_code: bool = False
     revision: str | None = None
     cpu: str | None = None
+    one_file: bool = False
     profile: bool = False
 
 
@@ -80,65 +92,92 @@ def exported(order: Order, progress: Progress) -> Exported:
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
     if order.cpu:
         toolchain.ready(order.cpu)
-    subject = _subject(order, quantizes, progress)
-    progress(f"exporting for {subject.task}")
-    plan = _planned(tasks.named(subject.task).planned, subject)
+    task, subject = _subject(order, Tasks.of(checked.registry), quantizes, progress)
+    progress(f"exporting for {task.name}")
+    plan = _planned(partial(task.planned, subject), task, subject)
+    one_file = partial(_one_file, order, checked, data, progress, task, subject)
     if not order.destination:
-        return _one_file(order, checked, data, progress, plan, subject, None, None)
-    one_file = partial(_one_file, order, checked, data, progress)
+        return one_file(plan, None, None)
     with tokenizer_files.saved(subject, plan) as tokenizer:
-        result = one_file(plan, subject, order.destination, tokenizer)
+        result = one_file(plan, order.destination, tokenizer)
         result.weights = order.destination.weights
-        if subject.task == "speech-to-text":
-            progress("exporting for the ASR runner")
-            other = _planned(partial(seq2seq.planned, for_asr_runner=True), subject)
-            result.files += one_file(other, subject, order.destination.beside("asr"), None).files
         result.folder = tokenizer_files.write(tokenizer, order.destination.program)
+    for suffix, planner in {} if order.one_file else plan.companions.items():
+        destination = order.destination.beside(suffix)
+        progress(f"exporting {destination.program.name}")
+        result.files += one_file(_planned(planner, task, subject), destination, None).files
     return result
 
 
-def _subject(order: Order, stays_mapped: bool, progress: Progress) -> Subject:
+def _subject(
+    order: Order, tasks: Tasks, stays_mapped: bool, progress: Progress
+) -> tuple[Task, Subject]:
     task = tasks.named(order.task) if order.task else None
     if isinstance(order.model, PreTrainedModel):
-        model = encoder_inputs.twin(order.model)
+        model = twin(order.model)
         checkpoint = Checkpoint(model.name_or_path, order.trust_remote_code, order.revision)
-        loaded = Loaded(model, task or tasks.of([kind.__name__ for kind in type(model).__mro__]))
+        classes = [kind.__name__ for kind in type(model).__mro__]
+        loaded: loading.Loaded | None = loading.Loaded(model, task or tasks.fitting(classes))
     elif isinstance(order.model, str | os.PathLike):
         progress("loading the model")
         checkpoint = Checkpoint(os.fspath(order.model), order.trust_remote_code, order.revision)
-        loaded = checkpoint.load(task, stays_mapped)
+        loaded = None
     else:
         kind = type(order.model).__name__
         raise TypeError(f"Expected a name, a folder or a transformers model, not a {kind}.")
-    is_named, embeds = bool(checkpoint.name), loaded.task.name == "feature-extraction"
-    return Subject(
+    if order.revision and (not checkpoint.name or Path(checkpoint.name).is_dir()):
+        raise InputError("a revision is one of a model on the hub, and this is not from there")
+    loaded = loaded or loading.load(checkpoint, tasks, task, stays_mapped)
+    processor = checkpoint.processor() if checkpoint.name else Processor()
+    return loaded.task, Subject(
         loaded.model.eval(),
-        checkpoint.processor() if is_named else None,
+        processor.loaded,
         order.sizes,
-        loaded.task.name,
+        checkpoint if checkpoint.name else None,
         loaded.missing_weights,
-        checkpoint.sentence_head() if is_named and embeds else None,
-        order.revision,
+        processor.auto_class,
     )
 
 
-def _planned(planner: Callable[[Subject], Blueprint], subject: Subject) -> Blueprint:
+def _planned(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
     try:
         with torch.no_grad():
-            plan = planner(subject)
+            plan = planner()
     except InputError:
         raise
     except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        raise LoweringError(f"cannot export a {type(subject.model).__name__}: {reason}") from error
+        kind = type(subject.model).__name__
+        raise LoweringError(f"cannot export a {kind}: {trace_failure(error)}") from error
+    if unused := [name for name in subject.sizes.given if name not in plan.honours]:
+        takes = " and ".join(map(_flag, sorted(plan.honours))) or "no sizes"
+        raise InputError(
+            f"{_flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
+        )
     read = set().union(*map(weights_read, plan.programs.values()))
     if random := sorted(read.intersection(subject.missing_weights)):
         raise InputError(
             f"the checkpoint lacks {len(random)} weights that the outputs depend on, such as "
-            f"{random[0]}, so they would be random. Is it trained for {subject.task}? If it is for "
+            f"{random[0]}, so they would be random. Is it trained for {task.name}? If it is for "
             "another task, name that with --task."
         )
     return plan
+
+
+def _flag(size: str) -> str:
+    return f"--{size.replace('_', '-')}"
+
+
+def _real_inputs(
+    plan: Blueprint, options: Options, data: CalibrationData, progress: Progress
+) -> RealInputs:
+    if plan.real_inputs is None:
+        if data.kinds:
+            raise InputError("this task reads no calibration files. Give its methods' inputs.")
+        measured = [replace(trial, is_checked=False, is_measured=True) for trial in plan.trials]
+        return RealInputs("made-up inputs", {}, measured, is_synthetic=True)
+    is_thorough = options.weighs_errors and options.request.recipe.has_four_bits
+    with torch.no_grad():
+        return plan.real_inputs(data, is_thorough, progress)
 
 
 def _one_file(
@@ -146,24 +185,20 @@ def _one_file(
     options: Options,
     data: CalibrationData,
     progress: Progress,
-    plan: Blueprint,
+    task: Task,
     subject: Subject,
+    plan: Blueprint,
     destination: Destination | None,
     tokenizer: tokenizer_files.Saved | None,
 ) -> Exported:
-    real_inputs = RealInputs("", {}, [])
+    real = RealInputs("", {}, [])
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
     elif options.is_lossy:
-        recipe = options.request.recipe
-        with torch.no_grad():
-            real_inputs = plan.real_inputs(
-                data, options.weighs_errors and recipe.has_four_bits, progress
-            )
-        if (recipe.rounds_inputs or options.request.has_half_math) and any(
-            real_inputs.calibration.values()
-        ):
-            options = options.with_samples(Samples(real_inputs.calibration, holds_out=False))
+        real, request = _real_inputs(plan, options, data, progress), options.request
+        needs_samples = request.recipe.rounds_inputs or request.has_half_math
+        if needs_samples and any(real.calibration.values()):
+            options = options.with_samples(Samples(real.calibration, holds_out=False))
     config = ExecutorchBackendConfig()
     if destination and destination.weights:
         config = send_weights_out(plan.programs.values())
@@ -174,12 +209,13 @@ def _one_file(
         if plan.question and tokenizer and tokenizer.loads_in_cpp:
             host.release()
             progress("asking through ExecuTorch's runner")
-            answers.append(runner.answer(files, tokenizer.folder, plan.question))
+            answers.append(runner.answer(files, tokenizer.alone, plan.question))
         elif plan.answer:
             answers.append(plan.answer(_runner(host, files)))
 
     tolerance = comparison.whole_model_tolerance(subject.model.dtype)
-    trials, basis = [*plan.trials, *real_inputs.held_out], Basis(real_inputs.source)
+    trials = [*plan.trials, *real.held_out]
+    basis = Basis(real.source, real.is_synthetic, real.has_calibrated)
     checks = lowering.Checks(
         reference=lowering.Reference(trials, basis, tolerance), cpu=order.cpu, try_out=try_out
     )
@@ -193,7 +229,7 @@ def _one_file(
     return Exported(
         result.manager,
         result.report,
-        subject.task,
+        task.name,
         result.verdict,
         plan.usage,
         "".join(answers),

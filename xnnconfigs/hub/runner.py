@@ -31,8 +31,7 @@ os._exit(0)
 @dataclass(frozen=True)
 class Question:
     text: str
-    prompt: str  # The text in its chat template.
-    adds_bos: bool
+    prompt: str  # The text in its chat template, or after the BOS token.
     most_tokens: int
     end_marks: tuple[str, ...]
 
@@ -41,7 +40,7 @@ def answer(files: Files, tokenizer: Path, question: Question) -> str:
     request = {
         "paths": [str(path) for path in (files.program, tokenizer, files.weights) if path],
         "prompt": question.prompt,
-        "settings": {"max_new_tokens": question.most_tokens, "num_bos": int(question.adds_bos)},
+        "settings": {"max_new_tokens": question.most_tokens},
     }
     done = subprocess.run(
         [sys.executable, "-c", _SCRIPT],

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.calibration_data import Sound
+from xnnconfigs.hub.media import Sound
 from xnnconfigs.hub.plan import Subject, noise
 
 _RATE, _SECONDS = 16000, 30
@@ -58,6 +58,17 @@ class Listener:
         """The axis of time and its greatest size, unless the model's length is fixed."""
         short, longest = self.example(0.5).shape, self.example(self.seconds).shape
         return {axis: size for axis, size in enumerate(longest) if size != short[axis]}
+
+    @property
+    def fixed_seconds(self) -> int:
+        """What the feature extractor of a model of fixed length pads or cuts the sound to."""
+        return getattr(self.extractor, "chunk_length", None) or _SECONDS
+
+    @property
+    def honours(self) -> tuple[str, ...]:
+        is_named = hasattr(self.extractor, "chunk_length")
+        is_met = self.bounds or (is_named and self.seconds == self.fixed_seconds)
+        return ("seconds",) if is_met else ()
 
     def input_of(self, sound: Sound) -> torch.Tensor:
         samples = sound.at(self.rate)[: self.seconds * self.rate]

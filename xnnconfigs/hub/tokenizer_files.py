@@ -35,6 +35,11 @@ class Saved:
     folder: Path
     loads_in_cpp: bool
 
+    @property
+    def alone(self) -> Path:
+        """The one file that Android's and iOS's runners get."""
+        return self.folder / _TOKENIZER
+
 
 @contextmanager
 def saved(subject: Subject, plan: Blueprint) -> Iterator[Saved | None]:
@@ -68,10 +73,7 @@ def _holds_other(path: Path, data: bytes) -> bool:
 
 
 def _save(subject: Subject, plan: Blueprint, folder: Path) -> bool:
-    tokenizer = subject.tokenizer
-    most = min(
-        plan.most_tokens or 0, getattr(subject.sentence_head, "max_seq_length", None) or 2**31
-    )
+    tokenizer, most = subject.tokenizer, plan.most_tokens
     if tokenizer and most:
         tokenizer.model_max_length = most
     if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -80,11 +82,13 @@ def _save(subject: Subject, plan: Blueprint, folder: Path) -> bool:
         if most and "get_max_context_len" not in plan.constants:
             backend.enable_truncation(most)
     subject.processor.save_pretrained(folder)
+    if hasattr(subject.processor, "data_config"):  # timm's is made from the model's config.
+        subject.model.config.save_pretrained(folder)
     if subject.model.can_generate():
         # Saving the config itself refuses settings that many checkpoints have.
         settings = subject.model.generation_config.to_json_string(use_diff=True)
         (folder / "generation_config.json").write_text(settings, "utf-8")
-    has_tokens = bool(tokenizer) and subject.task != "speech-ctc"
+    has_tokens = bool(tokenizer) and plan.reads_text
     return has_tokens and _fit_for_phones(subject, folder / _TOKENIZER)
 
 
@@ -96,7 +100,7 @@ def _fit_for_phones(subject: Subject, path: Path) -> bool:
     source = transformers.utils.cached_file(
         subject.tokenizer.name_or_path,
         _TOKENIZER,
-        revision=subject.revision,
+        revision=subject.checkpoint.revision if subject.checkpoint else None,
         _raise_exceptions_for_missing_entries=False,
     )
     if source and _loads_in_cpp(Path(source), wanted):

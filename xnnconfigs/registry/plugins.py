@@ -76,6 +76,15 @@ class Registry:
         """Each config in the order of its turn."""
         return ordered([config for plugin in self._plugins for config in plugin.configs])
 
+    def tasks(self) -> dict[str, list[object]]:
+        """What each plugin offers to `export`."""
+        found = {}
+        for name in (plugin.name for plugin in self._plugins):
+            hook = self._hook_of(self._manager.get_plugin(name), "xnnconfigs_tasks")
+            with blamed_on(f"Plugin {name!r}", "to list its tasks"):
+                found[name] = [task for offered in hook() for task in offered]
+        return found
+
     def _add(
         self, plugin: object, name: str, distribution: str | None, version: str | None
     ) -> None:
@@ -95,11 +104,16 @@ class Registry:
         self._plugins = [*known, Plugin(name, distribution, version, configs)]
 
     def _offered_by(self, plugin: object) -> list[object]:
-        others = self._manager.get_plugins() - {plugin}
-        hook = self._manager.subset_hook_caller("xnnconfigs_configs", others)
-        if not hook.get_hookimpls():
-            raise TypeError("it has no xnnconfigs_configs() marked with @xnnconfigs.hookimpl")
+        hook = self._hook_of(plugin, "xnnconfigs_configs")
+        if not (hook.get_hookimpls() or self._hook_of(plugin, "xnnconfigs_tasks").get_hookimpls()):
+            raise TypeError(
+                "it has no xnnconfigs_configs() or xnnconfigs_tasks() marked with "
+                "@xnnconfigs.hookimpl"
+            )
         return [config for offered in hook() for config in offered]
+
+    def _hook_of(self, plugin: object, name: str) -> pluggy.HookCaller:
+        return self._manager.subset_hook_caller(name, self._manager.get_plugins() - {plugin})
 
 
 def _with_names_ceded(plugin: Plugin, offered: Iterable[Config]) -> Plugin:

@@ -8,6 +8,7 @@ from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
 from xnnconfigs.core.text import printable
 
 _NO_ID = 2**32 - 1
+VERSION_GUARD = "ApproxGelu"
 _NARROW = ("BYTE", "CHAR", "HALF")
 
 
@@ -26,13 +27,23 @@ def delegates(pte: bytes) -> list[Delegate]:
             plan.name,
             index,
             entry.id,
-            flatbuffer_to_json(program.backend_delegate_data[entry.processed.index].data)
+            _graph_of(program.backend_delegate_data[entry.processed.index].data)
             if entry.id == "XnnpackBackend"
             else None,
         )
         for plan in program.execution_plan
         for index, entry in enumerate(plan.delegates)
     ]
+
+
+def _graph_of(blob: bytes) -> dict[str, Any]:
+    """Without a last node that only keeps older runtimes from loading it."""
+    graph = flatbuffer_to_json(blob)
+    for last in graph.get("xnodes", [])[-1:]:
+        result = last["xnode_union"].get("output_id", 0)
+        if kind_of(last) == VERSION_GUARD and result not in graph.get("output_ids", []):
+            graph["xnodes"].pop()
+    return graph
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,12 @@ def export(
     image_size: Annotated[
         str | None, Option(metavar="HxW", help="Default: the processor's.")
     ] = None,
+    logits: Annotated[
+        int | None, Option(metavar="N", help="Return the logits of a call's last N tokens.")
+    ] = None,
+    one_file: Annotated[
+        bool, Option("--one-file", help="Leave out the second file, for the ASR runner.")
+    ] = False,
     revision: Annotated[str | None, Option(help="A commit, branch or tag on the hub.")] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
@@ -164,7 +170,7 @@ def export(
         from xnnconfigs.hub.run import Destination, Order, Sizes, exported  # isort: skip
         from xnnconfigs.hub import summary
 
-        sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size))
+        sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size), logits)
         is_saved = calibration and calibration.suffix in (".pt", ".pth")
         samples = files.load_samples(calibration) if calibration and is_saved else calibration
         options, destination = (
@@ -172,7 +178,16 @@ def export(
             Destination(output, weights),
         )
         order = Order(
-            model, destination, task, sizes, options, trust_remote_code, revision, cpu, profile
+            model,
+            destination,
+            task,
+            sizes,
+            options,
+            trust_remote_code,
+            revision,
+            cpu,
+            one_file,
+            profile,
         )
         result = exported(order, say)
         if html:

@@ -5,7 +5,7 @@ compute cross-attention's keys and values at each step. So we take only their ca
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from transformers import cache_utils
 
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.decoders.ring import RingLayer
 from xnnconfigs.hub.plan import Tensors
 
 _RECURRENT = ("conv_states", "recurrent_states")
@@ -52,22 +53,48 @@ def windows(filled: Any) -> set[int]:
     return {layer.sliding_window for layer in filled.layers if hasattr(layer, "sliding_window")}
 
 
-def skip(cache: Any, count: int) -> None:
+def longest_window(filled: Any) -> int | None:
+    """Of the layers that a ring can hold."""
+    return max((layer.sliding_window for layer in filled.layers if _slides(layer)), default=None)
+
+
+def _slides(layer: Any) -> bool:
+    return type(layer) is cache_utils.DynamicSlidingWindowLayer and _has_keys(layer)
+
+
+def ring_lengths(filled: Any, ring: int | None) -> dict[int, int]:
+    """By the index of each layer that is stored as a ring."""
+    return {at: ring for at, layer in enumerate(filled.layers) if ring and _slides(layer)}
+
+
+def skip(cache: Any, count: int, rings: Mapping[int, int] | None = None) -> None:
     """Moves a growing cache on, as if it held what the file's holds where nothing was written."""
-    for layer in cache.layers if count else ():
+    for at, layer in enumerate(cache.layers) if count else ():
         if _has_keys(layer):
-            like = layer.keys, layer.values
-            layer.update(*(x.new_zeros(*x.shape[:2], count, x.shape[3]) for x in like))
+            ring = (rings or {}).get(at)
+            layer.update(*(_unwritten(x, count, ring) for x in (layer.keys, layer.values)))
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear += count
 
 
+def _unwritten(held: torch.Tensor, count: int, ring: int | None) -> torch.Tensor:
+    """Zeros, or what a ring still holds from its last turn."""
+    if ring is None:
+        return held.new_zeros(*held.shape[:2], count, held.shape[3])
+    last_turn = torch.nn.functional.pad(held, (0, 0, ring, 0))[:, :, -ring:]
+    return last_turn[:, :, torch.arange(count) % ring]
+
+
 class State(torch.nn.ModuleList):
-    def __init__(self, filled: Any, capacity: int) -> None:
+    def __init__(self, filled: Any, capacity: int, ring: int | None = None) -> None:
         for layer in filled.layers:
             if type(layer) not in _KNOWN:
                 raise InputError(f"its cache has a {type(layer).__name__}, which is not exported")
-        super().__init__(_Layer(layer, capacity) for layer in filled.layers)
+        rings = ring_lengths(filled, ring)
+        layers = enumerate(filled.layers)
+        super().__init__(
+            _Layer(layer, rings.get(at, capacity), at in rings) for at, layer in layers
+        )
         if not list(self.buffers()):
             raise InputError("the model keeps its state in none of transformers' cache layers")
 
@@ -76,10 +103,38 @@ class State(torch.nn.ModuleList):
         return cache_utils.Cache(layers=[layer(start) for layer in self])
 
 
-class _Layer(torch.nn.Module):
-    def __init__(self, filled: Any, capacity: int) -> None:
+class Horizon(torch.nn.Module):
+    """Makes a call fail that goes back to a position whose state is gone."""
+
+    reached: torch.Tensor
+
+    def __init__(self, reach: int, whole_up_to: int) -> None:
+        """A call may start `reach` before the furthest end, or anywhere up to `whole_up_to`."""
         super().__init__()
-        self.capacity, self.has_keys = capacity, _has_keys(filled)
+        self.reach, self.whole_up_to = reach, whole_up_to
+        self.register_buffer("reached", torch.zeros(1, dtype=torch.long), persistent=False)
+
+    @classmethod
+    def of(cls, filled: Any, ring: int | None) -> "Horizon | None":
+        if any(_states(layer, kind) for layer in filled.layers for kind in _RECURRENT):
+            return cls(0, 0)
+        window = longest_window(filled)
+        return cls(ring - window + 1, ring) if ring and window else None
+
+    def forward(self, positions: torch.Tensor, count: int) -> torch.Tensor:
+        """The first position. The runtime has no assertion, but it checks each index."""
+        start = positions[:1]
+        reached = self.reached * start.clamp(max=1)  # Position 0 starts a new text.
+        is_lost = (start + self.reach < reached) & (reached > self.whole_up_to)
+        start = start.index_select(0, is_lost.long())
+        self.reached.copy_(torch.maximum(reached, start + count))
+        return start[0]
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, filled: Any, capacity: int, is_ring: bool) -> None:
+        super().__init__()
+        self.capacity, self.has_keys, self.is_ring = capacity, _has_keys(filled), is_ring
         self.states = {kind: list(_states(filled, kind)) for kind in _RECURRENT}
         self.count = getattr(filled, "number_of_states", 1)
         for name in ("keys", "values") if self.has_keys else ():
@@ -93,7 +148,9 @@ class _Layer(torch.nn.Module):
         self.register_buffer(name, untouched_zeros(shape, like.dtype), persistent=False)
 
     def forward(self, start: torch.Tensor) -> Any:
-        if not any(self.states.values()):
+        if self.is_ring:
+            layer: Any = RingLayer(self.capacity)
+        elif not any(self.states.values()):
             layer = cache_utils.StaticLayer(self.capacity)
         elif self.has_keys:
             layer = cache_utils.LinearAttentionAndStaticFullAttentionLayer(

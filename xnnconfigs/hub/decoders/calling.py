@@ -8,12 +8,10 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs.checking import comparison
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Window, step_inputs
-from xnnconfigs.hub.plan import tokens, traced
-
-_PROBED = 2
+from xnnconfigs.hub.decoders.decoding import Head, Window
+from xnnconfigs.hub.decoders.forms import Form
+from xnnconfigs.hub.plan import Subject, tokens, traced
 
 
 @dataclass(frozen=True)
@@ -43,29 +41,32 @@ class Way:
 @dataclass(frozen=True)
 class Traced:
     way: Way
+    form: Form
     program: ExportedProgram
 
 
 @dataclass(frozen=True)
 class Decoder:
-    model: Any
+    subject: Subject
     filled: Any  # A cache after one call.
     window: Window
     head: Head
 
     def traced(self, ids: torch.Tensor, logits: torch.Tensor) -> Traced:
         """`logits` are the model's for `ids`, without a cache."""
-        window, errors, unbounded = self.window, [], []
-        example = tokens(self.model, 1, window.example), torch.arange(window.example)
+        errors, unbounded = [], []
         for way in self._ways(ids, logits):
+            form = self._form(way).with_blocks(ids, logits, self.subject.sizes).with_rings(ids)
+            count = form.window.example
+            example = tokens(form.model, 1, count), torch.arange(count)
             try:
-                program = traced(self._step(way), example, window.bounds)
+                program = traced(form.step(self.head), example, form.window.bounds)
             except Exception as error:  # Each model rejects a way with an error of its own.
                 errors.append(error)
                 continue
             if not any(map(_is_unbounded, program.graph.nodes)):
-                return Traced(way, program)
-            unbounded.append(Traced(way, program))
+                return Traced(way, form, program)
+            unbounded.append(Traced(way, form, program))
         if not unbounded:
             raise errors[0]
         return unbounded[0]  # A rewrite may yet bound that size.
@@ -76,28 +77,14 @@ class Decoder:
         placed = Way(gives_positions=True)
         masked = replace(placed, mask_length=self.window.capacity)
         for way in (Way(), placed, masked, Way(hides_free_rows=True)):
-            if self._gives(way, ids, logits):
+            if self._form(way).gives(ids, logits, [range(1), range(1, 2)]):
                 yield way
             else:
                 doubtful.append(way)
         yield from doubtful
 
-    def _gives(self, way: Way, ids: torch.Tensor, logits: torch.Tensor) -> bool:
-        step = self._step(way)
-        try:
-            for at in range(_PROBED):
-                got = step(*step_inputs(ids, range(at, at + 1)))
-        except Exception:
-            return False
-        return not differs(self.model, got, self.head.last(logits[:, :_PROBED].float()))
-
-    def _step(self, way: Way) -> DecoderStep:
-        return DecoderStep(self.model, way, self.filled, self.window.capacity, self.head)
-
-
-def differs(model: Any, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    tolerance = comparison.whole_model_tolerance(model.dtype)
-    return bool(comparison.difference([got], [wanted], tolerance).problem)
+    def _form(self, way: Way) -> Form:
+        return Form(self.subject.model, way, self.filled, self.window)
 
 
 def _is_unbounded(node: torch.fx.Node) -> bool:

@@ -1,8 +1,8 @@
 """One step of a decoder, and the walk that checks it, for all tasks that generate text."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, cycle, pairwise, takewhile
 from typing import Any
 
 import torch
@@ -16,17 +16,24 @@ from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.plan import Subject, Tensors, known_positions
 from xnnconfigs.runtime.calls import Call
 
+HONOURS = ("capacity", "chunk", "logits")
 _CAPACITY, _CHUNK = 2048, 512
 # The walk's calls and positions, times the model's weights.
 _WALK_CALLS, _WALK_POSITIONS = 4e9, 2e10
 _MOST_CALLS, _LEAST_CALLS = 300, 7
 _CALIBRATED_POSITIONS, _CALIBRATED_CHUNK = 512, 256
+_LEAST_RUN = 80
 _CERTAIN = 1e9
 
 
 def setting(model: Any, name: str) -> Any:
     value = getattr(model.generation_config, name, None)
     return getattr(model.config.get_text_config(), name, None) if value is None else value
+
+
+def start_token(model: Any) -> int:
+    given = (setting(model, name) for name in ("decoder_start_token_id", "bos_token_id"))
+    return next((token for token in given if token is not None), 0)
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -38,6 +45,7 @@ def end_tokens(model: Any) -> list[int]:
 class Window:
     capacity: int
     chunk: int
+    ring: int | None = None  # The rows of a sliding layer, if it has fewer than the capacity.
 
     @classmethod
     def of(cls, subject: Subject, capacity: int = _CAPACITY, chunk: int = _CHUNK) -> "Window":
@@ -45,6 +53,8 @@ class Window:
         if (subject.sizes.chunk or 0) > capacity:
             raise InputError(f"a chunk cannot be longer than the capacity of {capacity}")
         window = cls(capacity, subject.sizes.chunk or min(chunk, capacity))
+        if (subject.sizes.logits or 0) > window.chunk:
+            raise InputError(f"a call has at most {window.chunk} tokens, so raise --chunk too")
         for limit in _longrope_limits(subject.model):
             reason = "its rotary embedding (longrope) changes for all positions at once"
             window = window.up_to(limit, reason, subject)
@@ -58,10 +68,6 @@ class Window:
             raise InputError(f"past {limit} positions, {reason}. Pass --capacity {limit} or less.")
         warn(f"The capacity is {limit}, since past that, {reason}.")
         return Window(limit, min(self.chunk, limit))
-
-    def for_cache(self, filled: Any) -> "Window":
-        """transformers loops over a recurrent layer's tokens in Python, so a trace fixes them."""
-        return replace(self, chunk=1) if caches.is_recurrent(filled) else self
 
     @property
     def example(self) -> int:
@@ -80,6 +86,13 @@ class Window:
         least = len(route.first_pass(_MOST_CALLS, 1))  # No window is left out.
         return route.first_pass(max(calls, least), max(int(_WALK_POSITIONS / weights), 1))
 
+    def unbroken_spans(self, model: Any) -> list[range]:
+        """For a state that cannot skip. Each is one call, in all lengths up to the chunk."""
+        most = min(self.capacity, max(int(_WALK_POSITIONS / model.num_parameters()), _LEAST_RUN))
+        lengths = cycle(min(n, self.chunk) for n in (3, 1, 1, self.chunk, 2, self.chunk))
+        edges = takewhile(lambda edge: edge < most, accumulate(lengths, initial=0))
+        return [range(*pair) for pair in pairwise([*edges, most])][:_MOST_CALLS]
+
     def chunks(self, length: int, start: int = 0, most: int | None = None) -> list[range]:
         edges = [*range(start, length, min(self.chunk, most or self.chunk)), length]
         return [range(*pair) for pair in pairwise(edges)]
@@ -93,7 +106,7 @@ class Window:
             for span in self.chunks(len(x), most=_CALIBRATED_CHUNK)
         ]
 
-    def constants(self, model: Any) -> dict[str, Any]:
+    def constants(self, model: Any, head: "Head") -> dict[str, Any]:
         """What ExecuTorch's runners read."""
         found = {
             "get_max_seq_len": self.chunk,
@@ -102,6 +115,7 @@ class Window:
             "get_bos_id": setting(model, "bos_token_id"),
             "get_eos_ids": end_tokens(model) or None,
             "decoder_start_token_id": setting(model, "decoder_start_token_id"),
+            "get_max_logits": head.count if head.count > 1 else None,
             "use_kv_cache": True,
             "use_sdpa_with_kv_cache": False,
             "enable_dynamic_shape": self.chunk > 1,
@@ -128,19 +142,30 @@ class Head:
     """Their sampler reads one logit for each of the tokenizer's tokens."""
     end_token: int | None = None
     """It is certain past the capacity, since they do not stop there by themselves."""
+    count: int = 1
+    """A call returns the logits of that many tokens, if it has them."""
+    banned: torch.Tensor | None = None
+    """bool[positions, vocabulary]. The last row holds for all later positions."""
 
     @classmethod
     def of(cls, subject: Subject) -> "Head":
-        ends, tokenizers_end = (
-            end_tokens(subject.model),
-            getattr(subject.tokenizer, "eos_token_id", None),
-        )
-        return cls(len(subject.tokenizer or ()), ends[0] if ends else tokenizers_end)
+        ends = end_tokens(subject.model)
+        end = ends[0] if ends else getattr(subject.tokenizer, "eos_token_id", None)
+        return cls(len(subject.tokenizer or ()), end, subject.sizes.logits or 1)
 
-    def last(self, logits: torch.Tensor) -> torch.Tensor:
-        """float32[1, 1, vocabulary]."""
-        last, missing = logits[:, -1].unsqueeze(1), self.least_width - logits.shape[-1]
-        return F.pad(last, (0, missing), value=torch.finfo(last.dtype).min) if missing > 0 else last
+    def last(self, logits: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+        """float32[1, tokens, vocabulary], of a call from position `start` on."""
+        length, lowest = logits.shape[1], torch.finfo(logits.dtype).min
+        if self.count == 1:
+            last = logits[:, -1].unsqueeze(1)
+        else:
+            rows = torch.arange(torch.sym_min(length, self.count))
+            last = logits.index_select(1, rows + (length - rows.shape[0]))
+        if self.banned is not None:
+            row = (start + (length - 1)).clamp(max=len(self.banned) - 1).view(1)
+            last = last.masked_fill(self.banned.index_select(0, row), lowest)
+        missing = self.least_width - logits.shape[-1]
+        return F.pad(last, (0, missing), value=lowest) if missing > 0 else last
 
 
 class DecoderStep(torch.nn.Module):
@@ -151,20 +176,22 @@ class DecoderStep(torch.nn.Module):
         model: torch.nn.Module,
         run: Callable[..., torch.Tensor],
         filled: Any,
-        capacity: int,
+        window: Window,
         head: Head,
     ) -> None:
         super().__init__()
-        self.model, self.run, self.capacity, self.head = model, run, capacity, head
-        self.caches = caches.State(filled, capacity)
+        self.model, self.run, self.capacity, self.head = model, run, window.capacity, head
+        self.caches = caches.State(filled, window.capacity, window.ring)
+        self.horizon = caches.Horizon.of(filled, window.ring)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         x, positions, *rest = inputs
-        start, end = positions[0], self.head.end_token
+        start = self.horizon(positions, x.shape[1]) if self.horizon else positions[0]
+        end = self.head.end_token
         if end is None:
-            return self.head.last(self.run(self.model, self.caches(start), x, *rest))
+            return self.head.last(self.run(self.model, self.caches(start), x, *rest), start)
         excess = (start + (x.shape[1] - self.capacity)).clamp(min=0)
-        logits = self.head.last(self.run(self.model, self.caches(start - excess), x, *rest))
+        logits = self.head.last(self.run(self.model, self.caches(start - excess), x, *rest), start)
         if not 0 <= end < logits.shape[-1]:
             return logits
         bonus = excess.view(1).to(logits.dtype) * _CERTAIN
@@ -179,6 +206,7 @@ class Reference:
     head: Head
     x: torch.Tensor  # The tokens or embeddings that the file gets, for all positions.
     rest: Tensors = ()
+    rings: Mapping[int, int] = field(default_factory=dict)
 
     def walked(
         self,
@@ -189,13 +217,13 @@ class Reference:
     ) -> Iterator[Trial]:
         """`run` is eager on a growing cache, as `generate` calls it."""
         for span in spans:
-            caches.skip(cache, span.start - done)
+            caches.skip(cache, span.start - done, self.rings)
             yield self._trial(span, run(span))
             done = span.stop
 
     def from_logits(self, spans: Iterable[range], logits: torch.Tensor) -> Iterator[Trial]:
         """`logits` are eager's for all tokens at once."""
-        return (self._trial(span, logits[:, : span.stop].float()) for span in spans)
+        return (self._trial(span, logits[:, span.start : span.stop].float()) for span in spans)
 
     def held_out(self, logits: torch.Tensor, first: int = 0) -> Iterator[Trial]:
         """Token by token, since the file gives the last token's logits alone."""
@@ -205,4 +233,5 @@ class Reference:
 
     def _trial(self, span: range, logits: torch.Tensor) -> Trial:
         call = Call(step_inputs(self.x, span, *self.rest), self.method)
-        return Trial(f"positions {span.start}:{span.stop}", call, [self.head.last(logits).clone()])
+        wanted = self.head.last(logits, torch.tensor(span.start)).clone()
+        return Trial(f"positions {span.start}:{span.stop}", call, [wanted])

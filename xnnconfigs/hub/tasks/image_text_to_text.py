@@ -1,6 +1,5 @@
 """Image-text models, in the form that ExecuTorch's multimodal runner takes."""
 
-import contextlib
 import inspect
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,14 +11,17 @@ from torch.export import ExportedProgram
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import image_tokens, images, usage
-from xnnconfigs.hub.calibration_data import CalibrationData, stand_in_pictures
+from xnnconfigs.hub import images, stand_ins, towers, usage
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.decoders import sampling
-from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
+from xnnconfigs.hub.decoders import decoding, sampling
+from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
+from xnnconfigs.hub.decoders.forms import PROBED, Form
+from xnnconfigs.hub.embeddings import Channels
 from xnnconfigs.hub.plan import (
     Blueprint,
     Method,
+    Model,
     Progress,
     RealInputs,
     Subject,
@@ -27,77 +29,106 @@ from xnnconfigs.hub.plan import (
     tokens,
     traced,
 )
+from xnnconfigs.hub.tasks import text_generation
+from xnnconfigs.hub.tasks.auto import AutoTask
+from xnnconfigs.hub.towers import Tower
 from xnnconfigs.runtime.calls import Call
 
 _IMAGES = 4
 _BEFORE, _AFTER = 2, 4
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CALIBRATED_IMAGES = 8
+_CHAT = """\
+import transformers
+from executorch.extension.llm import runner
+model = runner.MultimodalRunner(path, folder{weights})
+# `image` is a PIL image, and `text` a question about it.
+processor = transformers.AutoProcessor.from_pretrained(folder{settings})
+content = [{{"type": "image", "image": image}}, {{"type": "text", "text": text}}]
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": content}}],
+    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
+before, *_, after = processor.decode(inputs["input_ids"][0]).split(str(processor.image_token))
+{pixels}
+parts = [runner.make_text_input(before), runner.make_image_input(pixels)]
+settings, pieces = runner.GenerationConfig(echo=False, max_new_tokens=64, temperature=0.0), []
+model.generate([*parts, runner.make_text_input(after)], settings, pieces.append)
+answer = "".join(pieces)"""
 
 
 @dataclass(frozen=True)
 class _Parts:
     """The three methods, in eager."""
 
-    by_sample: bool  # The model wants [samples, images, ...].
-    capacity: int
-    token_types: str | None = None  # The argument by which image tokens attend both ways.
+    tower: Tower
+    channels: Channels
 
-    def see(self, model: Any, pixels: torch.Tensor) -> torch.Tensor:
-        found = model.get_image_features(self.given(pixels)).pooler_output
-        features = found if isinstance(found, torch.Tensor) else torch.cat(list(found))
-        features = features.reshape(1, -1, features.shape[-1])
-        return image_tokens.marked(features) if self.token_types else features
+    def see(self, model: Model, pixels: torch.Tensor) -> torch.Tensor:
+        return self.channels.of_image(self.tower.features(model, pixels))
 
-    def embed(self, model: Any, ids: torch.Tensor) -> torch.Tensor:
-        return model.get_input_embeddings()(ids)
+    def embed(self, model: Model, ids: torch.Tensor) -> torch.Tensor:
+        return self.channels.of_text(model, ids)
 
-    def decode(self, model: Any, cache: Any, embeddings: torch.Tensor) -> torch.Tensor:
-        types = {}
-        if self.token_types:
-            start = cache.get_seq_length()
-            types[self.token_types] = image_tokens.token_types(embeddings, start, self.capacity)
-        return caches.logits_of(model, cache, inputs_embeds=embeddings, **types)
-
-    def given(self, pixels: torch.Tensor) -> torch.Tensor:
-        return pixels[None] if self.by_sample else pixels
+    def decode(self, model: Model, cache: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        start = cache.get_seq_length() if self.channels.token_types else torch.tensor(0)
+        return caches.logits_of(model, cache, **self.channels.arguments(embeddings, start))
 
 
 def planned(subject: Subject) -> Blueprint:
+    """If it refuses a model whose text alone can be exported, it says so."""
+    try:
+        return _planned(subject)
+    except InputError as refusal:
+        try:
+            text_generation.TASK.planned(subject)
+        except Exception:
+            raise refusal from None
+        other = text_generation.TASK.name
+        raise InputError(f"{refusal}. --task {other} exports it without pictures.") from None
+
+
+def _planned(given: Subject) -> Blueprint:
+    tower, subject = towers.fitted(given)
     model, window, head = subject.model, Window.of(subject), Head.of(subject)
     slots, marker = subject.sizes.batch or _IMAGES, model.config.image_token_id
     examples = images.example(subject, min(slots, 2))
     image = examples[:1].clone()
-    parts = _Parts(_takes_samples(model, image), window.capacity)
-    ids, filled = tokens(model, 1, window.capacity), caches.growing_cache(model)
-    ids += ids == marker
-    parts.decode(model, filled, parts.embed(model, ids[:, :3]))
-    window, count = window.for_cache(filled), parts.see(model, image).shape[1]
-    if count > min(window.chunk, window.capacity - _BEFORE - _AFTER):
-        raise InputError(f"an image has {count} tokens: raise the chunk or capacity")
+    text, filled = tokens(model, 1, window.capacity), caches.growing_cache(model)
+    text += text == marker
+    caches.logits_of(model, filled, input_ids=text[:, :3])
+    count = tower.features(model, image).shape[1]
     index, length = range(_BEFORE, _BEFORE + count), _BEFORE + count + _AFTER
-    embeddings = parts.embed(model, ids)
+    ids = text.clone()
     ids[:, index.start : index.stop] = marker
-    parts = replace(parts, token_types=_token_types(model, ids[:, :length], parts.given(image)))
+    prompt = {"input_ids": ids[:, :length], **tower.arguments(image)}
+    if length > window.capacity:
+        raise InputError(f"an image has {count} tokens: raise the capacity, or lower its size")
+    channels = replace(Channels.of(model, window.capacity), token_types=_token_types(model, prompt))
+    parts = _Parts(tower, channels)
+    embeddings, logits = parts.embed(model, text), model(text[:, :PROBED], use_cache=False).logits
+    sizes = replace(subject.sizes, chunk=subject.sizes.chunk or min(max(count, 2), window.chunk))
+    form = Form(model, parts.decode, filled, window).with_blocks(embeddings, logits, sizes)
+    form = form.with_rings(embeddings)
+    window = form.window
+    if count > window.chunk:
+        raise InputError(f"an image has {count} tokens: raise the chunk, or lower its size")
     embeddings[:, index.start : index.stop] = features = parts.see(model, image)
 
-    text, step = (
-        ids[:, -window.example :],
-        DecoderStep(model, parts.decode, filled, window.capacity, head),
-    )
+    some = text[:, -window.example :]
     example = embeddings[:, : window.example], torch.arange(window.example)
     programs = {
         "vision_encoder": _vision_encoder(subject, parts, examples, slots),
-        "token_embedding": traced(Method(model, parts.embed), (text,), window.bounds[:1]),
-        "text_decoder": traced(step, example, window.bounds),
+        "token_embedding": traced(Method(model, parts.embed), (some,), window.bounds[:1]),
+        "text_decoder": traced(form.step(head), example, window.bounds),
     }
-    cache, reference = caches.growing_cache(model), Reference("text_decoder", head, embeddings)
-    types = {parts.token_types: (ids[:, :length] == marker).long()} if parts.token_types else {}
-    prompt = {"input_ids": ids[:, :length], "pixel_values": parts.given(image), **types}
+    cache = form.reference_cache(model)
+    reference = Reference("text_decoder", head, embeddings, rings=form.rings)
+    if channels.token_types:
+        prompt[channels.token_types] = (ids[:, :length] == marker).long()
     later = [range(max(span.start, length), span.stop) for span in window.spans(model, filled)]
     trials = [
         Trial("an image", Call([image], "vision_encoder"), [features]),
-        Trial("some tokens", Call([text], "token_embedding"), [parts.embed(model, text)]),
+        Trial("some tokens", Call([some], "token_embedding"), [parts.embed(model, some)]),
         *reference.from_logits(
             [*window.chunks(index.start), index, *window.chunks(length, index.stop)],
             caches.logits_of(model, cache, **prompt),
@@ -109,10 +140,14 @@ def planned(subject: Subject) -> Blueprint:
             done=length,
         ),
     ]
-    real_inputs = partial(_real_inputs, subject, parts, window, head)
-    code = usage.picture_chat(subject.processor, list(image.shape))
     return Blueprint(
-        programs, trials, real_inputs, code, window.constants(model), most_tokens=window.capacity
+        programs,
+        trials,
+        _usage(subject, list(image.shape)),
+        (*decoding.HONOURS, "batch", "image_size"),
+        window.constants(model, head),
+        partial(_real_inputs, subject, parts, window, head),
+        most_tokens=window.capacity,
     )
 
 
@@ -129,26 +164,18 @@ def _vision_encoder(
         return traced(method, (examples[:1],), [{}])
 
 
-def _takes_samples(model: Any, pixels: torch.Tensor) -> bool:
-    """Whether the model wants [samples, images, ...]. Its signature does not say."""
-    for by_sample in (False, True):
-        with contextlib.suppress(ValueError, RuntimeError, TypeError, AttributeError):
-            model.get_image_features(pixels[None] if by_sample else pixels)
-            return by_sample
-    raise InputError("only image-text models that take images of one fixed size are exported")
-
-
-def _token_types(model: Any, ids: torch.Tensor, pixels: torch.Tensor) -> str | None:
+def _token_types(model: Model, prompt: dict[str, torch.Tensor]) -> str | None:
     """The argument in which the processor says which tokens attend both ways, if that matters."""
     known = inspect.signature(model.forward).parameters
     name = next((name for name in _TOKEN_TYPES if name in known), None)
     if name is None:
         return None
+    ids = prompt["input_ids"]
     is_image = (ids == model.config.image_token_id).long()
     other_end = torch.cat([ids[:, :-1], torch.where(ids[:, -1:] == 3, 4, 3)], 1)
     as_text = is_image * 0
     causal, ends_otherwise, with_image = (
-        model(input_ids=given, pixel_values=pixels, use_cache=False, **{name: types}).logits
+        model(**prompt | {"input_ids": given, name: types}, use_cache=False).logits
         for given, types in ((ids, as_text), (other_end, as_text), (ids, is_image))
     )
     tolerance = 8 * torch.finfo(model.dtype).eps * causal.abs().max()
@@ -156,11 +183,18 @@ def _token_types(model: Any, ids: torch.Tensor, pixels: torch.Tensor) -> str | N
         raise InputError(
             "its whole prompt attends both ways, and ExecuTorch's runner feeds a prompt in parts"
         )
-    if (with_image - causal).abs().max() <= tolerance:
-        return None
-    if model.dtype != torch.float32:
-        raise InputError("its image tokens attend both ways, which needs the model in float32")
-    return name
+    return name if (with_image - causal).abs().max() > tolerance else None
+
+
+def _usage(subject: Subject, shape: list[int]) -> str:
+    """The file takes one image of one size, so the processor must not cut it into tiles."""
+    inner = images.processor_of(subject)
+    splits = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
+    settings = "".join(f", {name}=False" for name in splits if getattr(inner, name, None))
+    pixels = f'pixels = inputs["pixel_values"].reshape({shape}).contiguous()'
+    if subject.sizes.image_size:
+        pixels = usage.resized(images.Levels.of(inner), *subject.sizes.image_size)
+    return _CHAT.format(weights=usage.WEIGHTS, settings=settings, pixels=pixels)
 
 
 def _real_inputs(
@@ -182,7 +216,7 @@ def _real_inputs(
     for at, image in enumerate(pixels):
         embeddings.insert(2 * at + 1, parts.see(model, image)[0])
     held_out = []
-    for picture in unseen[:2] or stand_in_pictures()[:1]:
+    for picture in unseen[:2] or stand_ins.pictures()[:1]:
         call = Call([images.pixels_of(subject, picture)], "vision_encoder")
         wanted = [parts.see(model, *call.inputs)]
         held_out.append(Trial("a picture", call, wanted, False, True, [Meaning.EMBEDDING]))
@@ -194,3 +228,6 @@ def _real_inputs(
         "text_decoder": window.calibration(embeddings),
     }
     return RealInputs(texts.source + " and your pictures" * bool(seen), calibration, held_out)
+
+
+TASK = AutoTask("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", planned)

@@ -1,57 +1,80 @@
 """Causal language models, in the form that ExecuTorch's LLM runner takes."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
+from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import usage
 from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
-from xnnconfigs.hub.decoders.calling import Decoder, Way, differs
+from xnnconfigs.hub.decoders.calling import Decoder, Traced, Way
 from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
-from xnnconfigs.hub.plan import Blueprint, Progress, RealInputs, Run, Subject, tokens
+from xnnconfigs.hub.decoders.forms import PROBED, differs
+from xnnconfigs.hub.plan import Blueprint, Model, Progress, RealInputs, Run, Subject, tokens
 from xnnconfigs.hub.runner import Question
+from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
-_AGAIN = 6
 _by_cache = Way()
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
+_RUNNER = f"""\
+import transformers
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+runner = TextLLMRunner(path, folder{usage.WEIGHTS})"""
+_CHAT = """\
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+chat = [{"role": "user", "content": "Why is the sky blue?"}]
+prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)"""
+_GENERATE = """\
+pieces = []
+settings = GenerationConfig(echo=False, max_new_tokens=64, temperature=0.0)
+runner.generate(prompt, settings, pieces.append)
+answer = "".join(pieces)"""
 
 
 def planned(subject: Subject) -> Blueprint:
-    model, head, window = subject.model, Head.of(subject), Window.of(subject)
+    model, head = subject.model, Head.of(subject)
     filled = _filled_cache(model)
-    window = _within_masked_windows(subject, window.for_cache(filled), filled)
-    ids = tokens(model, 1, window.capacity)
-    other = tokens(model, 1, _AGAIN, seed=1)
+    window = _within_masked_windows(subject, Window.of(subject), filled)
+    other = tokens(model, 1, PROBED, seed=1)
     logits = model(other, use_cache=False).logits
-    found = Decoder(model, filled, window, head).traced(other, logits)
-    cache, eager = caches.growing_cache(model), found.way.on_a_growing_cache
-    trials = [
-        *Reference("forward", head, ids).walked(
-            window.spans(model, filled),
-            cache,
-            lambda span: eager(model, cache, ids[:, span.start : span.stop]),
-        ),
-        *Reference("forward", head, other).from_logits(window.chunks(_AGAIN), logits),
-    ]
+    found = Decoder(subject, filled, window, head).traced(other, logits)
+    window = found.form.window
+    again = Reference("forward", head, other).from_logits(window.chunks(PROBED), logits)
     return Blueprint(
         {"forward": found.program},
-        trials,
+        [*_walk(model, found, head), *again],
+        _usage(subject.tokenizer),
+        decoding.HONOURS,
+        window.constants(model, head),
         partial(_real_inputs, subject, window, head),
-        usage.chat(subject.tokenizer),
-        window.constants(model),
         most_tokens=window.capacity,
         answer=partial(_answer, subject, window) if subject.tokenizer else None,
         question=_question(subject, window) if subject.tokenizer else None,
     )
 
 
-def _filled_cache(model: Any) -> Any:
+def _walk(model: Model, found: Traced, head: Head) -> Iterator[Trial]:
+    form, ids = found.form, tokens(model, 1, found.form.window.capacity)
+    reference = Reference("forward", head, ids, rings=form.rings)
+    if caches.is_recurrent(form.filled):  # With a cache, some of those read only single tokens.
+        spans = form.window.unbroken_spans(model)
+        return reference.from_logits(spans, model(ids[:, : spans[-1].stop], use_cache=False).logits)
+    cache, eager = form.reference_cache(model), found.way.on_a_growing_cache
+    return reference.walked(
+        form.window.spans(model, form.filled),
+        cache,
+        lambda span: eager(model, cache, ids[:, span.start : span.stop]),
+    )
+
+
+def _filled_cache(model: Model) -> Any:
     """It refuses a model that keeps some of its state in its modules."""
     filled, ids = caches.growing_cache(model), tokens(model, 1, 4)
     _by_cache(model, filled, ids[:, :3])
@@ -97,14 +120,14 @@ def _real_inputs(
         for trial in Reference("forward", head, ids[None]).held_out(each[None])
     ]
     calls = window.calibration(texts.seen)
-    if not is_thorough:  # A recurrent decoder reads all its weights for each token.
+    if not is_thorough:  # With a chunk of 1, each token reads all the weights.
         calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
     return RealInputs(texts.source, {"forward": calls}, held_out)
 
 
 def _question(subject: Subject, window: Window) -> Question | None:
     """None if the file is too small for it."""
-    tokenizer, prompt = subject.tokenizer, _OPENING
+    tokenizer, prompt = subject.tokenizer, _bos(subject.tokenizer) + _OPENING
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": _QUESTION}]
         prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
@@ -112,9 +135,8 @@ def _question(subject: Subject, window: Window) -> Question | None:
     room = min(window.capacity - len(ids) - 1, _ANSWER_TOKENS)
     if room < 1 or len(tokenizer) > subject.model.get_input_embeddings().num_embeddings:
         return None
-    adds_bos = not tokenizer.chat_template and ids[:1] == [tokenizer.bos_token_id]
     text = _QUESTION if tokenizer.chat_template else _OPENING
-    return Question(text, prompt, adds_bos, room, tuple(tokenizer.all_special_tokens))
+    return Question(text, prompt, room, tuple(tokenizer.all_special_tokens))
 
 
 def _answer(subject: Subject, window: Window, run: Run) -> str:
@@ -127,9 +149,31 @@ def _answer(subject: Subject, window: Window, run: Run) -> str:
     while len(ids) < min(len(prompt) + _ANSWER_TOKENS, window.capacity):
         for span in window.chunks(len(ids), done):
             (logits,) = run(Call(decoding.step_inputs(torch.tensor([ids]), span)))
-        if (token := int(logits.argmax())) in ends:
+        if (token := int(logits[0, -1].argmax())) in ends:
             break
         done = len(ids)
         ids.append(token)
     answer = tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True)
     return f"asked {question!r}, the file says {answer!r}"
+
+
+def _bos(tokenizer: Any) -> str:
+    """As text, since a runner that gets tokenizer.json alone may guess its id wrongly."""
+    bos = getattr(tokenizer, "bos_token_id", None)
+    return tokenizer.bos_token if bos is not None and tokenizer("a").input_ids[:1] == [bos] else ""
+
+
+def _usage(tokenizer: Any) -> str:
+    has_template = getattr(tokenizer, "chat_template", None)
+    prompt = _CHAT if has_template else f"prompt = {_bos(tokenizer) + 'Once upon a time'!r}"
+    return "\n".join([_RUNNER, prompt, _GENERATE])
+
+
+class TextGeneration(AutoTask):
+    def loader(self, config: Any) -> str:
+        """An image-text model can write without its pictures."""
+        is_known = config.model_type in self.classes or not hasattr(config, "vision_config")
+        return super().loader(config) if is_known else "AutoModelForImageTextToText"
+
+
+TASK = TextGeneration("text-generation", "CausalLM", "CAUSAL_LM", planned)

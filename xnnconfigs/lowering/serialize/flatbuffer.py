@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+import torch
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
     CONSTANT_TENSOR_ALIGNMENT,
@@ -19,6 +20,7 @@ from xnnconfigs.compat.segments import spilled
 from xnnconfigs.core.sizes import Ranges, Size, is_dynamic
 from xnnconfigs.lowering.serialize import loading
 from xnnconfigs.lowering.serialize.schema import NO_ID, declaration_of, id_fields
+from xnnconfigs.runtime.pte import VERSION_GUARD
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def write(
     writer = _Writer(externals, ranges, store, inlines_weights)
     for op in ops_behind(externals.outputs):
         writer.add(op)
+    if writer.has_unpacked_constants:
+        writer.add_version_guard()
     return Blob(bytes(serialize_xnnpack_binary(writer.graph, writer.inline_data)), writer.stored)
 
 
@@ -64,6 +68,7 @@ class _Writer:
         self._ids: dict[tuple[Tensor, bool, bytes], int] = {}
         self._inlined: dict[bytes, int] = {}
         self._reader = 0
+        self.has_unpacked_constants = False
         self.stored: dict[str, Stored] = {}
         self.inline_data = bytearray()
         empty = schema.ConstantDataOffset(0, 0)
@@ -87,6 +92,15 @@ class _Writer:
         limits = schema.OutputMinMax(*map(_number, op.clamp)) if op.clamp else None
         # The runtime's errors give this number. ExecuTorch's own differs from flow to flow.
         self.graph.xnodes.append(schema.XNode(kind(**fields), len(self.graph.xnodes), limits))
+
+    def add_version_guard(self) -> None:
+        """Runtimes before 1.6 free unpacked constants too early, and give wrong numbers.
+
+        They do not know this kind of node, so they refuse the file. Nothing reads its result, so
+        later ones drop it at load.
+        """
+        source = Tensor((1,), torch.float32, is_constant=True, data=torch.zeros(1))
+        self.add(Op(VERSION_GUARD, [source], [Tensor((1,), torch.float32)], {}, 0, self._reader))
 
     def _veiled(self, tensor: Tensor | None, user: Op) -> Tensor | None:
         """XNNPACK takes `x * 0` for the number 0, losing its shape and NaNs. Rounding hides it."""
@@ -149,6 +163,7 @@ class _Writer:
             entry = schema.ConstantDataOffset(self._inlined[key.digest()], len(raw), None)
         else:
             name = key.hexdigest()
+            self.has_unpacked_constants |= not packed
             data = raw if owner.external_file else spilled(raw)
             self._store.add_named_data(name, data, CONSTANT_TENSOR_ALIGNMENT, owner.external_file)
             entry = schema.ConstantDataOffset(xnn.UINT64_MAX, len(raw), name)

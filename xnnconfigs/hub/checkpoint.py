@@ -1,0 +1,111 @@
+"""The files of a model on the hub or in a folder, and what is wrong if they do not load."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from xnnconfigs.core.errors import InputError
+
+# AutoProcessor gives up on some that the others load, such as timm's.
+_PROCESSORS = ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor")
+
+
+@dataclass(frozen=True)
+class Processor:
+    loaded: Any = None
+    auto_class: str = _PROCESSORS[0]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    trust_remote_code: bool = False
+    revision: str | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
+
+    def file(self, name: str) -> Path | None:
+        with suppress(OSError, ValueError):
+            found = transformers.utils.cached_file(self.name, name, revision=self.revision)
+            return Path(found) if found else None
+        return None
+
+    def pools(self) -> bool:
+        """Whether sentence-transformers saved it. Its config may still name an earlier head."""
+        modules = self.file("modules.json")
+        return modules is not None and b'.Pooling"' in modules.read_bytes()
+
+    def config(self) -> Any:
+        path = Path(self.name)
+        if path.is_file():
+            raise InputError(f"{path} is a file, not a model's folder or its name on the hub")
+        if path.is_dir() and not (path / "config.json").is_file():
+            raise InputError(f"{path} holds no config.json, so it is no transformers model")
+        try:
+            return transformers.AutoConfig.from_pretrained(self.name, **self.settings)
+        except Exception as error:  # Each field of a config has a check of its own.
+            raise self.refusal(error) from error
+
+    def adapted_base(self) -> "Checkpoint | None":
+        """The base model, if this is a LoRA adapter or another of peft's."""
+        if self.file("config.json") or not self.file("adapter_config.json"):
+            return None
+        config = self.adapter_config()
+        if config.is_prompt_learning:
+            raise InputError(
+                f"{self.name} adds virtual tokens, which cannot be merged into weights"
+            )
+        if not config.base_model_name_or_path:
+            raise InputError(f"{self.name} is an adapter, and does not name its base model")
+        return Checkpoint(config.base_model_name_or_path, self.trust_remote_code, config.revision)
+
+    def adapter_config(self) -> Any:
+        import peft
+
+        try:
+            return peft.PeftConfig.from_pretrained(self.name, revision=self.revision)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise self.refusal(error) from error
+
+    def processor(self) -> Processor:
+        """The tokenizer or processor, if there is one."""
+        for name in _PROCESSORS:
+            with suppress(OSError, ValueError, TypeError, ImportError, KeyError):
+                found = getattr(transformers, name).from_pretrained(self.name, **self.settings)
+                if not _is_made_up(getattr(found, "tokenizer", found)):
+                    return Processor(found, name)
+        base = self.adapted_base()
+        return base.processor() if base else Processor()
+
+    def sentence_transformer(self) -> Any:
+        if not self.file("modules.json"):
+            return None
+        import sentence_transformers
+
+        try:
+            return sentence_transformers.SentenceTransformer(
+                self.name, device="cpu", **self.settings
+            )
+        except Exception as error:
+            raise self.refusal(error) from error
+
+    def refusal(self, error: Exception) -> InputError:
+        if "trust_remote_code" in str(error):
+            return InputError(
+                f"{self.name} runs code of its own. If you trust it, pass --trust-remote-code."
+            )
+        reason = " ".join(" ".join(str(error).strip().splitlines()[:2]).split())
+        if Path(self.name).is_dir() or not isinstance(error, OSError):
+            return InputError(f"cannot load {self.name}: {reason}")
+        return InputError(f"{self.name} is no folder, and cannot be loaded from the hub: {reason}")
+
+
+def _is_made_up(tokenizer: Any) -> bool:
+    """Without its files, transformers makes up a tokenizer of special tokens."""
+    is_tokenizer = hasattr(tokenizer, "all_special_ids")
+    return is_tokenizer and tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1

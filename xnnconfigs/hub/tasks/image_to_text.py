@@ -1,0 +1,51 @@
+"""Vision encoder-decoders, which read or describe a picture."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from xnnconfigs.hub import greedy, images, seq2seq, stand_ins, usage
+from xnnconfigs.hub.calibration_data import CalibrationData
+from xnnconfigs.hub.decoders import decoding
+from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.seq2seq import Items, Source
+
+_CLASS = "VisionEncoderDecoderModel"
+_READ = """
+cross = encoder.execute([inputs["pixel_values"].contiguous()])
+# A model that takes a task, as Donut does, starts with the tokens of that prompt instead.
+ids = generate([{start}], cross)"""
+
+
+class ImageToText:
+    name = "image-to-text"
+
+    def fits(self, classes: Collection[str]) -> bool:
+        return _CLASS in classes
+
+    def loader(self, config: Any) -> str:
+        return _CLASS
+
+    def planned(self, subject: Subject) -> Blueprint:
+        source = Source(
+            [images.example(subject, 1)], partial(_pictures, subject), honours=("image_size",)
+        )
+        read = _READ.format(start=decoding.start_token(subject.model))
+        code = greedy.search(subject) + usage.pixels(subject) + read + greedy.ANSWER
+        return seq2seq.planned(subject, source, code)
+
+
+def _pictures(subject: Subject, data: CalibrationData) -> Items:
+    data.require("pictures")
+    seen, unseen = data.split("pictures")
+    return Items(
+        "your pictures" if seen else "synthetic pictures",
+        seen,
+        unseen or stand_ins.printed_lines(),
+        partial(images.pixels_of, subject),
+        is_synthetic=not seen,
+        has_calibrated=data.has_one("pictures"),
+    )
+
+
+TASK = ImageToText()

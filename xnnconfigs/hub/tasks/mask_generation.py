@@ -1,0 +1,125 @@
+"""SAM and its kin, as two methods, so that a click does not run the image encoder again."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking.trials import Trial
+from xnnconfigs.compat.names import tree_leaves, tree_map_only
+from xnnconfigs.hub import images, stand_ins, usage
+from xnnconfigs.hub.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Method,
+    Model,
+    Progress,
+    RealInputs,
+    Subject,
+    Tensors,
+    traced,
+    trial,
+)
+from xnnconfigs.hub.tasks.auto import AutoTask
+
+_POINTS = 16
+_SEEN, _UNSEEN = 8, 2
+_CLICK = """
+# `points` are up to {most} [x, y] in the picture. Label 1 is on the object, and 0 is off it.
+points, labels = [[image.width / 2, image.height / 2]], [1]
+inputs = processor(images=image, input_points=[[points]], return_tensors="pt")
+features, = program.load_method("vision_encoder").execute([inputs["pixel_values"].contiguous()])
+# Further clicks need only what follows.
+clicks = [inputs["input_points"].float().contiguous(), torch.tensor([[labels]])]
+scores, logits = program.load_method("mask_decoder").execute([features, *clicks])
+sizes = [inputs[name] for name in ("original_sizes", "reshaped_input_sizes") if name in inputs]
+masks, = processor.post_process_masks(logits, *sizes)
+mask = masks[0, scores.argmax()]"""
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The two methods, in eager. Features of several scales travel as one row."""
+
+    like: Any  # What the model's `get_image_embeddings` returns.
+
+    def encode(self, model: Model, pixels: torch.Tensor) -> torch.Tensor:
+        found = model.get_image_embeddings(pixels)
+        if isinstance(found, torch.Tensor):
+            return found.contiguous()
+        return torch.cat([x.reshape(1, -1) for x in tree_leaves(found)], 1)
+
+    def decode(self, model: Model, *inputs: torch.Tensor) -> Tensors:
+        features, points, labels = inputs
+        parts = iter(features.flatten().split([x.numel() for x in tree_leaves(self.like)]))
+        found = tree_map_only(torch.Tensor, lambda x: next(parts).view(x.shape), self.like)
+        given = {"image_embeddings": found}
+        if "intermediate_embeddings" in inspect.signature(model.forward).parameters:
+            given = {"image_embeddings": found[0], "intermediate_embeddings": found[1]}
+        return _results(model(**given, input_points=points, input_labels=labels))
+
+
+def _results(found: Any) -> Tensors:
+    return found.iou_scores, found.pred_masks
+
+
+def _clicks(pixels: torch.Tensor, count: int, seed: int = 0) -> Tensors:
+    places = torch.rand(1, 1, count, 2, generator=torch.Generator().manual_seed(seed))
+    labels = (torch.arange(count) % 3 != 2).long().view(1, 1, -1)
+    return (places * min(pixels.shape[2:])).to(pixels.dtype), labels
+
+
+def planned(subject: Subject) -> Blueprint:
+    model, pixels = subject.model, images.example(subject, 1)
+    parts, most = _Parts(model.get_image_embeddings(pixels)), subject.sizes.capacity or _POINTS
+    features, (points, labels) = parts.encode(model, pixels), _clicks(pixels, 3)
+    whole = model(pixel_values=pixels, input_points=points, input_labels=labels)
+    trials = [
+        trial("vision_encoder", [pixels], [features]),
+        trial("mask_decoder", [features, points, labels], _results(whole)),
+        *(_clicked(model, parts, features, _clicks(pixels, count)) for count in (1, most)),
+    ]
+    decoder, bounds = Method(model, parts.decode), [{}, {2: most}, {2: most}]
+    programs = {
+        "vision_encoder": traced(Method(model, parts.encode), (pixels,), [{}]),
+        "mask_decoder": traced(decoder, (features, points, labels), bounds),
+    }
+
+    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
+        return _real_inputs(subject, parts, data)
+
+    height, width = pixels.shape[2:]
+    limits = {"get_image_height": height, "get_image_width": width, "get_max_points": most}
+    code = usage.load(subject) + _CLICK.format(most=most)
+    return Blueprint(programs, trials, code, ["capacity"], limits, real_inputs)
+
+
+def _clicked(model: Model, parts: _Parts, features: torch.Tensor, clicks: Tensors) -> Trial:
+    return trial("mask_decoder", [features, *clicks], parts.decode(model, features, *clicks))
+
+
+def _real_inputs(subject: Subject, parts: _Parts, data: CalibrationData) -> RealInputs:
+    data.require("pictures")
+    model, (seen, unseen) = subject.model, data.split("pictures")
+    calls: dict[str, list[Tensors]] = {"vision_encoder": [], "mask_decoder": []}
+    for seed, picture in enumerate(spread(seen, _SEEN)):
+        pixels = images.pixels_of(subject, picture)
+        calls["vision_encoder"].append((pixels,))
+        calls["mask_decoder"].append((parts.encode(model, pixels), *_clicks(pixels, 2, seed)))
+    held_out = []
+    for seed, picture in enumerate(spread(unseen or stand_ins.pictures()[:1], _UNSEEN)):
+        pixels = images.pixels_of(subject, picture)
+        features = parts.encode(model, pixels)
+        held_out.append(trial("vision_encoder", [pixels], [features]))
+        held_out.append(_clicked(model, parts, features, _clicks(pixels, 1, seed)))
+    measured = [
+        replace(t, is_checked=False, is_measured=True, meanings=[Meaning.SIGNAL] * len(t.wanted))
+        for t in held_out
+    ]
+    source = "your pictures" if seen else "synthetic pictures"
+    return RealInputs(source, calls, measured, not seen, data.has_one("pictures"))
+
+
+TASK = AutoTask("mask-generation", "MaskGeneration", "MASK_GENERATION", planned)

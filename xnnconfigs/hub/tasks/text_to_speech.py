@@ -1,0 +1,199 @@
+"""VITS: from tokens to a sound whose length depends on the data.
+
+`forward` draws the noise that the checkpoint names, so no call of it can be compared with eager.
+`speak` is the same graph with those settings as an input, and is checked with the noise at 0.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking.trials import Trial
+from xnnconfigs.core.errors import CheckError, InputError
+from xnnconfigs.hub import stand_ins, usage
+from xnnconfigs.hub.calibration_data import CalibrationData, passages, spread
+from xnnconfigs.hub.plan import (
+    Blueprint,
+    Method,
+    Model,
+    Progress,
+    RealInputs,
+    Run,
+    Subject,
+    Tensors,
+    tokens,
+    traced,
+    trial,
+    twin,
+)
+from xnnconfigs.hub.tasks.auto import AutoTask
+from xnnconfigs.runtime.calls import Call
+
+_CAPACITY, _SECONDS = 512, 20
+_CHECKED_TOKENS = 100
+_SEEN, _UNSEEN = 8, 4
+_SAY = """
+# A call takes {capacity} tokens and gives {seconds} s at most. Cut a longer text into sentences.
+ids = processor(text, return_tensors="pt").input_ids
+{speaker}waveform = program.load_method("forward").execute([ids{more}])[0][0]
+rate = {rate}"""
+_SPEAKER = "speaker = torch.tensor([0])\n"
+
+
+class _Bounded(TorchFunctionMode):
+    """Gives the number of frames its bound. The model passes it to `arange`, as a tensor."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most = most
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.arange and len(args) == 1 and isinstance(args[0], torch.Tensor):
+            args = (args[0].item(),)
+            torch._check(args[0] >= 1)
+            torch._check(args[0] <= self.most)
+        return func(*args, **kwargs or {})
+
+
+@dataclass(frozen=True)
+class _Voice:
+    frames: int  # The most.
+    settings: tuple[float, float, float]  # The noise of the sound and of the durations; the speed.
+    has_speakers: bool
+
+    def forward(self, model: Model, ids: torch.Tensor, *speaker: torch.Tensor) -> Tensors:
+        return self._said(model, ids, self.settings, speaker)
+
+    def speak(self, model: Model, *inputs: torch.Tensor) -> Tensors:
+        ids, settings, *speaker = inputs
+        return self._said(model, ids, settings.unbind(), tuple(speaker))
+
+    def _said(self, model: Model, ids: torch.Tensor, settings: Any, speaker: Tensors) -> Tensors:
+        """Masked padding keeps each text longer than the window, where attention has a branch."""
+        padding = (0, (model.config.window_size or 0) + 2)
+        mask = F.pad(torch.ones_like(ids), padding)
+        model.noise_scale, model.noise_scale_duration, rate = settings
+        given: dict[str, Any] = {"speaking_rate": rate}
+        if self.has_speakers:  # The model branches on a speaker's number.
+            hook = model.embed_speaker.register_forward_pre_hook(lambda *_: speaker)
+            given["speaker_id"] = 0
+        try:
+            with _Bounded(self.frames):
+                return (model(F.pad(ids, padding), mask, **given).waveform,)
+        finally:
+            model.noise_scale, model.noise_scale_duration, _ = self.settings
+            if self.has_speakers:
+                hook.remove()
+
+    def speakers(self, number: int = 0) -> list[torch.Tensor]:
+        return [torch.tensor([number])] * self.has_speakers
+
+    def quiet_call(self, model: Model, ids: torch.Tensor) -> Trial | None:
+        """Without noise. None if the sound is longer than the file's."""
+        number, quiet = model.config.num_speakers - 1, twin(model)
+        quiet.noise_scale = quiet.noise_scale_duration = 0.0
+        wanted = quiet(ids, speaker_id=number if self.has_speakers else None)
+        if wanted.spectrogram.shape[-1] > self.frames:
+            return None
+        settings = torch.tensor([0, 0, self.settings[2]], dtype=model.dtype)
+        found = trial("speak", [ids, settings, *self.speakers(number)], [wanted.waveform])
+        return replace(found, meanings=[Meaning.SIGNAL])
+
+
+def planned(subject: Subject) -> Blueprint:
+    model, config = subject.model, subject.model.config
+    if "VitsModel" not in (kind.__name__ for kind in type(model).__mro__):
+        raise InputError(f"of the models that speak, VITS is exported, not {type(model).__name__}")
+    capacity, seconds = subject.sizes.capacity or _CAPACITY, subject.sizes.seconds or _SECONDS
+    frames = seconds * config.sampling_rate // prod(config.upsample_rates)
+    settings = model.noise_scale, model.noise_scale_duration, model.speaking_rate
+    voice = _Voice(frames, settings, config.num_speakers > 1)
+    texts = [
+        tokens(model, 1, n) % config.vocab_size for n in (7, 1, min(capacity, _CHECKED_TOKENS))
+    ]
+    trials = [found for ids in texts if (found := voice.quiet_call(model, ids))]
+    if not trials:
+        raise InputError(f"a single token takes longer than {seconds} s, so raise --seconds")
+    ids, rest = texts[0], trials[0].call.inputs[1:]
+    bounds: list[dict[int, int]] = [{1: capacity}, *[{}] * len(rest)]
+    programs = {
+        "forward": traced(Method(model, voice.forward), (ids, *rest[1:]), bounds[:-1]),
+        "speak": traced(Method(model, voice.speak), (ids, *rest), bounds),
+    }
+    if not any(settings[:2]):
+        trials += [replace(t, call=Call([t.call.inputs[0], *rest[1:]])) for t in trials]
+    code = usage.load(subject) + _SAY.format(
+        capacity=capacity,
+        seconds=seconds,
+        speaker=_SPEAKER * voice.has_speakers,
+        more=", speaker" * voice.has_speakers,
+        rate=config.sampling_rate,
+    )
+    limits = {
+        "get_max_seq_len": capacity,
+        "get_max_seconds": seconds,
+        "get_sample_rate": config.sampling_rate,
+    }
+    return Blueprint(
+        programs,
+        trials,
+        code,
+        ("capacity", "seconds"),
+        limits,
+        partial(_real_inputs, subject, voice, capacity),
+        answer=partial(_answer, voice, texts[1], config.sampling_rate),
+    )
+
+
+def _answer(voice: _Voice, ids: torch.Tensor, rate: int, run: Run) -> str:
+    (waveform,) = run(Call([ids, *voice.speakers()]))
+    if not waveform.isfinite().all():
+        raise CheckError("with the checkpoint's noise, the file's sound is not finite")
+    return f"compared with the noise at 0; with it, one token gives {waveform.numel() / rate:.2f} s"
+
+
+def _real_inputs(
+    subject: Subject,
+    voice: _Voice,
+    capacity: int,
+    data: CalibrationData,
+    is_thorough: bool,
+    progress: Progress,
+) -> RealInputs:
+    data.require("texts")
+    model, tokenizer = subject.model, subject.tokenizer
+    if data.texts and not tokenizer:
+        raise InputError("the model comes with no tokenizer, so it cannot read your text")
+
+    def spoken(lines: list[str], most: int) -> list[Trial]:
+        texts = [
+            tokenizer(line, return_tensors="pt").input_ids
+            if tokenizer
+            else tokens(model, 1, 12, seed=len(line)) % model.config.vocab_size
+            for line in spread(lines, most)
+        ]
+        cut = (ids[:, : min(capacity, _CHECKED_TOKENS)] for ids in texts if ids.numel())
+        return [found for ids in cut if (found := voice.quiet_call(model, ids))]
+
+    seen, unseen = CalibrationData(passages(data.texts) or stand_ins.texts()).split("texts")
+    calls = [tuple(each.call.inputs) for each in spoken(seen, _SEEN)]
+    held_out = [replace(t, is_checked=False, is_measured=True) for t in spoken(unseen, _UNSEEN)]
+    source = "your text" if data.texts else "built-in sentences" if tokenizer else "random tokens"
+    calibration = {"speak": calls, "forward": [(ids, *speaker) for ids, _, *speaker in calls]}
+    return RealInputs(source, calibration, held_out, not tokenizer, data.has_one("texts"))
+
+
+TASK = AutoTask("text-to-speech", "TextToWaveform", "TEXT_TO_WAVEFORM", planned)
