@@ -23,8 +23,8 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, eos_token_id=0))
 
 
-def bert():
-    return transformers.BertForSequenceClassification(transformers.BertConfig(**TEXT))
+def bert(**changes):
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**TEXT, **changes))
 
 
 def vit():
@@ -37,12 +37,12 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-def whisper():
+def whisper(**changes):
     sizes = {"vocab_size": 300, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 10}
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-    config = transformers.WhisperConfig(**sizes, **ids, decoder_start_token_id=1)
+    config = transformers.WhisperConfig(**sizes, **ids, **changes, decoder_start_token_id=1)
     return transformers.WhisperForConditionalGeneration(config)
 
 

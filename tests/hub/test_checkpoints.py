@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -14,6 +15,10 @@ from tests.helpers import runner
 from tests.hub import models
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError, LoweringError
+from xnnconfigs.hub import loading
+from xnnconfigs.hub.checkpoint import Checkpoint
+from xnnconfigs.hub.tasks import Tasks
+from xnnconfigs.registry.plugins import Registry
 
 pytestmark = pytest.mark.slow
 IDS = torch.arange(5, 14)[None]
@@ -88,7 +93,9 @@ def test_a_16_bit_decoder_calibrates_itself_and_a_ruined_one_is_not_written(cli,
             linear.weight.data[:, 3] /= 4096
     folder, output = saved(model.bfloat16(), tmp_path / "model"), tmp_path / "a.pte"
     command = "export", folder, "-o", output, "--capacity", 64, "--quantize", "int8"
-    code, _, err = cli(*command, "--disable", "outlier_channels", "--max-loss", 0.1)
+    code, _, err = cli(
+        *command, "--disable", "outlier_channels", "--disable", "rotation", "--max-loss", 0.1
+    )
     assert code == 1 and "lm_head" in err and not output.exists()
     code, out, _ = cli(*command, "--keep-float", "*.o_proj", "--json")
     result = json.loads(out)
@@ -101,3 +108,65 @@ def test_quantizing_does_not_switch_off_the_check_of_the_lowering():
     model.classifier.register_forward_hook(lambda _, args, x: x + torch.compiler.is_exporting() * 9)
     with pytest.raises(LoweringError, match="differs from eager"):
         hub.export(model, quantize="float16")
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "tokens", "settings"),
+    [
+        (True, 300, {"target_modules": ["q_proj", "lm_head"]}),
+        (True, 300, {"target_modules": ["embed_tokens"]}),
+        (True, 310, {"target_modules": ["embed_tokens"]}),
+        (False, 310, {"modules_to_save": ["lm_head", "embed_tokens"]}),
+        (True, 300, {"trainable_token_indices": [6, 7]}),
+    ],
+)
+def test_a_merged_adapter_gives_what_peft_gives_unmerged(tmp_path, is_tied, tokens, settings):
+    model = adapted(tmp_path, is_tied, tokens, **settings)
+    loaded = loading.load(Checkpoint(str(tmp_path / "adapter")), Tasks.of(Registry()), None, False)
+    ids = F.pad(IDS, (0, 1), value=tokens - 1)
+    assert not loaded.missing_weights
+    torch.testing.assert_close(loaded.model(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapter_that_cannot_be_merged_says_so(tmp_path):
+    adapted(tmp_path, False, 300, alora_invocation_tokens=[5])
+    with pytest.raises(InputError, match="cannot be merged"):
+        hub.export(tmp_path / "adapter")
+
+
+def adapted(folder, is_tied, tokens, **settings):
+    config = transformers.LlamaConfig(**models.TEXT, tie_word_embeddings=is_tied)
+    base = transformers.LlamaForCausalLM.from_pretrained(
+        saved(transformers.LlamaForCausalLM(config), folder / "base")
+    )
+    base.resize_token_embeddings(tokens)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    model = peft.get_peft_model(base, config).eval()
+    model.save_pretrained(folder / "adapter")
+    return model
+
+
+def test_the_printed_code_gives_encodes_embedding_with_prompts_case_and_truncation(cli, tmp_path):
+    encoder = saved(
+        transformers.BertModel(transformers.BertConfig(**models.TEXT)), tmp_path / "bert"
+    )
+    parts = [modules.Transformer(str(encoder)), modules.Pooling(32, include_prompt=False)]
+    parts[0].tokenizer.pad_token = "<end>"
+    prompts = {"prompts": {"query": "ask,", "document": "a"}, "default_prompt_name": "query"}
+    SentenceTransformer(modules=parts, device="cpu", truncate_dim=8, **prompts).save(
+        str(tmp_path / "whole")
+    )
+    settings = tmp_path / "whole/sentence_bert_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": True}))
+    code, out, err = cli("export", tmp_path / "whole", "-o", tmp_path / "a.pte", "--json")
+    assert code == 0 and "document_embedding" in json.loads(out)["methods"], err
+    names = {"text": ["The Cat", "sat DOWN here"]}
+    wanted = SentenceTransformer(str(tmp_path / "whole")).encode(names["text"])
+    exec(json.loads(out)["usage"], names)
+    torch.testing.assert_close(names["embeddings"], torch.tensor(wanted), rtol=1e-4, atol=1e-4)
+
+
+def test_a_feature_extractor_is_found_where_the_auto_processor_wants_a_tokenizer(tmp_path):
+    transformers.Wav2Vec2Config().save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained(tmp_path)
+    assert Checkpoint(str(tmp_path)).processor().loaded.sampling_rate == 8000

@@ -65,6 +65,8 @@ SLIPS = {
     "--trust-remote-code": with_own_code,
     "knows 512 positions": lambda folder: [folder, "--capacity", "513"],
     "at least 1": lambda folder: [folder, "--batch", "0"],
+    "--chunk does not apply": lambda folder: [folder, "--chunk", "4"],
+    "not from there": lambda folder: [folder, "--revision", "v2"],
     "int3": lambda folder: [folder, "--quantize", "int3"],
 }
 
@@ -88,7 +90,9 @@ def test_a_missing_extra_is_named(cli, folder, monkeypatch):
 def test_a_failed_export_says_why_and_leaves_the_model_as_it_was():
     model = models.bert().train()
     model.classifier.register_forward_hook(lambda module, args, x: x if x.sum() > 0 else -x)
-    with pytest.raises(Exception, match="cannot export a BertForSequenceClassification"):
+    with pytest.raises(
+        Exception, match=r"cannot export a BertFor.*line \d+\) branches on a tensor"
+    ):
         hub.export(model)
     assert model.training
 

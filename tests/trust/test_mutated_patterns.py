@@ -18,6 +18,7 @@ from xnnconfigs import configs
 from xnnconfigs.checking.comparison import QUANTIZED, difference
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.configs.attention.sdpa import attention
+from xnnconfigs.configs.decompositions import sampling
 from xnnconfigs.configs.fusions import gelu, rms_norm, rope
 from xnnconfigs.core.config import Rewrite
 from xnnconfigs.testing.collecting import cases_of
@@ -25,6 +26,7 @@ from xnnconfigs.testing.models import as_tuple
 
 MUTANTS = int(os.environ.get("XNNCONFIGS_MUTANTS", 2))
 REWRITES = [config for config in configs.xnnconfigs_configs() if isinstance(config, Rewrite)]
+REWRITES.remove(sampling.noise)  # Its mutants return the draws themselves, which no two runs share.
 
 
 def results(program, case):

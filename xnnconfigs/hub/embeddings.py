@@ -7,31 +7,31 @@ channels than the model's own:
 """
 
 import inspect
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 
 from xnnconfigs.hub.plan import Model
 
 _PER_LAYER = "per_layer_inputs"
 
 
-class _Seen(Exception):
-    """Ends a call once the language model's arguments are known."""
-
-
 def _language_inputs(model: Model, ids: torch.Tensor) -> dict[str, Any]:
+    """What the model would pass to its language model, which does not run."""
     found: dict[str, Any] = {}
 
-    def note(module: torch.nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-        found.update(kwargs)
-        raise _Seen
+    def note(**arguments: Any) -> BaseModelOutput:
+        found.update(arguments)
+        return BaseModelOutput(last_hidden_state=arguments["inputs_embeds"])
 
-    hook = model.base_model.language_model.register_forward_pre_hook(note, with_kwargs=True)
-    with hook, suppress(_Seen):
-        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    inner = model.base_model.language_model  # Of our own copy.
+    inner.forward = note
+    try:
+        model.base_model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    finally:
+        del inner.forward
     return found
 
 

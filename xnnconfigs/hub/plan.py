@@ -22,6 +22,7 @@ Model = Any
 Tensors = tuple[torch.Tensor, ...]
 Progress = Callable[[str], object]
 _WRAPPED = "model"
+_LEAST_DYNAMIC = 3  # torch traces sizes from 2 on, so it would fix an axis that ends there.
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ def traced(
     """
     shapes = tuple(
         {
-            axis: Dim.DYNAMIC(min=least if axis else 1, max=bound)
+            axis: Dim.DYNAMIC(min=least if axis else 1, max=max(bound, _LEAST_DYNAMIC))
             for axis, bound in axes.items()
             if bound > 1
         }

@@ -54,7 +54,7 @@ class SentenceHead:
         code = methods[0].usage(subject, before=self._preparation() * reads_text)
         plan = encoders.planned(subject, [main, *methods], code)
         plan.most_tokens = min(plan.most_tokens or 0, self.whole.max_seq_length or 2**31) or None
-        if reads_text and subject.tokenizer:
+        if reads_text and getattr(subject.tokenizer, "pad_token", None):  # `encode` needs one.
             found = (self._encoded(subject, name, prompt) for name, prompt in prompts.items())
             plan.trials += [
                 t for t in found if t.call.inputs[0].shape[1] <= (plan.most_tokens or 0)

@@ -12,6 +12,7 @@ from xnnconfigs.checking.trials import Trial
 from xnnconfigs.hub.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding
+from xnnconfigs.hub.decoders.calling import is_unbounded
 from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
 from xnnconfigs.hub.plan import (
     Blueprint,
@@ -76,6 +77,7 @@ class _Parts:
 
     width: int  # Of the encoder's states.
     is_stacked: bool  # The encoder gives one tensor, as ExecuTorch's ASR runner wants.
+    counts: bool = False  # The decoder gets its cache's length as a number.
 
     def encode(self, model: Model, source: torch.Tensor) -> Tensors:
         """Tracing drops the rest of the decoder, since nothing returned depends on it."""
@@ -87,6 +89,7 @@ class _Parts:
     ) -> torch.Tensor:
         cross = cross[0].split(1) if self.is_stacked else cross
         unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
+        own = caches.counted(own, ids.shape[1]) if self.counts else own
         cache = EncoderDecoderCache(own, caches.cache_of(cross))
         states = _Encoded(last_hidden_state=unread)
         return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
@@ -111,12 +114,17 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
 
     ids = tokens(model, 1, window.capacity)
-    step = (_AsrStep if for_asr_runner else DecoderStep)(model, parts.decode, filled, window, head)
     example = ids[:, : window.example], torch.arange(window.example), *cross
     longest = [{2: hidden[-1].shape[1]} if bounds else {} for _ in cross]
+    step = _AsrStep if for_asr_runner else DecoderStep
+    for way in (parts, replace(parts, counts=True)):
+        module = step(model, way.decode, filled, window, head)
+        decoder = traced(module, ordered(example), ordered([*window.bounds, *longest]))
+        if not any(map(is_unbounded, decoder.graph.nodes)):
+            break
     programs = {
         "encoder": traced(Method(model, parts.encode), (sources[0],), [bounds], least),
-        "text_decoder": traced(step, ordered(example), ordered([*window.bounds, *longest])),
+        "text_decoder": decoder,
     }
 
     def reordered(trials: Any) -> Iterator[Trial]:

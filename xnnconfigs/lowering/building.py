@@ -14,6 +14,7 @@ from rich.filesize import decimal
 from torch.export import ExportedProgram
 
 from xnnconfigs.compat.edge import to_edge_quickly
+from xnnconfigs.compat.names import GuardOnDataDependentSymNode
 from xnnconfigs.compat.segments import file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.refusal import Cause
@@ -113,7 +114,13 @@ def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
         write_state_in_place(method)
     is_stateful = any(method.graph_signature.buffers_to_mutate for method in methods.values())
     config = settings.merged(order.backend_config, is_stateful and len(methods) > 1)
-    manager = edge.to_executorch(config)
+    try:
+        manager = edge.to_executorch(config)
+    except GuardOnDataDependentSymNode as error:
+        raise LoweringError(
+            "Cannot plan a tensor with a dynamic size beside one that depends on the data. "
+            "Promise that the second is at least 2, with torch._check, or fix the first."
+        ) from error
     share_constants(manager, trailer=SEAL_BYTES)
     report.footprint = footprint.of(manager)
     return manager

@@ -149,6 +149,7 @@ def _nms_count() -> Iterator[Case]:
 
     boxes = torch.arange(6.0)[:, None] + torch.tensor([0, 0, 3, 3])
     scores = torch.arange(6.0)
+    yield values_only(best_of_the_rest, (boxes, scores))
     yield values_only(best_of_the_rest, (boxes, scores), more=[(boxes, -scores)])
 
 

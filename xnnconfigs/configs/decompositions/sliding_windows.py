@@ -135,6 +135,7 @@ def _strided_writes() -> Iterator[Case]:
         turned.as_strided((2, 2), (1, 4)).mul_(3)
         plain[1:].as_strided((2, 3), (5, 1))[1].fill_(7)
         plain.unfold(1, 1, 2).add_(1)
+        plain.T.contiguous().as_strided((2,), (3,)).fill_(9)  # It writes a copy.
         return turned + torch.diagonal_scatter(plain, x[0, :3], 1)
 
     yield values_only(written, randn(4, 4))

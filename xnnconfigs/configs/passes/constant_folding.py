@@ -1,5 +1,6 @@
 """Work on constants alone is done once, at lowering time."""
 
+import math
 import operator
 from collections.abc import Iterator
 
@@ -34,7 +35,8 @@ def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
         return None
     # A weight that others still read at run time stays in the file, and frees nothing.
     freed = [n for n in call.all_input_nodes if all(_will_fold(graph, user) for user in n.users)]
-    if fx.tensors(node)[0].nbytes > sum(fx.tensors(n)[0].nbytes for n in freed) + _SLACK_BYTES:
+    room = sum(value.nbytes for n in freed if (value := graph.value(n)) is not None)
+    if math.prod(map(int, fx.shape(node))) * fx.tensors(node)[0].itemsize > room + _SLACK_BYTES:
         return None
     result = called_with(call, graph.value)
     return graph.constant(result if call is node else result[node.args[1]], like=call)

@@ -188,13 +188,35 @@ class _FilledPart(cache_utils.DynamicLayer):
         return self.length
 
 
+class _Counted(_FilledPart):
+    """Shows all of its rows, and their count as a number."""
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.length += keys.shape[2]
+        return self.whole.update(keys, values)
+
+    def get_mask_sizes(self, query_length: int) -> Any:
+        return self.whole.get_mask_sizes(query_length)
+
+
 def filled_part(cache: Any, count: int) -> Any:
     """A cache of keys and values with no free rows, for a call with `count` tokens."""
+    length = _length_of(cache, count)
+    return cache_utils.Cache(layers=[_FilledPart(layer, length) for layer in cache.layers])
+
+
+def counted(cache: Any, count: int) -> Any:
+    """For a model that makes a range from its cache's length, whose size a tensor would hide."""
+    length = _length_of(cache, count)
+    return cache_utils.Cache(layers=[_Counted(layer, length) for layer in cache.layers])
+
+
+def _length_of(cache: Any, count: int) -> int:
     length = cache.get_seq_length().item()
     torch._check(length >= 0)
     torch._check(length + count <= cache.layers[0].max_cache_len)
     torch._check(length < cache.layers[0].max_cache_len)
-    return cache_utils.Cache(layers=[_FilledPart(layer, length) for layer in cache.layers])
+    return length
 
 
 def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -64,7 +64,7 @@ class Decoder:
             except Exception as error:  # Each model rejects a way with an error of its own.
                 errors.append(error)
                 continue
-            if not any(map(_is_unbounded, program.graph.nodes)):
+            if not any(map(is_unbounded, program.graph.nodes)):
                 return Traced(way, form, program)
             unbounded.append(Traced(way, form, program))
         if not unbounded:
@@ -87,7 +87,7 @@ class Decoder:
         return Form(self.subject.model, way, self.filled, self.window)
 
 
-def _is_unbounded(node: torch.fx.Node) -> bool:
+def is_unbounded(node: torch.fx.Node) -> bool:
     """As a mask whose length is read from the cache. The sizes of experts have no bound yet."""
     is_made = fx.base_name(node) in ("ones", "full", "arange")
     return is_made and any(fx.size_range(node, n)[1] is None for n in fx.data_sizes(node))

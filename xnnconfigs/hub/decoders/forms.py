@@ -43,7 +43,7 @@ class Form:
             return self
         chunk = sizes.chunk or min(max(_BLOCK, sizes.logits or 1), self.window.chunk)
         window = replace(self.window, chunk=chunk)
-        if model := recurrence.in_blocks(self.model, max(chunk, 2)):
+        if model := recurrence.in_blocks(self.model, max(chunk, PROBED)):
             form = replace(self, model=model, window=window)
             if form.gives(x, logits, window.chunks(PROBED, most=PROBED // 2)):
                 return form

@@ -28,7 +28,6 @@ from xnnconfigs.hub.plan import (
     Run,
     Subject,
     Tensors,
-    tokens,
     traced,
     trial,
     twin,
@@ -63,7 +62,7 @@ class _Bounded(TorchFunctionMode):
     ) -> Any:
         if func is torch.arange and len(args) == 1 and isinstance(args[0], torch.Tensor):
             args = (args[0].item(),)
-            torch._check(args[0] >= 1)
+            torch._check(args[0] >= 2)  # As for any size of a trace, 1 runs too.
             torch._check(args[0] <= self.most)
         return func(*args, **kwargs or {})
 
@@ -121,9 +120,7 @@ def planned(subject: Subject) -> Blueprint:
     frames = seconds * config.sampling_rate // prod(config.upsample_rates)
     settings = model.noise_scale, model.noise_scale_duration, model.speaking_rate
     voice = _Voice(frames, settings, config.num_speakers > 1)
-    texts = [
-        tokens(model, 1, n) % config.vocab_size for n in (7, 1, min(capacity, _CHECKED_TOKENS))
-    ]
+    texts = [_tokens(model, n) for n in (7, 1, min(capacity, _CHECKED_TOKENS))]
     trials = [found for ids in texts if (found := voice.quiet_call(model, ids))]
     if not trials:
         raise InputError(f"a single token takes longer than {seconds} s, so raise --seconds")
@@ -158,6 +155,11 @@ def planned(subject: Subject) -> Blueprint:
     )
 
 
+def _tokens(model: Model, count: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(count)
+    return torch.randint(model.config.vocab_size, (1, count), generator=generator)
+
+
 def _answer(voice: _Voice, ids: torch.Tensor, rate: int, run: Run) -> str:
     (waveform,) = run(Call([ids, *voice.speakers()]))
     if not waveform.isfinite().all():
@@ -182,7 +184,7 @@ def _real_inputs(
         texts = [
             tokenizer(line, return_tensors="pt").input_ids
             if tokenizer
-            else tokens(model, 1, 12, seed=len(line)) % model.config.vocab_size
+            else _tokens(model, len(line) // 4 + 1)
             for line in spread(lines, most)
         ]
         cut = (ids[:, : min(capacity, _CHECKED_TOKENS)] for ids in texts if ids.numel())

@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.strides import viewed
@@ -61,11 +61,22 @@ def _strided_base(write: Node) -> Node | None:
         chain.append(earlier)
     if not any(fx.op(view) in _STRIDED for view in chain):
         return None
+    chain = chain[: next((at + 1 for at, view in enumerate(chain) if _copies(view)), None)]
     target = fx.tensors(chain[0])[0]
     is_fixed = all(
         type(n) is int for n in (*target.shape, *target.stride(), target.storage_offset())
     )
     return chain[-1] if is_fixed and fx.dtype(chain[-1]) == target.dtype else None
+
+
+def _copies(view: Node) -> bool:
+    """`contiguous`, `reshape` and `to` count as views, and copy when they must."""
+    source = viewed(view)
+    if source is None or not isinstance(view.target, OpOverload):
+        return False
+    args, kwargs = map_arg((view.args, view.kwargs), lambda each: each.meta["val"])
+    result = view.target(*args, **kwargs)
+    return result.untyped_storage() is not fx.tensors(source)[0].untyped_storage()
 
 
 def _is_write(node: Node) -> bool:
