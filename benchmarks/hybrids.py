@@ -93,8 +93,7 @@ def main() -> None:
         if options.build_only:
             continue
         steps = {f"decode at {n}": step(1, n) for n in (_PROMPT, 2000)}
-        if family == "lfm2":  # A delta net takes its prompt one token at a time.
-            steps[f"prefill {_PROMPT}"] = step(_PROMPT, 0)
+        steps[f"prefill {_PROMPT}"] = step(_PROMPT, 0)
         workers = {e: Worker(load_pte, options.threads, p, e != "ours") for e, p in paths.items()}
         rows = []
         for name, inputs in steps.items():

@@ -18,9 +18,9 @@ from benchmarks import llama_cpp
 from benchmarks.harness import Figures, built, load_pte, show
 
 OURS: dict[str, dict[str, Any]] = {
+    "int4-73MB": {"quantize": "int4", "max_size": "73MB"},
     "int4": {"quantize": "int4"},
-    "gptq": {"quantize": "int4", "enable": ["gptq"]},
-    "gptq-92MB": {"quantize": "int4", "enable": ["gptq"], "max_size": "92MB"},
+    "int4-92MB": {"quantize": "int4", "max_size": "92MB"},
     "int8": {"quantize": "int8"},
 }
 THEIRS = ("Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0")

@@ -11,6 +11,7 @@ from executorch.exir import to_edge
 
 import xnnconfigs
 from xnnconfigs import fx, match
+from xnnconfigs.quantization.subjects import Activation, Block
 from xnnconfigs.runtime import pte
 from xnnconfigs.tools import catalog
 
@@ -32,13 +33,25 @@ def section(title, subject, prefix, names):
     return "\n".join([f"## {title}\n", inspect.getdoc(subject) + "\n", *entries])
 
 
+def record(kind):
+    """What a technique sees of it: its fields as they are declared, and its members."""
+    declared = inspect.getsource(kind).partition("\n\n    @")[0].partition("\n\n    def")[0]
+    public = [line for line in declared.splitlines()[1:] if not line.startswith("    _")]
+    members = [name for name in vars(kind) if name not in kind.__dataclass_fields__]
+    heading, _, rest = section(kind.__name__, kind, f"{kind.__name__.lower()}.", members).partition(
+        "\n"
+    )
+    return "\n".join([heading, "", "```python", *public, "```", rest])
+
+
 def reference():
-    makers = ["lowering", "rewrite", "composite", "policy", "upstream_pair"]
+    makers = ["lowering", "rewrite", "composite", "policy", "technique", "upstream_pair"]
     sections = [
         "\n".join(["## Making configs\n", *(entry(n, getattr(xnnconfigs, n)) for n in makers)]),
         section("Builder", xnnconfigs.Builder, "b.", dir(xnnconfigs.Builder)),
         section("Value", xnnconfigs.Value, "x.", dir(xnnconfigs.Value)),
         section("GraphEditor", xnnconfigs.GraphEditor, "graph.", dir(xnnconfigs.GraphEditor)),
+        *map(record, (Activation, Block, xnnconfigs.Transform)),
         section("xnnconfigs.match", match, "match.", match.__all__),
         section("xnnconfigs.fx", fx, "fx.", fx.__all__),
     ]

@@ -6,9 +6,11 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import xnnconfigs
 from docs import generate
+from tests.quantization.test_plan import error_of, lowered, samples, with_outliers
 from xnnconfigs.testing import tests_for
 
 ROOT = Path(__file__).parents[1]
@@ -25,16 +27,52 @@ def test_each_cause_is_explained():
     assert [cause for cause in xnnconfigs.Cause if f"`{cause}`" not in text] == []
 
 
-FUSION = re.search(
-    r"(?s)## A fusion.*?```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text()
-)[1]
-fusion_plugin = types.ModuleType("fusion_plugin")
-exec(FUSION, vars(fusion_plugin))
-test_the_fusion_in_the_docs = tests_for(fusion_plugin)
+def example(heading):
+    page = (ROOT / "docs/plugins.md").read_text()
+    return re.search(rf"(?s)## {heading}\n.*?```python\n(.*?)```", page)[1]
 
 
-def test_the_fusion_fits_in_40_lines():
-    assert len(FUSION.splitlines()) <= 40
+def plugin_of(heading):
+    module = types.ModuleType("from_the_docs")
+    exec(example(heading), vars(module))
+    return module
+
+
+test_the_fusion_in_the_docs = tests_for(plugin_of("A fusion"))
+
+
+@pytest.mark.parametrize("heading", ["A fusion", "A quantization technique", "A task"])
+def test_an_example_fits_in_40_lines(heading):
+    assert len(example(heading).splitlines()) <= 40
+
+
+def test_the_technique_in_the_docs_mends_outliers():
+    model, (*calls, (x,)) = with_outliers(), samples()
+    registry = xnnconfigs.Registry([plugin_of("A quantization technique")], autoload=False)
+    options = {"registry": registry, "disable": ["outlier_channels", "rotation"]}
+    buffer, report = lowered(model, x, quantize="int8", calibration=calls, **options)
+    assert report.fired["mine.scaling"] and error_of(buffer, model, x) < 0.02
+
+
+@pytest.mark.slow
+def test_the_task_in_the_docs(tmp_path):
+    import transformers
+
+    from tests.hub import models
+    from xnnconfigs.hub import run, summary
+
+    model = transformers.BertForMultipleChoice(transformers.BertConfig(**models.TEXT)).eval()
+    tokenizer = models.tokenizer()
+    tokenizer.pad_token = "<end>"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    options = {"registry": xnnconfigs.Registry([plugin_of("A task")], autoload=False)}
+    destination = run.Destination(tmp_path / "a.pte")
+    order = run.Order(tmp_path / "model", destination, None, run.Sizes(capacity=20), options)
+    names = {"question": "why?", "choices": ["yes", "no"]}
+    exec(summary.script(run.exported(order, lambda step: None)), names)
+    wanted = model(names["ids"].input_ids[None], names["ids"].attention_mask[None]).logits
+    torch.testing.assert_close(names["scores"], wanted)
 
 
 @pytest.mark.slow

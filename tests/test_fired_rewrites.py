@@ -4,6 +4,8 @@ import pytest
 
 import xnnconfigs
 from benchmarks import models, vision
+from tests.hub.families import FAMILIES
+from xnnconfigs.hub import run
 
 pytestmark = pytest.mark.slow
 FIRED = {
@@ -22,3 +24,25 @@ def test_a_benchmark_model_keeps_its_rewrites(name):
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner()
     partitioner.prepare((models.ENCODERS | vision.MODELS)[name]("sdpa").export())
     assert {config: partitioner.report.fired[config] for config in FIRED[name]} == FIRED[name]
+
+
+LLAMA = {"kv_cache": 3, "cached_attention": 1, "rope": 2, "early_row": 1}
+MERGED = {"spelled_rms_norm": 3, "merged_linears": 2, "merged_rope": 1}
+QUANTIZED = {"rotation": 1, "gptq": 8, "quantized_product": 5}
+DECODERS = {
+    "a decoder with a cache": ("Llama", {}, LLAMA | MERGED),
+    "a mixture of experts": ("Qwen3-MoE", {}, LLAMA | {"experts": 2, "joined_rows": 2}),
+    "a quantized decoder": (
+        "Llama",
+        {"quantize": "int4", "max_loss": 1e9},
+        LLAMA | MERGED | QUANTIZED,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_keeps_its_rewrites(name):
+    family, options, wanted = DECODERS[name]
+    order = run.Order(FAMILIES[family].built(), None, None, run.Sizes(capacity=64), options)
+    fired = run.exported(order, lambda step: None).report.fired
+    assert {config: fired[config] for config in wanted} == wanted

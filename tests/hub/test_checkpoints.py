@@ -13,6 +13,7 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 
 from tests.helpers import runner
 from tests.hub import models
+from tests.hub.families import FAMILIES
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError, LoweringError
 from xnnconfigs.hub import loading
@@ -170,3 +171,10 @@ def test_a_feature_extractor_is_found_where_the_auto_processor_wants_a_tokenizer
     transformers.Wav2Vec2Config().save_pretrained(tmp_path)
     transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained(tmp_path)
     assert Checkpoint(str(tmp_path)).processor().loaded.sampling_rate == 8000
+
+
+def test_an_image_processor_is_found_beside_a_tokenizer(tmp_path):
+    saved(FAMILIES["TrOCR"].built(), tmp_path)
+    transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path)
+    found = Checkpoint(str(tmp_path)).processor().loaded
+    assert found.image_processor.size.height == 32 and len(found.tokenizer) == 300

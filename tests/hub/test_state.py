@@ -4,6 +4,7 @@ import pytest
 import torch
 from executorch.runtime import Runtime
 
+from examples import drafts
 from tests.hub import models
 from tests.hub.families import FAMILIES
 from xnnconfigs import hub
@@ -53,17 +54,24 @@ def test_a_ring_holds_its_window_and_goes_back_one_chunk():
         step(34, 35)
 
 
-def test_the_last_logits_of_a_call_verify_a_draft_that_attention_can_take_back():
+def test_the_last_logits_of_a_call_verify_a_draft_that_attention_can_take_back(tmp_path):
+    torch.manual_seed(0)
     model = models.llama().eval().requires_grad_(False)
-    step, wanted = stepper(hub.export(model, capacity=32, logits=3)), model(IDS).logits
-    close(step(0, 9), wanted[:, 6:9])
+    step = stepper(hub.export(model, tmp_path / "large.pte", capacity=128, logits=5))
+    wanted = model(IDS).logits
+    close(step(0, 9), wanted[:, 4:9])
     close(step(2, 4), wanted[:, 2:4])
     close(step(4, 5), wanted[:, 4:5])
+    greedy = model.generate(IDS[:, :6], max_new_tokens=drafts.MOST_TOKENS, eos_token_id=None)
+    model.lm_head.weight += 0.03 * torch.randn_like(model.lm_head.weight)  # It often agrees.
+    hub.export(model, tmp_path / "small.pte", capacity=128)
+    large, small = (drafts.Decoder(tmp_path / name) for name in ("large.pte", "small.pte"))
+    assert drafts.generate(large, small, IDS[0, :6].tolist(), -1) == greedy[0, 6:].tolist()
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 3"])
 def test_guarded_state_is_calibrated_in_order(family):
-    model = FAMILIES[family].built()
+    model = FAMILIES[family].built(initializer_range=0.05)
     step = stepper(hub.export(model, capacity=32, chunk=8, quantize="int8"))
     wanted = model(IDS[:, :8]).logits[:, -1:]
     assert (step(0, 8) - wanted).norm() < 0.1 * wanted.norm()

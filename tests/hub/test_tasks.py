@@ -50,7 +50,7 @@ def close(got, wanted):
 
 
 def test_a_language_model_answers_through_the_llm_runner(tmp_path):
-    model, module = exported(models.llama, tmp_path, capacity=32, chunk=8)
+    model, module = exported(models.llama, tmp_path, capacity=32, chunk=8, logits=3)
     assert module.run_method("get_max_context_len") == [32]
     ids = models.tokenizer()("abcdefghijk", return_tensors="pt").input_ids
     wanted = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]

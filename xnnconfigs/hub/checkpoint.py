@@ -78,9 +78,18 @@ class Checkpoint:
             with suppress(OSError, ValueError, TypeError, ImportError, KeyError):
                 found = getattr(transformers, name).from_pretrained(self.name, **self.settings)
                 if not _is_made_up(getattr(found, "tokenizer", found)):
-                    return Processor(found, name)
+                    return Processor(self._with_pictures(found), name)
         base = self.adapted_base()
         return base.processor() if base else Processor()
+
+    def _with_pictures(self, found: Any) -> Any:
+        """AutoProcessor gives the tokenizer alone if no file names a class that holds both."""
+        if not hasattr(found, "all_special_ids") or not self.file("preprocessor_config.json"):
+            return found
+        with suppress(OSError, ValueError):
+            pictures = transformers.AutoImageProcessor.from_pretrained(self.name, **self.settings)
+            return transformers.TrOCRProcessor(pictures, found)  # It adds nothing to the two.
+        return found
 
     def sentence_transformer(self) -> Any:
         if not self.file("modules.json"):

@@ -103,6 +103,8 @@ class Blueprint:
 
     Without it, a quantized file is measured on the trials.
     """
+    keeps_float: Collection[str] = ()
+    """Small modules that rounding harms. They stay float unless `quantize` names layers."""
     copies_inputs: bool = True
     most_tokens: int | None = None  # The tokenizer that is written truncates to this.
     reads_text: bool = True  # Whether a phone needs the tokenizer to encode.

@@ -14,6 +14,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from xnnconfigs.checking import comparison
 from xnnconfigs.checking.accuracy import Basis
 from xnnconfigs.checking.verdict import Verdict
+from xnnconfigs.core.config import names
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.lowering import building, proving, run
 from xnnconfigs.lowering import order as lowering
@@ -95,6 +96,9 @@ def exported(order: Order, progress: Progress) -> Exported:
     task, subject = _subject(order, Tasks.of(checked.registry), quantizes, progress)
     progress(f"exporting for {task.name}")
     plan = _planned(partial(task.planned, subject), task, subject)
+    if plan.keeps_float and isinstance(options.get("quantize"), str):
+        kept = [*names(options.get("keep_float")), *plan.keeps_float]
+        checked = Options.of(**options | {"keep_float": kept, "registry": checked.registry})
     one_file = partial(_one_file, order, checked, data, progress, task, subject)
     if not order.destination:
         return one_file(plan, None, None)

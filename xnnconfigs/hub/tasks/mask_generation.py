@@ -93,7 +93,7 @@ def planned(subject: Subject) -> Blueprint:
     height, width = pixels.shape[2:]
     limits = {"get_image_height": height, "get_image_width": width, "get_max_points": most}
     code = usage.load(subject) + _CLICK.format(most=most)
-    return Blueprint(programs, trials, code, ["capacity"], limits, real_inputs)
+    return Blueprint(programs, trials, code, ["capacity"], limits, real_inputs, ["mask_decoder"])
 
 
 def _clicked(model: Model, parts: _Parts, features: torch.Tensor, clicks: Tensors) -> Trial:

@@ -151,6 +151,7 @@ def planned(subject: Subject) -> Blueprint:
         ("capacity", "seconds"),
         limits,
         partial(_real_inputs, subject, voice, capacity),
+        keeps_float=["text_encoder", "duration_predictor"],  # One more frame shifts all sound.
         answer=partial(_answer, voice, texts[1], config.sampling_rate),
     )
 
