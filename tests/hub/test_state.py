@@ -69,7 +69,7 @@ def test_the_last_logits_of_a_call_verify_a_draft_that_attention_can_take_back(t
     assert drafts.generate(large, small, IDS[0, :6].tolist(), -1) == greedy[0, 6:].tolist()
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 3"])
+@pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 3", "GPT-Neo"])
 def test_guarded_state_is_calibrated_in_order(family):
     model = FAMILIES[family].built(initializer_range=0.05)
     step = stepper(hub.export(model, capacity=32, chunk=8, quantize="int8"))
@@ -85,3 +85,13 @@ def test_a_block_of_the_delta_rule_is_stable_when_one_token_repeats():
     ids, cache = torch.full((1, 65), 7), model(torch.tensor([[7]])).cache
     got = recurrence.in_blocks(model, 64)(ids[:, 1:], cache=cache).logits
     close(got, model(ids, use_cache=False).logits[:, 1:])
+
+
+def test_a_quantized_decoder_that_counts_its_positions_reaches_its_capacity():
+    model, pixels = FAMILIES["TrOCR"].built(), torch.randn(1, 3, 32, 32)
+    program = Runtime.get().load_program(hub.export(model, capacity=8, quantize="int8").buffer)
+    cross = program.load_method("encoder").execute([pixels])
+    for at in torch.arange(8).split([7, 1]):
+        (got,) = program.load_method("text_decoder").execute([IDS[:, at], at, *cross])
+    wanted = model(pixels, IDS[:, :8]).logits[:, -1:]
+    assert (got - wanted).norm() < 0.1 * wanted.norm()

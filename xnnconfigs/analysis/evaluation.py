@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from xnnconfigs.compat.names import assert_scalar, aten_op
 from xnnconfigs.core import marks
 
 T = TypeVar("T")
@@ -138,9 +139,15 @@ class Evaluator(Interpreter):
         self._snapshot = snapshot
         self._observer = observer
         self._state = {} if state is None else state
+        self._may_fail = False
 
     def call(self, inputs: Sequence[Any], may_fail: bool = False) -> list[Any]:
-        """With `may_fail`, an exception leaves the buffers as they were. That takes more memory."""
+        """With `may_fail`, an exception leaves the buffers as they were. That takes more memory.
+
+        Without it, the model has accepted the call already. Its trace's assertions are then left
+        out, as in the file, since they may assume that a dynamic size is at least 2.
+        """
+        self._may_fail = may_fail
         snapshot, state = self._snapshot, self._state
         names = {node: snapshot.buffers.get(node, node.name) for node in snapshot.updated.values()}
         values: dict[Node, Any] = dict.fromkeys(snapshot.graph.find_nodes(op="placeholder"))
@@ -159,6 +166,8 @@ class Evaluator(Interpreter):
         return [results[at] for at in snapshot.returned]
 
     def run_node(self, n: Node) -> Any:
+        if not self._may_fail and aten_op(n.target) is assert_scalar:
+            return None
         result = super().run_node(n)
         return self._observer(n, self.env, result) if self._observer else result
 

@@ -1,7 +1,7 @@
 """The steps of one export."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -96,9 +96,10 @@ def exported(order: Order, progress: Progress) -> Exported:
     task, subject = _subject(order, Tasks.of(checked.registry), quantizes, progress)
     progress(f"exporting for {task.name}")
     plan = _planned(partial(task.planned, subject), task, subject)
-    if plan.keeps_float and isinstance(options.get("quantize"), str):
-        kept = [*names(options.get("keep_float")), *plan.keeps_float]
-        checked = Options.of(**options | {"keep_float": kept, "registry": checked.registry})
+    if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
+        options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
+        options["registry"] = checked.registry
+        checked = Options.of(**options)
     one_file = partial(_one_file, order, checked, data, progress, task, subject)
     if not order.destination:
         return one_file(plan, None, None)
@@ -111,6 +112,10 @@ def exported(order: Order, progress: Progress) -> Exported:
         progress(f"exporting {destination.program.name}")
         result.files += one_file(_planned(planner, task, subject), destination, None).files
     return result
+
+
+def _formats_all_layers_alike(quantize: object) -> bool:
+    return isinstance(quantize, str) or (isinstance(quantize, Mapping) and set(quantize) == {"*"})
 
 
 def _subject(

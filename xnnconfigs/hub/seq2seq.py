@@ -89,7 +89,7 @@ class _Parts:
     ) -> torch.Tensor:
         cross = cross[0].split(1) if self.is_stacked else cross
         unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
-        own = caches.counted(own, ids.shape[1]) if self.counts else own
+        own = caches.counted(own) if self.counts else own
         cache = EncoderDecoderCache(own, caches.cache_of(cross))
         states = _Encoded(last_hidden_state=unread)
         return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)

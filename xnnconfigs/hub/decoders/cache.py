@@ -201,20 +201,20 @@ class _Counted(_FilledPart):
 
 def filled_part(cache: Any, count: int) -> Any:
     """A cache of keys and values with no free rows, for a call with `count` tokens."""
-    length = _length_of(cache, count)
+    length = _length_of(cache)
+    torch._check(length + count <= cache.layers[0].max_cache_len)
     return cache_utils.Cache(layers=[_FilledPart(layer, length) for layer in cache.layers])
 
 
-def counted(cache: Any, count: int) -> Any:
+def counted(cache: Any) -> Any:
     """For a model that makes a range from its cache's length, whose size a tensor would hide."""
-    length = _length_of(cache, count)
+    length = _length_of(cache)
     return cache_utils.Cache(layers=[_Counted(layer, length) for layer in cache.layers])
 
 
-def _length_of(cache: Any, count: int) -> int:
+def _length_of(cache: Any) -> int:
     length = cache.get_seq_length().item()
     torch._check(length >= 0)
-    torch._check(length + count <= cache.layers[0].max_cache_len)
     torch._check(length < cache.layers[0].max_cache_len)
     return length
 

@@ -62,7 +62,7 @@ class _Bounded(TorchFunctionMode):
     ) -> Any:
         if func is torch.arange and len(args) == 1 and isinstance(args[0], torch.Tensor):
             args = (args[0].item(),)
-            torch._check(args[0] >= 2)  # As for any size of a trace, 1 runs too.
+            torch._check(args[0] >= 1)
             torch._check(args[0] <= self.most)
         return func(*args, **kwargs or {})
 

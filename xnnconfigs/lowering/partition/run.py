@@ -51,7 +51,7 @@ def partitioned(
         inside = {node for stretch in found if stretch.delegated for node in stretch.nodes}
         upheld = [claim for claim in claims if claim.node in inside]
         tags.tag_fused_quantization(upheld)
-        tags.let_planner_order_strides(graph, outside)
+        tags.let_planner_order_strides(graph, outside, result.delegates.values())
         result.fired.update(claim.config.name for claim in upheld)
     if constants.state:
         drop_gradients(program.graph)

@@ -1,5 +1,7 @@
 """Writes the decisions into node metadata, which is all that a partitioner may change."""
 
+from collections.abc import Iterable
+
 from executorch.backends.xnnpack.utils.quant_utils import tag_as_implicit_q_dq
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -14,6 +16,7 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.sizes import Size, data_symbols, dynamic_count, shrinks_with, size_of
+from xnnconfigs.lowering.partition.delegates import Stretch
 
 
 def tag_delegate(
@@ -52,7 +55,9 @@ def keep_initial_state(program: ExportedProgram, constants: Constants) -> None:
             node.meta["et_init_buffer"] = True
 
 
-def let_planner_order_strides(graph: Graph, outside: list[Node]) -> None:
+def let_planner_order_strides(
+    graph: Graph, outside: list[Node], delegates: Iterable[Stretch]
+) -> None:
     """Memory planning cannot order the strides of a tensor whose inner size may be 0.
 
     So the size's `>= 0` assertion becomes `>= 1`, or `>= 2` if a dynamic axis follows. Every
@@ -60,6 +65,8 @@ def let_planner_order_strides(graph: Graph, outside: list[Node]) -> None:
     """
     readers = [*outside, graph.output_node()]
     planned = [t for node in readers for n in (node, *node.all_input_nodes) for t in fx.tensors(n)]
+    for members in (set(delegate.nodes) for delegate in delegates):
+        planned += [t for n in members if not members.issuperset(n.users) for t in fx.tensors(n)]
     least: dict[Size, int] = {}
     for shape in {tuple(map(size_of, tensor.shape)) for tensor in planned}:
         for dim in range(1, len(shape)):
