@@ -21,7 +21,7 @@ class StrictError(LoweringError):
 
 
 class CheckError(LoweringError):
-    """The file is wrong, does not run, or is ruined by quantization. It is not written."""
+    """The file is wrong, does not run, or is over the loss limit. It is not written."""
 
     def __init__(self, message: str, crashed: bool = False) -> None:
         super().__init__(message)
