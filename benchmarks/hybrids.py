@@ -1,6 +1,6 @@
 """LFM2-350M and Qwen3.5-0.8B in int4, with random weights, in tokens/s.
 
-"ours" is `xnnconfigs export --quantize int4`. "custom-op" is ExecuTorch's own export of LFM2, in
+"ours" is `xnnconfigs export --quantize int4g32`. "custom-op" is ExecuTorch's own export of LFM2, in
 8da4w with llama::custom_sdpa.
 """
 
@@ -69,9 +69,8 @@ def _build(path: Path, family: str, engine: str) -> Figures:
         from xnnconfigs import hub
 
         # Random weights give no distribution that rounding could keep.
-        return saved(
-            path, lambda: hub.export(model, capacity=_CAPACITY, quantize="int4", max_loss=1e9)
-        )
+        quick: dict[str, Any] = {"quantize": "int4g32", "disable": ["gptq", "rotation"]}
+        return saved(path, lambda: hub.export(model, capacity=_CAPACITY, max_loss=1e9, **quick))
     from executorch.examples.models.lfm2.convert_weights import lfm_2_to_meta
 
     checkpoint, flags = path.with_suffix(".pth"), [*exporter.INT4, exporter.CUSTOM_SDPA]

@@ -43,6 +43,6 @@ DECODERS = {
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_keeps_its_rewrites(name):
     family, options, wanted = DECODERS[name]
-    order = run.Order(FAMILIES[family].built(), None, None, run.Sizes(capacity=64), options)
+    order = run.Order(FAMILIES[family].built(), None, None, run.Sizes(64, logits=3), options)
     fired = run.exported(order, lambda step: None).report.fired
     assert {config: fired[config] for config in wanted} == wanted

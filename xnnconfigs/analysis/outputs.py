@@ -14,7 +14,10 @@ from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS
 from xnnconfigs.analysis.selections import selects
 
 aten = torch.ops.aten
-_PICKS = (aten.select.int, aten.slice.Tensor, aten._to_copy.default, *fx.KEEPS_ELEMENTS)
+_PICKS = (
+    *(aten.select.int, aten.slice.Tensor, aten.index_select.default),
+    *(aten._to_copy.default, *fx.KEEPS_ELEMENTS),
+)
 _LOG_SOFTMAX = (aten.log_softmax.int, aten._log_softmax.default)
 _SOFTMAX = (aten.softmax.int, aten._softmax.default)
 _CLAMPS = (aten.clamp_min.default, aten.clamp.default, aten.expand.default, aten.expand_as.default)

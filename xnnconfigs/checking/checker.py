@@ -12,9 +12,12 @@ from xnnconfigs.checking.judging import Judge
 from xnnconfigs.checking.measuring import Models, Tensors
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.checking.verdict import Check, Verdict
+from xnnconfigs.quantization import heap
 from xnnconfigs.runtime import arm
 from xnnconfigs.runtime.calls import Files, Result
 from xnnconfigs.runtime.host import Host
+
+_LARGE_FILE = 10**8
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Checker:
                 return rewritten
             judge = self._judge(stages.quantized)
             wanted = [*judge.run(checked)]
+        if files.program.stat().st_size > _LARGE_FILE:  # Collecting takes a moment.
+            heap.collect()
         results = self._run(files)
         got = [result.outputs for result in results[: len(checked)]]
         got = got[: got.index(None)] if None in got else got  # The state is unknown from there on.

@@ -33,10 +33,11 @@ def lowered(order: Order, delegated: Delegated | None = None) -> Result:
         if is_checked and not checks.cpu and not checks.reference:  # A large model needs the room.
             host.start()
         manager, job = building.built(order, delegated)
+        report = job.report
         heap.trim()
         verdict = Verdict(why_not_measured="no check was asked for")
         if not is_checked and not destination:
-            return Result(manager, job.report, verdict)
+            return Result(manager, report, verdict)
         staged = destination.staged(manager) if destination else temporary_files(manager)
         with suppress(_Withheld), staged as files:
             if is_checked:
@@ -44,9 +45,11 @@ def lowered(order: Order, delegated: Delegated | None = None) -> Result:
                 proving.record(verdict, job)
             if verdict.outcome is Outcome.FAILED:
                 raise _Withheld
+            del job, delegated  # They hold the quantized weights, and a runner needs the room.
             if checks.try_out and verdict.outcome is Outcome.PASSED:
+                heap.collect()
                 checks.try_out(files, host)
-    return Result(manager, job.report, verdict)
+    return Result(manager, report, verdict)
 
 
 def _with_fixed_draws(order: Order, verdict: Verdict) -> Verdict:

@@ -18,18 +18,20 @@ _WEIGHTED = (*ANY_LINEAR, rotated_channels.op)
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 
 
-@rewrite(aten.select.int, aten.slice.Tensor, phase="clean-up")
+@rewrite(aten.select.int, aten.slice.Tensor, aten.index_select.default, phase="clean-up")
 def early_row(graph: GraphEditor, node: Node) -> Node | None:
     """When one token alone is read, as for the next word or a class, it is picked early.
 
         linear(norm(x))[:, -1]  ->  linear(norm(x[:, -1]))
 
-    The linears and norms after the last attention then run on that row alone.
+    The linears and norms after the last attention then run on that row alone, or on the few rows
+    that `index_select` takes.
     """
     x, dim, *index = fx.arguments(node).values()
+    if not fx.shape(x):
+        return None
     axis = dim % len(fx.shape(x)) - len(fx.shape(x))
-    one_row = fx.op(node) is aten.select.int or fx.shape(node)[axis] == 1
-    if not one_row or fx.shape(x)[axis] == 1 or len(node.all_input_nodes) > 1:
+    if not _picks_few_rows(node, axis) or fx.shape(x)[axis] == 1:
         return None
     steps = _read_only_by(node, axis)
     if not any(fx.op(step) in ANY_LINEAR for step in steps):
@@ -52,10 +54,19 @@ def early_row(graph: GraphEditor, node: Node) -> Node | None:
     return moved[x]
 
 
+def _picks_few_rows(pick: Node, axis: int) -> bool:
+    if fx.op(pick) is not aten.index_select.default:
+        one_row = fx.op(pick) is aten.select.int or fx.shape(pick)[axis] == 1
+        return one_row and len(pick.all_input_nodes) == 1
+    x = pick.all_input_nodes[0]
+    (least, most), (_, total) = (fx.size_range(n, fx.shape(n)[axis]) for n in (pick, x))
+    return bool(least and most and total and 2 * most <= total and not fx.data_sizes(pick))
+
+
 def _read_only_by(pick: Node, axis: int) -> list[Node]:
     """The calls that work row by row and lead to `pick` alone, in the order in which they run."""
     found, size = {pick: None}, fx.shape(pick.all_input_nodes[0])[axis]
-    waiting = list(pick.all_input_nodes)
+    waiting = pick.all_input_nodes[:1]
     for node in waiting:
         is_weight = any(fx.op(user) in _WEIGHTED and node in user.args[1:] for user in node.users)
         if node in found or is_weight or not node.users.keys() <= found.keys():
@@ -108,5 +119,7 @@ def _tail(pick: Callable[[torch.Tensor], torch.Tensor]) -> Net:
 def _early_row() -> Iterator[Case]:
     lengths = varying((2, 3, 8), (2, 9, 8), (2, 2, 8))
     yield Case(_tail(lambda x: x[:, 0]), randn(2, 3, 8))
+    twice = torch.tensor([4, 1, 4])
+    yield Case(_tail(lambda x: x.index_select(1, twice)), randn(2, 7, 8), traps=False)
     yield Case(_tail(lambda x: x[:, 1:2]), traps=False, **lengths)
     yield Case(_tail(lambda x: x[:, -1]), may_stay=["select"], delegates=2, traps=False, **lengths)
