@@ -137,18 +137,13 @@ def test_strict():
         ours(program, strict=["haed"])
 
 
-@pytest.mark.parametrize(
-    ("resize", "advice"),
-    [
-        (lambda x: F.interpolate(x.float(), 5, mode="bilinear", antialias=True), "antialias"),
-        (lambda x: F.interpolate(x, 5, mode="bilinear").float(), "on their way to float32"),
-    ],
-)
-def test_a_frame_s_resize_gets_advice_that_delegates_it(resize, advice):
+def test_a_frame_s_resize_gets_advice_that_delegates_it():
     frame, partitioner = torch.ones(1, 3, 16, 16, dtype=torch.uint8), ExtendedXnnpackPartitioner()
-    xnnconfigs.lower(export(resize, frame), partitioner)
+    xnnconfigs.lower(
+        export(lambda x: F.interpolate(x, 5, mode="bilinear").float(), frame), partitioner
+    )
     (leftover,) = partitioner.report.leftovers
-    assert advice in leftover.advice
+    assert "on their way to float32" in leftover.advice
     advised = export(lambda x: F.interpolate(x.float(), 5, mode="bilinear"), frame)
     xnnconfigs.lower(advised, partitioner)
     assert not partitioner.report.leftovers

@@ -57,7 +57,9 @@ def test_what_would_not_pay_stays_plain():
     assert not fired(once, randn(1, 64, 1, 1))
     assert not fired(once, dynamic={2: Dim("height", min=2, max=40)})
     assert not fired(roomy(lambda m, x: m.a(m.a(x)), a=conv()))
-    assert not fired(once.half(), X.half())
+    partitioner = xnnconfigs.ExtendedXnnpackPartitioner()
+    partitioner.prepare(export(once.half(), X.half()))
+    assert not partitioner.report.fired["winograd"]
 
 
 def test_an_infinite_weight_stays_plain_and_a_nan_stays_in_its_tile():
