@@ -4,6 +4,8 @@
 8da4w with llama::custom_sdpa.
 """
 
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,9 @@ import torch
 
 from benchmarks import exporter
 from benchmarks.decoder import step
-from benchmarks.harness import Figures, Worker, arguments, built, load_pte, race, saved, show
-from benchmarks.profile import show_profile
+from benchmarks.harness import Figures, Run, Worker, arguments, built, load_pte, race, saved, show
 
-_CAPACITY, _PROMPT = 2048, 128
+_CAPACITY, _PROMPT, _STEPS = 2048, 128, 32
 _LFM2_LAYERS = ["full_attention" if n in (2, 5, 8, 10, 12, 14) else "conv" for n in range(16)]
 _SHAPES: dict[str, dict[str, Any]] = {
     "lfm2": {
@@ -79,10 +80,29 @@ def _build(path: Path, family: str, engine: str) -> Figures:
     return saved(path, lambda: exporter.exported(config))
 
 
+def _load(threads: int, path: Path, llm_kernels: bool) -> Run:
+    """Recurrent state cannot repeat a position, so decode steps move on, and now and then restart.
+
+    A restart costs a second call, which the median leaves out.
+    """
+    run, turns = load_pte(threads, path, llm_kernels), cycle(range(_STEPS))
+    reached = 0
+
+    def advancing(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        nonlocal reached
+        ids, start = inputs
+        start = start + next(turns) if ids.numel() == 1 else start
+        if 0 < start < reached:
+            run(step(1, 0))
+        reached = int(start) + ids.numel()
+        return run([ids, start])
+
+    return advancing
+
+
 def main() -> None:
     parser = arguments(__doc__, ("ours", "custom-op"))
     parser.add_argument("--families", nargs="+", choices=_SHAPES, default=list(_SHAPES))
-    parser.add_argument("--profile", action="store_true", help="also our time by node")
     options = parser.parse_args()
     for family in options.families:
         engines = [engine for engine in options.engines if engine == "ours" or family == "lfm2"]
@@ -93,14 +113,12 @@ def main() -> None:
             continue
         steps = {f"decode at {n}": step(1, n) for n in (_PROMPT, 2000)}
         steps[f"prefill {_PROMPT}"] = step(_PROMPT, 0)
-        workers = {e: Worker(load_pte, options.threads, p, e != "ours") for e, p in paths.items()}
+        workers = {e: Worker(_load, options.threads, p, e != "ours") for e, p in paths.items()}
         rows = []
         for name, inputs in steps.items():
             seconds = race({e: (worker, inputs) for e, worker in workers.items()}, options.rounds)
             rows.append({"tokens/s": name} | {e: inputs[0].numel() / t for e, t in seconds.items()})
         show(rows)
-        if options.profile:
-            show_profile(paths["ours"], steps)
 
 
 if __name__ == "__main__":
