@@ -15,7 +15,7 @@ from benchmarks import exporter
 from benchmarks.decoder import step
 from benchmarks.harness import Figures, Run, Worker, arguments, built, load_pte, race, saved, show
 
-_CAPACITY, _PROMPT, _STEPS = 2048, 128, 32
+_CAPACITY, _PROMPT, _STEPS = 2048, 64, 32
 _LFM2_LAYERS = ["full_attention" if n in (2, 5, 8, 10, 12, 14) else "conv" for n in range(16)]
 _SHAPES: dict[str, dict[str, Any]] = {
     "lfm2": {
