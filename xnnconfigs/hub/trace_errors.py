@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 
 _ON_DATA = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
-_ON_SIZES = ("Constraints violated", "Guard failed", "specialized it to be")
+_ON_SIZES = ("Constraints violated", "Guard failed", "specialized it to be", "inferred ranges")
 
 
 def trace_failure(error: Exception) -> str:
