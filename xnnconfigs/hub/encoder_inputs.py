@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from xnnconfigs.core.errors import InputError, warn
-from xnnconfigs.hub import calibration_data, images, stand_ins
+from xnnconfigs.hub import images, stand_ins
 from xnnconfigs.hub.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.plan import Model, Subject, known_positions, noise, tokens, twin
+from xnnconfigs.hub.sample_texts import SampleTexts
 from xnnconfigs.hub.sounds import Listener
 
 Inputs = dict[str, torch.Tensor]
@@ -79,24 +80,20 @@ def text(subject: Subject, model: Model = None, has_types: bool = False) -> Moda
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
 
     def real(given: CalibrationData) -> Real:
+        lines = SampleTexts.of(given, bool(subject.tokenizer))
         if not subject.tokenizer:
-            if given.texts:
-                raise InputError("the model comes with no tokenizer, so it cannot read your text")
             texts = [made_up(1, min(capacity, n)) for n in range(12, 20)]
-            return Real("random tokens", [], texts, is_synthetic=True)
-        lines = calibration_data.passages(given.texts) or stand_ins.texts()
-        parts = (
-            map(tokenized, spread(part, most))
-            for part, most in zip(
-                CalibrationData(lines).split("texts"), (_SEEN, _UNSEEN), strict=True
-            )
-        )
+            return Real(lines.source, [], texts, is_synthetic=True)
         rows = model.get_input_embeddings().num_embeddings
         seen, unseen = (
-            [x for x in part if x["input_ids"].numel() and x["input_ids"].max() < rows]
-            for part in parts
+            [
+                x
+                for x in map(tokenized, part)
+                if x["input_ids"].numel() and x["input_ids"].max() < rows
+            ]
+            for part in (spread(lines.seen, _SEEN), spread(lines.unseen, _UNSEEN))
         )
-        return Real("your text" if given.texts else "built-in sentences", seen, unseen)
+        return Real(lines.source, seen, unseen)
 
     examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
     limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}

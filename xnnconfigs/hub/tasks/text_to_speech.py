@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.core.errors import CheckError, InputError
-from xnnconfigs.hub import stand_ins, usage
-from xnnconfigs.hub.calibration_data import CalibrationData, passages, spread
+from xnnconfigs.hub import usage
+from xnnconfigs.hub.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.plan import (
     Blueprint,
     Method,
@@ -32,6 +32,7 @@ from xnnconfigs.hub.plan import (
     trial,
     twin,
 )
+from xnnconfigs.hub.sample_texts import SampleTexts
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 
@@ -178,8 +179,7 @@ def _real_inputs(
 ) -> RealInputs:
     data.require("texts")
     model, tokenizer = subject.model, subject.tokenizer
-    if data.texts and not tokenizer:
-        raise InputError("the model comes with no tokenizer, so it cannot read your text")
+    sentences = SampleTexts.of(data, bool(tokenizer))
 
     def spoken(lines: list[str], most: int) -> list[Trial]:
         texts = [
@@ -191,12 +191,12 @@ def _real_inputs(
         cut = (ids[:, : min(capacity, _CHECKED_TOKENS)] for ids in texts if ids.numel())
         return [found for ids in cut if (found := voice.quiet_call(model, ids))]
 
-    seen, unseen = CalibrationData(passages(data.texts) or stand_ins.texts()).split("texts")
-    calls = [tuple(each.call.inputs) for each in spoken(seen, _SEEN)]
-    held_out = [replace(t, is_checked=False, is_measured=True) for t in spoken(unseen, _UNSEEN)]
-    source = "your text" if data.texts else "built-in sentences" if tokenizer else "random tokens"
+    calls = [tuple(each.call.inputs) for each in spoken(sentences.seen, _SEEN)]
+    held_out = [
+        replace(t, is_checked=False, is_measured=True) for t in spoken(sentences.unseen, _UNSEEN)
+    ]
     calibration = {"speak": calls, "forward": [(ids, *speaker) for ids, _, *speaker in calls]}
-    return RealInputs(source, calibration, held_out, not tokenizer, data.has_one("texts"))
+    return RealInputs(sentences.source, calibration, held_out, not tokenizer, data.has_one("texts"))
 
 
 TASK = AutoTask("text-to-speech", "TextToWaveform", "TEXT_TO_WAVEFORM", planned)

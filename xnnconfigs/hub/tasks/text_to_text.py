@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from xnnconfigs.hub import greedy, seq2seq, stand_ins
-from xnnconfigs.hub.calibration_data import CalibrationData, passages
+from xnnconfigs.hub import greedy, seq2seq
+from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import decoding
 from xnnconfigs.hub.plan import Blueprint, Subject, tokens
+from xnnconfigs.hub.sample_texts import SampleTexts
 from xnnconfigs.hub.seq2seq import Items, Source
 from xnnconfigs.hub.tasks.auto import AutoTask
 
@@ -24,15 +25,15 @@ def planned(subject: Subject) -> Blueprint:
 
 def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Items:
     data.require("texts")
+    lines = SampleTexts.of(data, bool(subject.tokenizer))
     if not subject.tokenizer:
         made_up = partial(tokens, subject.model, 1, 8)
-        return Items("random tokens", [], [0, 1], made_up, is_synthetic=True)
-    seen, unseen = CalibrationData(passages(data.texts) or stand_ins.texts()).split("texts")
+        return Items(lines.source, [], [0, 1], made_up, is_synthetic=True)
     settings = {"truncation": True, "max_length": capacity, "return_tensors": "pt"}
     return Items(
-        "your text" if data.texts else "built-in sentences",
-        seen,
-        unseen,
+        lines.source,
+        lines.seen,
+        lines.unseen,
         lambda text: subject.tokenizer(text, **settings).input_ids,
         has_calibrated=data.has_one("texts"),
     )
