@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 import transformers
 from executorch.runtime import Runtime
@@ -181,3 +182,14 @@ def test_texts_and_an_image_are_matched(cli, tmp_path):
     words, inputs, got = value_of("(words, inputs, similarity)", before, script, tmp_path)
     wanted = model(**words, **inputs)
     torch.testing.assert_close(got, wanted.text_embeds @ wanted.image_embeds.T)
+
+
+def test_a_timm_checkpoint_gets_timms_own_transform(cli, tmp_path):
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", num_classes=5, zero_init_last=False).eval()
+    timm.models.save_for_hf(model, tmp_path / "model", safe_serialization=True)
+    code, out, err = cli("export", tmp_path / "model", "-o", tmp_path / "a.pte", "--json")
+    assert code == 0, err
+    image, logits = value_of("(image, logits)", IMAGE, json.loads(out)["usage"], tmp_path)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    torch.testing.assert_close(logits, model(transform(image)[None]), rtol=1e-4, atol=1e-4)
