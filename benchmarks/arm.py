@@ -22,7 +22,8 @@ RECIPES = models.ENCODERS | vision.MODELS
 DTYPES = ("float32", "float16", "int8", "int4")
 _STATIC = (*quantized.STATIC, "unet")
 _SIDES = {"dinov2": 56, "convnext": 64, "swin": 64, "unet": 48, "detector": 128}
-_SIDE, _TOKENS, _FRAMES, _SAMPLES = 96, 16, 100, 4000
+_SIDE, _TOKENS, _FRAMES, _SAMPLES = 96, 16, 100, 2000
+_CONFORMER_LAYERS = 4  # Stock takes minutes to lower all 16.
 
 
 def small(name: str, dtype: str) -> Model:
@@ -33,6 +34,9 @@ def small(name: str, dtype: str) -> Model:
         encoder.config.max_source_positions = _FRAMES // 2
         rows = encoder.embed_positions.weight[: _FRAMES // 2].clone()
         encoder.embed_positions = torch.nn.Embedding.from_pretrained(rows)
+    if name == "conformer":
+        layers: Any = model.module.get_submodule("model.wav2vec2_conformer.encoder.layers")
+        del layers[_CONFORMER_LAYERS:]
     length = {"whisper": _FRAMES, "conformer": _SAMPLES}.get(name, _TOKENS)
     inputs = [x[..., :side, :side] if x.dim() == 4 else x[..., :length] for x in model.inputs]
     if dtype == "float16":
