@@ -139,15 +139,16 @@ class Evaluator(Interpreter):
         self._snapshot = snapshot
         self._observer = observer
         self._state = {} if state is None else state
-        self._may_fail = False
+        self._is_accepted = True
 
-    def call(self, inputs: Sequence[Any], may_fail: bool = False) -> list[Any]:
-        """With `may_fail`, an exception leaves the buffers as they were. That takes more memory.
+    def call(self, inputs: Sequence[Any], is_accepted: bool = True) -> list[Any]:
+        """`is_accepted` says that the model is known to take these inputs.
 
-        Without it, the model has accepted the call already. Its trace's assertions are then left
-        out, as in the file, since they may assume that a dynamic size is at least 2.
+        The trace's assertions are then left out, as in the file, since they may assume that a
+        dynamic size is at least 2. Otherwise an exception leaves the buffers as they were, which
+        takes more memory.
         """
-        self._may_fail = may_fail
+        self._is_accepted = is_accepted
         snapshot, state = self._snapshot, self._state
         names = {node: snapshot.buffers.get(node, node.name) for node in snapshot.updated.values()}
         values: dict[Node, Any] = dict.fromkeys(snapshot.graph.find_nodes(op="placeholder"))
@@ -158,7 +159,7 @@ class Evaluator(Interpreter):
         values |= dict(zip(snapshot.inputs, map(_detached, inputs), strict=True))
         if self._observer:
             values |= {node: self._observer(node, {}, values[node]) for node in snapshot.inputs}
-        for name in () if may_fail else names.values():
+        for name in names.values() if is_accepted else ():
             state.pop(name, None)
         results = self.run(initial_env=values, enable_io_processing=False)
         self.env = {}
@@ -166,7 +167,7 @@ class Evaluator(Interpreter):
         return [results[at] for at in snapshot.returned]
 
     def run_node(self, n: Node) -> Any:
-        if not self._may_fail and aten_op(n.target) is assert_scalar:
+        if self._is_accepted and aten_op(n.target) is assert_scalar:
             return None
         result = super().run_node(n)
         return self._observer(n, self.env, result) if self._observer else result

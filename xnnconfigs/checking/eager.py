@@ -45,10 +45,10 @@ class Eager:
         }
 
     @torch.no_grad()
-    def call(self, call: Call, may_fail: bool = False) -> list[Any]:
+    def call(self, call: Call, is_accepted: bool = True) -> list[Any]:
         """As the runtime does, it gives the inputs that the call wrote to, and then the results."""
         self.seen = {}
-        return self._evaluators[call.method].call(call.inputs, may_fail)
+        return self._evaluators[call.method].call(call.inputs, is_accepted)
 
     def _observe(self, node: Node, values: object, result: Any) -> Any:
         if node in self._watched:

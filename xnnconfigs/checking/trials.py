@@ -102,7 +102,7 @@ class Trials:
             return
         call = Call(inputs.laid_out(self.programs[method], leaves), method)
         try:
-            wanted = self._eager.call(call, may_fail=True)
+            wanted = self._eager.call(call, is_accepted=False)
         except _REJECTIONS as error:
             reason = " ".join(str(error).split())[:200]
             if not is_made_up:

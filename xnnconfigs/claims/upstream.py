@@ -128,7 +128,4 @@ def unclaimed_refusal(node: Node) -> Refusal:
         return Refusal("it computes a number, not a tensor", Cause.SYMBOLIC_ARGUMENT, advice)
     if fx.is_quantization(node):
         return Refusal("no delegated op takes this quantization into itself", Cause.QUANTIZATION)
-    if fx.op(node) in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default):
-        advice = "Without antialias=True the resize is delegated. Or resize the picture in the app."
-        return Refusal("no config handles a resize with antialias", Cause.NO_CONFIG, advice)
     return Refusal("no config handles this op", Cause.NO_CONFIG)

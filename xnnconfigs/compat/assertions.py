@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from xnnconfigs.compat.names import assert_scalar, aten_op
 
-_NMS = "torchvision.nms.default"
+NMS = "torchvision.nms.default"  # By name, since torchvision may not be installed.
 
 
 def raise_lower_limits(graph: Graph, least: Mapping[sympy.Symbol, int]) -> None:
@@ -32,6 +32,6 @@ def let_nms_keep_nothing(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=operator.ge):
         size, limit = node.args
         is_size = isinstance(size, Node) and aten_op(size.target) is torch.ops.aten.sym_size.int
-        is_kept = is_size and str(node.all_input_nodes[0].all_input_nodes[0].target) == _NMS
+        is_kept = is_size and str(node.all_input_nodes[0].all_input_nodes[0].target) == NMS
         if is_kept and limit == 2 and all(aten_op(n.target) is assert_scalar for n in node.users):
             node.update_arg(1, 0)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xnnconfigs.hub import images
 from xnnconfigs.hub.plan import Subject
+from xnnconfigs.hub.sounds import Listener
 
 WEIGHTS = "{weights}"
 """Where the argument for a .ptd goes."""
@@ -42,17 +43,12 @@ def call(method: str, inputs: Sequence[str], outputs: Sequence[str], batch: int)
     return _CALL.format(method=method, batch=batch, inputs=list(inputs), outputs=", ".join(outputs))
 
 
-def sample_rate(subject: Subject) -> int:
-    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
-    return getattr(extractor, "sampling_rate", 16000)
-
-
 def about_audio(subject: Subject) -> str:
-    return f"# `audio` is an array of one channel at {sample_rate(subject)} Hz."
+    return f"# `audio` is an array of one channel at {Listener(subject).rate} Hz."
 
 
 def features(subject: Subject, sound: str, settings: str = "") -> str:
-    rate = sample_rate(subject)
+    rate = Listener(subject).rate
     return f'processor({sound}, sampling_rate={rate}{settings}, return_tensors="pt")'
 
 

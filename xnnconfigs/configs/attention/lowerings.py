@@ -8,10 +8,9 @@ from torch import Tensor
 from xnnconfigs import Builder, Value, composite, fx
 from xnnconfigs.configs.attention import narrow
 from xnnconfigs.configs.attention.tuning import TUNING
-from xnnconfigs.configs.attention.weighing import TermOp, Weighing, attend
+from xnnconfigs.configs.attention.weighing import TermOp, Values, Weighing, attend
 
 Tensors = Sequence[Tensor]
-Values = Sequence[Value]
 
 
 def _attention(

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.compat.assertions import NMS
 from xnnconfigs.configs.decompositions.sort import stably_sorted, with_last
 from xnnconfigs.configs.samples import values_only
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.sizes import LEAST_BOUND
 
 aten = torch.ops.aten
-_NMS = "torchvision.nms.default"  # torchvision may not be installed.
 _TINY = 1e-37
 _FIRST_BOXES, _GROWTH = 128, 4
 
@@ -26,7 +26,7 @@ def nms_count(graph: GraphEditor, node: Node) -> Node | None:
 
     nms(boxes, scores)  ->  kept[nonzero(kept >= 0)]
     """
-    if str(fx.op(node)) != _NMS:
+    if str(fx.op(node)) != NMS:
         return None
     call, most = graph.call, max(_most_boxes(graph, node.all_input_nodes[1]), LEAST_BOUND)
     kept = call(fx.op(node), *node.args, **node.kwargs)
@@ -56,7 +56,7 @@ def nms(graph: GraphEditor, node: Node) -> Node | None:
 
     Select the boxes by a score threshold first, and the cost follows the number that pass.
     """
-    if str(fx.op(node)) != _NMS:
+    if str(fx.op(node)) != NMS:
         return None
     call, (boxes, scores, threshold) = graph.call, fx.arguments(node).values()
     most = _most_boxes(graph, scores)

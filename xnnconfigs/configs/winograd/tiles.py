@@ -5,6 +5,7 @@ The points are 1, -1, then for the larger tile 2 and -2, then 0 and infinity.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class Tile:
         """For each point, the weights of a filter's three rows."""
         return self._powers(3) * self._scales
 
-    @property
+    @cached_property
     def _inverse(self) -> Tensor:
         return torch.linalg.inv(self._powers(self.points)).T.round(decimals=12)
 

@@ -58,7 +58,8 @@ def rewritten(
     spaces = {name: Workspace(program, selection) for name, program in programs.items()}
     for space in spaces.values():
         normalize(space)
-    _mark_shared_filters(spaces.values())
+    if len(spaces) > 1:
+        _mark_shared_filters(spaces.values())
     for config in selection.active(Rewrite):
         is_planned = request.is_lossy and follows_plan(config)
         if is_planned:
