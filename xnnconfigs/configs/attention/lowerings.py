@@ -130,7 +130,7 @@ def _of_one_sample(b: Builder, q: Value, keys: Values, values: Values, weighing:
     """A decode step has only a first token, so the nodes for the others then have no rows."""
     if not narrow.suits_cache(b, q, keys, weighing):
         return _by_head(b, q, keys, values, weighing)
-    first = narrow.attend_once(b, b.slice(q, 1, 0, 1), keys, values, weighing.part(b, -3, 0, 1))
+    first = narrow.attend_once(b, q, keys, values, weighing.part(b, -3, 0, 1))
     if q.shape[1] == 1:
         return first
     others = _by_head(b, b.slice(q, 1, 1), keys, values, weighing.part(b, -3, 1, None))

@@ -4,6 +4,8 @@ XNNPACK packs the right side of a matmul on each call. For one token that costs 
 matmul, and the linear has a kernel for so few outputs.
 """
 
+from dataclasses import replace
+
 from xnnconfigs import Builder, Value, fx
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.attention.weighing import TermOp, Values, Weighing
@@ -21,15 +23,16 @@ def suits_cache(b: Builder, q: Value, keys: Values, weighing: Weighing) -> bool:
 
 
 def attend_once(b: Builder, q: Value, keys: Values, values: Values, weighing: Weighing) -> Value:
+    """For the first token of queries [1, tokens, heads, head_dim], with the terms of that token."""
     heads, length = q.shape[2], keys[0].shape[0]
-    group = heads // len(keys)
+    grouped = [
+        term if term.shape[2] == 1 else b.reshape(term, (len(keys), -1, term.shape[3]))
+        for term in weighing.terms
+    ]
     with b.assuming_positive(length):
-        scores = _scores(b, b.reshape(q, (heads, q.shape[3])), keys)
-        weights = b.reshape(weighing.weights(b, scores), (1, 1, heads, length))
-        parts = [
-            b.slice(weights, 2, head * group, (head + 1) * group) @ rows
-            for head, rows in enumerate(values)
-        ]
+        scores = _scores(b, b.reshape(q, (-1, q.shape[3])), keys, heads // len(keys))
+        weights = replace(weighing, terms=grouped).weights(b, scores)
+        parts = [b.slice(weights, 1, head, head + 1) @ rows for head, rows in enumerate(values)]
     return b.concat(parts, 2)
 
 
@@ -47,10 +50,9 @@ def suits_fixed_keys(b: Builder, q: Value, k: Value) -> bool:
 
 def scores_of_fixed_keys(b: Builder, q: Value, k: Value) -> Value:
     """q @ k.mT. In a decode step, the nodes for the tokens after the first have no rows."""
-    _, heads, length, head_dim = k.shape
+    _, heads, _, head_dim = k.shape
     keys = [k[0, head] for head in range(heads)]
-    first = _scores(b, b.reshape(b.slice(q, 2, 0, 1), (heads, head_dim)), keys)
-    first = b.reshape(first, (1, heads, 1, length))
+    first = _scores(b, b.reshape(b.slice(q, 2, 0, 1), (heads, head_dim)), keys, 1)
     if q.shape[2] == 1:
         return first
     later = b.slice(q, 2, 1)
@@ -62,10 +64,11 @@ def _may_be_one(b: Builder, tokens: Size) -> bool:
     return tokens == 1 or (fx.is_dynamic(tokens) and not b.may_be_empty(tokens))
 
 
-def _scores(b: Builder, q: Value, keys: Values) -> Value:
-    """[heads, length], for queries [heads, head_dim]."""
-    group, parts = q.shape[0] // len(keys), []
-    for head, rows in enumerate(keys):
-        members = b.slice(q, 0, head * group, (head + 1) * group)
-        parts.append(b.contiguous(b.transpose(b.linear(rows, members), 0, 1)))
-    return b.concat(parts, 0)
+def _scores(b: Builder, q: Value, keys: Values, group: int) -> Value:
+    """[1, key heads, group, length], for the first `group` rows of the queries to each."""
+    parts = [
+        b.linear(rows, b.slice(q, 0, head * group, (head + 1) * group))
+        for head, rows in enumerate(keys)
+    ]
+    joined = b.reshape(b.concat(parts, 0), (1, len(keys), keys[0].shape[0], group))
+    return b.contiguous(b.transpose(joined, 2, 3))
