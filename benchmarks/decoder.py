@@ -144,6 +144,7 @@ def main() -> None:
         figures["baseline"] = {"file MB": paths["baseline"].stat().st_size / 1e6}
 
     workers = {engine: _start(engine, path, options) for engine, path in paths.items()}
+    first_answers = {engine: worker.first_answer(step(1, 0)) for engine, worker in workers.items()}
     steps = {f"prefill {n}": step(n, 0) for n in options.prefill}
     steps |= {f"decode at {n}": step(1, n) for n in sorted(options.filled)}
     rates = {}
@@ -158,7 +159,7 @@ def main() -> None:
         row = {
             "engine": engine,
             f"differs from {first}": relative_error(worker.output, workers[first].output),
-            "load s": worker.load_seconds,
+            "load and first call s": first_answers[engine],
             "peak growth MB": worker.peak_mb - worker.start_mb,
         }
         rows.append(row | figures[engine])

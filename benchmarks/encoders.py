@@ -20,6 +20,7 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
         path = options.baseline / engines.file_of("ours", name, options).name
         entrants["baseline"] = Worker(load_pte, options.threads, path), model.inputs
         figures["baseline"] = {}
+    first_answers = {e: worker.first_answer(x) for e, (worker, x) in entrants.items()}
     entrants["gemm"] = gemm.start(options), gemm.INPUTS
     seconds = race(entrants, options.rounds)
     rate, first = gemm.FLOP / seconds["gemm"], options.engines[0]
@@ -33,6 +34,7 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
                 f"time / {first}": ratios[e],
                 "% of GEMM": round(100 * flop / seconds[e] / rate),
                 "error": f"{relative_error(entrants[e][0].output, wanted):.0e}",
+                "load and first call ms": first_answers[e] * 1e3,
                 "peak MB": entrants[e][0].peak_mb,
                 **figures[e],
             }

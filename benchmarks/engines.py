@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from benchmarks import litert
-from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved
+from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved, start_loading
 
 if TYPE_CHECKING:
     from benchmarks.models import Model
@@ -59,6 +59,7 @@ def _onnx(path: Path, recipe: Recipe) -> Figures:
 def load_onnx(threads: int, path: Path) -> Run:
     import onnxruntime
 
+    start_loading()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -80,6 +81,7 @@ LOADERS: dict[str, Callable[..., Run]] = {
 
 def _load_eager(threads: int, recipe: Recipe) -> Run:
     torch.set_num_threads(threads)
+    start_loading()
     module = recipe("sdpa").module
     return torch.inference_mode()(lambda inputs: module(*inputs))
 

@@ -162,6 +162,10 @@ class Worker:
         self._signal(signal.SIGSTOP)  # An idle thread pool spins, and would slow a peer.
         return float(median)
 
+    def first_answer(self, inputs: Iterable[torch.Tensor]) -> float:
+        """The seconds to load and make one call. Ask before any other call."""
+        return float(self.load_seconds + self.time(inputs, seconds=0))
+
     def _signal(self, number: int) -> None:
         assert self._process.pid
         os.kill(self._process.pid, number)
