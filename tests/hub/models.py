@@ -42,7 +42,7 @@ def whisper(**changes):
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-    config = transformers.WhisperConfig(**sizes, **ids, **changes, decoder_start_token_id=1)
+    config = transformers.WhisperConfig(**sizes | ids | changes, decoder_start_token_id=1)
     return transformers.WhisperForConditionalGeneration(config)
 
 

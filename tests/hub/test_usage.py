@@ -193,3 +193,17 @@ def test_a_timm_checkpoint_gets_timms_own_transform(cli, tmp_path):
     image, logits = value_of("(image, logits)", IMAGE, json.loads(out)["usage"], tmp_path)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     torch.testing.assert_close(logits, model(transform(image)[None]), rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_picture_is_read_with_transposed_keys(cli, tmp_path):
+    torch.manual_seed(0)
+    small = FAMILIES["TrOCR"].built()
+    small.config.encoder.image_size = side = 23 * small.config.encoder.patch_size
+    model = type(small)(small.config)
+    model.generation_config = small.generation_config
+    images = transformers.ViTImageProcessor(size=side)
+    processor = transformers.TrOCRProcessor(images, models.tokenizer())
+    script = printed(cli, tmp_path, model, processor, "--capacity", 12)
+    pixels = processor(images=picture(), return_tensors="pt").pixel_values
+    wanted = model.generate(pixels, max_length=12)[0].tolist()
+    assert "transposed_decoder" in script and value_of("ids", IMAGE, script, tmp_path) == wanted

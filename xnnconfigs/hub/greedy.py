@@ -5,7 +5,7 @@ from xnnconfigs.hub.decoders import decoding
 from xnnconfigs.hub.plan import Model, Subject
 
 _SEARCH = """
-encoder, decoder = program.load_method("encoder"), program.load_method("text_decoder")
+{methods}
 def logits_after(ids, cross):
     step = [torch.tensor([ids[-1:]]), torch.tensor([len(ids) - 1]), *cross]
     return decoder.execute(step)[0][0, -1].clone()
@@ -27,10 +27,11 @@ print(answer)"""
 
 
 def search(subject: Subject) -> str:
-    """It loads the file, and defines `generate(prompt, cross)`."""
+    """It loads the file, and defines `encode(source)` and `generate(prompt, cross)`."""
     model, capacity = subject.model, seq2seq.window_of(subject).capacity
     rules, ends = ", ".join(_rules(model, capacity)), decoding.end_tokens(model)
-    return usage.load(subject) + _SEARCH.format(rules=rules, length=capacity, ends=ends)
+    code = _SEARCH.format(methods=seq2seq.METHODS, rules=rules, length=capacity, ends=ends)
+    return usage.load(subject) + code
 
 
 def _rules(model: Model, capacity: int) -> list[str]:

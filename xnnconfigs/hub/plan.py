@@ -114,6 +114,8 @@ class Blueprint:
     """For ExecuTorch's LLM runner, which gives that answer if it can load the tokenizer."""
     companions: dict[str, Callable[[], "Blueprint"]] = field(default_factory=dict)
     """Further files, by the suffix of their names."""
+    has_alternatives: bool = False
+    """A caller uses one of the methods that write a buffer, so they may share its memory."""
 
 
 class Task(Protocol):

@@ -211,7 +211,9 @@ def _one_file(
     config = ExecutorchBackendConfig()
     if destination and destination.weights:
         config = send_weights_out(plan.programs.values())
-    config.memory_planning_pass = MemoryPlanningPass(alloc_graph_input=plan.copies_inputs)
+    config.memory_planning_pass = MemoryPlanningPass(
+        alloc_graph_input=plan.copies_inputs, share_mutable_buffers=plan.has_alternatives
+    )
     answers: list[str] = []
 
     def try_out(files: Files, host: Host) -> None:

@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from xnnconfigs.checking.trials import Trial
+from xnnconfigs.hub import transposed_keys
 from xnnconfigs.hub.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding
@@ -29,6 +30,19 @@ from xnnconfigs.runtime.calls import Call
 
 _CAPACITY, _CHUNK = 512, 64
 _SEEN, _UNSEEN, _WRITTEN_TOKENS = 24, 4, 24
+METHODS = "{methods}"
+"""Where the printed code defines `decoder`, and `encode(source)`, which gives its `cross`."""
+_PLAIN_METHODS = """\
+encoder, decoder = program.load_method("encoder"), program.load_method("text_decoder")
+def encode(source):
+    return encoder.execute([source.contiguous()])"""
+_TRANSPOSED_METHODS = f"""\
+encoder, decoder = program.load_method("encoder"), program.load_method("{transposed_keys.DECODER}")
+transpose = program.load_method("{transposed_keys.TRANSPOSE}")
+def encode(source):
+    cross = list(encoder.execute([source.contiguous()]))
+    cross[::2] = transpose.execute(cross[::2])
+    return cross"""
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,7 @@ class _Parts:
     width: int  # Of the encoder's states.
     is_stacked: bool  # The encoder gives one tensor, as ExecuTorch's ASR runner wants.
     counts: bool = False  # The decoder gets its cache's length as a number.
+    has_transposed_keys: bool = False
 
     def encode(self, model: Model, source: torch.Tensor) -> Tensors:
         """Tracing drops the rest of the decoder, since nothing returned depends on it."""
@@ -88,6 +103,7 @@ class _Parts:
         self, model: Model, own: Any, ids: torch.Tensor, *cross: torch.Tensor
     ) -> torch.Tensor:
         cross = cross[0].split(1) if self.is_stacked else cross
+        cross = transposed_keys.viewed(cross) if self.has_transposed_keys else cross
         unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
         own = caches.counted(own) if self.counts else own
         cache = EncoderDecoderCache(own, caches.cache_of(cross))
@@ -126,6 +142,14 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         "encoder": traced(Method(model, parts.encode), (sources[0],), [bounds], least),
         "text_decoder": decoder,
     }
+    transposes = not (for_asr_runner or bounds) and transposed_keys.pays(cross)
+    if transposes:
+        module = step(model, replace(way, has_transposed_keys=True).decode, filled, window, head)
+        inputs = transposed_keys.Steps().inputs(example)
+        programs[transposed_keys.DECODER] = traced(module, inputs, [*window.bounds, *longest])
+        programs[transposed_keys.TRANSPOSE] = traced(
+            transposed_keys.Transpose(), cross[::2], longest[::2]
+        )
 
     def reordered(trials: Any) -> Iterator[Trial]:
         return (replace(t, call=Call(ordered(t.call.inputs), t.call.method)) for t in trials)
@@ -145,6 +169,8 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         again = Reference("text_decoder", head, short, cross).from_logits(window.chunks(6), logits)
         label = f"an input of shape {list(source.shape)}"
         trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
+    if transposes:
+        trials = list(transposed_keys.Steps().trials(trials))
 
     def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
         found = _real_inputs(model, parts, window, head, given.items(data), progress)
@@ -152,19 +178,21 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         held_out = [
             next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
         ]
-        return replace(
-            found, calibration=found.calibration | {"text_decoder": steps}, held_out=held_out
-        )
+        calls = found.calibration | {"text_decoder": steps}
+        if transposes:
+            calls[transposed_keys.DECODER] = list(map(transposed_keys.Steps().inputs, steps))
+        return replace(found, calibration=calls, held_out=held_out)
 
     return Blueprint(
         programs,
         trials,
-        code,
+        code.replace(METHODS, _TRANSPOSED_METHODS if transposes else _PLAIN_METHODS),
         (*decoding.HONOURS, *given.honours),
         window.constants(model, head),
         real_inputs,
         copies_inputs=False,
         most_tokens=window.capacity,
+        has_alternatives=transposes,
     )
 
 

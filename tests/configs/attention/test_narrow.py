@@ -48,11 +48,3 @@ def test_each_sample_has_its_own_first_token():
 @pytest.mark.parametrize(("heads", "capacity"), [(2, 511), (9, 512)])
 def test_a_short_cache_and_a_large_group_keep_the_plain_form(heads, capacity):
     assert_softmaxes(cached(heads, 1, capacity), 1)
-
-
-def test_cross_attention_takes_one_token_or_more():
-    keys, values = randn(2, 1, 3, 512, 8)
-    first, *more = ((randn(1, 3, tokens, 8), keys, values) for tokens in (3, 1, 8))
-    dynamic = [{2: Dim("count", min=1, max=8)}, None, None]
-    net = Net(lambda m, q, k, v: F.scaled_dot_product_attention(q, k, v))
-    check(Case(net, first, more=more, dynamic=dynamic, nodes={"FullyConnected": 6}))

@@ -73,8 +73,6 @@ def tiled_attention(
     weighing = Weighing(terms, steps, cap)
     if q.ndim < 3 or fx.is_dynamic(q.shape[-3]):
         return attend(b, q, k, v, weighing)
-    if narrow.suits_fixed_keys(b, q, k):
-        return weighing.weights(b, narrow.scores_of_fixed_keys(b, q, k)) @ v
     heads, group = q.shape[-3], q.shape[-3] // k.shape[-3]
     fit = TUNING.tile_scores // (b.upper_bound(q.shape[-2]) * b.upper_bound(k.shape[-2]))
     whole = group if group > 1 else heads  # A tile of a group broadcasts its one key head.

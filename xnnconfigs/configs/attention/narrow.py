@@ -11,8 +11,6 @@ from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.attention.weighing import TermOp, Values, Weighing
 from xnnconfigs.core.sizes import Size
 
-_KEYS_PER_TOKEN = 4  # With more tokens than that, a call is seldom a decode step.
-
 
 def suits_cache(b: Builder, q: Value, keys: Values, weighing: Weighing) -> bool:
     """For queries [1, tokens, heads, head_dim], and each key head's rows."""
@@ -34,30 +32,6 @@ def attend_once(b: Builder, q: Value, keys: Values, values: Values, weighing: We
         weights = replace(weighing, terms=grouped).weights(b, scores)
         parts = [b.slice(weights, 1, head, head + 1) @ rows for head, rows in enumerate(values)]
     return b.concat(parts, 2)
-
-
-def suits_fixed_keys(b: Builder, q: Value, k: Value) -> bool:
-    """As a decoder's cross-attention has them: [1, heads, length, head_dim]."""
-    if q.ndim != 4 or any(map(fx.is_dynamic, k.shape)) or k.is_constant:
-        return False
-    if q.shape[:2] != k.shape[:2] or k.shape[0] != 1 or k.shape[1] > TUNING.most_heads:
-        return False
-    is_long = k.shape[2] >= max(
-        TUNING.least_narrow_keys, _KEYS_PER_TOKEN * b.upper_bound(q.shape[2])
-    )
-    return is_long and _may_be_one(b, q.shape[2])
-
-
-def scores_of_fixed_keys(b: Builder, q: Value, k: Value) -> Value:
-    """q @ k.mT. In a decode step, the nodes for the tokens after the first have no rows."""
-    _, heads, _, head_dim = k.shape
-    keys = [k[0, head] for head in range(heads)]
-    first = _scores(b, b.reshape(b.slice(q, 2, 0, 1), (heads, head_dim)), keys, 1)
-    if q.shape[2] == 1:
-        return first
-    later = b.slice(q, 2, 1)
-    others = [b.slice(later, 1, n, n + 1) @ b.transpose(rows, 0, 1) for n, rows in enumerate(keys)]
-    return b.concat([first, b.concat(others, 1)], 2, total=q.shape[2])
 
 
 def _may_be_one(b: Builder, tokens: Size) -> bool:

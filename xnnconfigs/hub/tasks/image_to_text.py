@@ -12,7 +12,7 @@ from xnnconfigs.hub.seq2seq import Items, Source
 
 _CLASS = "VisionEncoderDecoderModel"
 _READ = """
-cross = encoder.execute([inputs["pixel_values"].contiguous()])
+cross = encode(inputs["pixel_values"])
 # A model that takes a task, as Donut does, starts with the tokens of that prompt instead.
 ids = generate([{start}], cross)"""
 

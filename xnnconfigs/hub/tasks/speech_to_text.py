@@ -30,18 +30,18 @@ _IN_PIECES = """\
 ids, count = [], -(-len(audio) // {samples})  # A call hears at most {samples} samples.
 for piece in torch.tensor(audio).tensor_split(count):
     source = {features}[{name!r}]
-    cross = encoder.execute([source.contiguous()])
+    cross = encode(source)
     ids += generate(prompt(cross){plain}, cross)"""
 _BY_TIMESTAMPS = """\
 if len(audio) <= {samples}:
     source = {features}["input_features"]
-    cross = encoder.execute([source])
+    cross = encode(source)
     ids = generate(prompt(cross){plain}, cross)
 else:  # Each window starts at the last timestamp of the one before.
     frames, ids = {all_features}["input_features"], []
     while frames.shape[2]:
-        source = torch.nn.functional.pad(frames, (0, {frames} - frames.shape[2])).contiguous()
-        cross, heard = encoder.execute([source]), {frames}
+        source = torch.nn.functional.pad(frames, (0, {frames} - frames.shape[2]))
+        cross, heard = encode(source), {frames}
         first = prompt(cross)
         rule = transformers.WhisperTimeStampLogitsProcessor(settings, len(first))
         new = [n for n in generate(list(first), cross, [rule])[len(first) :] if n not in {ends}]

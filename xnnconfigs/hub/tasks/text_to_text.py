@@ -12,7 +12,7 @@ from xnnconfigs.hub.tasks.auto import AutoTask
 
 _TRANSLATE = """\
 source = processor(text, truncation=True, return_tensors="pt").input_ids
-ids = generate([{start}], encoder.execute([source]))"""
+ids = generate([{start}], encode(source))"""
 
 
 def planned(subject: Subject) -> Blueprint:
