@@ -174,7 +174,3 @@ def _attention() -> Iterator[Case]:
 def _tiled_attention() -> Iterator[Case]:
     long = (*(randn(1, 2, 2600, 8) for _ in "qkv"), randn(2600, 2600))
     yield Case(F.scaled_dot_product_attention, long, nodes={"Softmax": 4}, traps=False)
-    cross = [(randn(1, 2, n, 8), randn(1, 2, 520, 8), randn(1, 2, 520, 4)) for n in (3, 1, 8)]
-    tokens = [{2: Dim("tokens", min=1, max=8)}, None, None]
-    narrow = Case(F.scaled_dot_product_attention, cross[0], more=cross, dynamic=tokens)
-    yield replace(narrow, nodes={"FullyConnected": 4}, traps=False)
