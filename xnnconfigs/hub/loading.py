@@ -41,9 +41,13 @@ def load(checkpoint: Checkpoint, tasks: Tasks, task: Task | None, stays_mapped: 
     task = task or (tasks.fitting(["AutoModel"]) if checkpoint.pools() else _task_of(config, tasks))
     is_quantized = getattr(config, "quantization_config", None) is not None
     dtype = "auto" if stays_mapped and not is_quantized else torch.float32
+    settings = dict(checkpoint.settings)
+    if "num_classes" in (getattr(config, "model_args", None) or ()):
+        del config.model_args["num_classes"]  # timm saves it, and transformers passes it again.
+        settings["config"] = config
     try:
         model, notes = getattr(transformers, task.loader(config)).from_pretrained(
-            checkpoint.name, dtype=dtype, output_loading_info=True, **checkpoint.settings
+            checkpoint.name, dtype=dtype, output_loading_info=True, **settings
         )
     except Exception as error:  # Each format of weights has errors of its own.
         raise checkpoint.refusal(error) from error
