@@ -48,8 +48,6 @@ class Checker:
                 return rewritten
             judge = self._judge(stages.quantized)
             wanted = [*judge.run(checked)]
-        if files.program.stat().st_size > _LARGE_FILE:  # Collecting takes a moment.
-            heap.collect()
         results = self._run(files)
         got = [result.outputs for result in results[: len(checked)]]
         got = got[: got.index(None)] if None in got else got  # The state is unknown from there on.
@@ -102,10 +100,16 @@ class Checker:
         return Judge(models, not self.cpu, self.tolerance, self.float_tolerance)
 
     def _run(self, files: Files) -> list[Result]:
+        """Eager runs before and after it, and a large file shares the memory with neither."""
         calls = [trial.call for trial in self.trials]
+        if is_large := files.program.stat().st_size > _LARGE_FILE:  # Freeing takes a moment.
+            heap.collect()
         if self.cpu:
             return arm.run(files.program, calls, self.cpu, weights=files.weights)
-        return self.host.run(files.program, calls, weights=files.weights)
+        results = self.host.run(files.program, calls, weights=files.weights)
+        if is_large:
+            self.host.release()
+        return results
 
     def _with_failures(self, checks: list[Check], results: list[Result]) -> Verdict:
         failed = [
