@@ -64,6 +64,10 @@ class CalibrationData:
         for kind in unused:
             warn(f"Skipped the {kind} ({len(getattr(self, kind))}), since the model takes {takes}.")
 
+    def require_tokenizer(self, has_tokenizer: bool) -> None:
+        if self.texts and not has_tokenizer:
+            raise InputError("the model comes with no tokenizer, so it cannot read your text")
+
     def split(self, kind: str) -> tuple[list[Any], list[Any]]:
         """Those for calibration, and those for the check. One alone must serve both."""
         items = getattr(self, kind)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub import stand_ins
 from xnnconfigs.hub.calibration_data import CalibrationData, passages
 
@@ -16,8 +15,7 @@ class SampleTexts:
     @classmethod
     def of(cls, data: CalibrationData, has_tokenizer: bool) -> "SampleTexts":
         """The user's, or else ours. Without a tokenizer, random tokens must stand for them."""
-        if data.texts and not has_tokenizer:
-            raise InputError("the model comes with no tokenizer, so it cannot read your text")
+        data.require_tokenizer(has_tokenizer)
         ours = "built-in sentences" if has_tokenizer else "random tokens"
         seen, unseen = CalibrationData(passages(data.texts) or stand_ins.texts()).split("texts")
         return cls("your text" if data.texts else ours, seen, unseen)

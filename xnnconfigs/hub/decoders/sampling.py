@@ -76,8 +76,7 @@ def texts_for(
     if not data.texts:
         ids = list(_sampled(subject.model, subject.tokenizer, amount, progress, banned))
         return Texts("the model's own text", ids[: amount.texts], ids[amount.texts :])
-    if not subject.tokenizer:
-        raise InputError("the model comes with no tokenizer, so it cannot read your text")
+    data.require_tokenizer(bool(subject.tokenizer))
     found = subject.tokenizer("\n\n".join(data.texts), verbose=False).input_ids
     found = torch.tensor([token for token in found if token not in banned], dtype=torch.long)
     if len(found) < _FEWEST_GIVEN:
