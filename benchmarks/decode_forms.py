@@ -1,4 +1,4 @@
-"""The best case of each form of decode attention, as its time over that of the form in use.
+"""The best case of each form of decode attention, as its time over that of a prompt's form.
 
 Each has one token and fixed sizes, and reads a cache that is cold and already in its own layout.
 All take the same number of inputs, and the time of a call that does nothing is taken off.
@@ -39,7 +39,7 @@ def _elementwise(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
 
 _FORMS: dict[str, Callable[..., Tensor]] = {
     "nothing": lambda q, *rest: q * 2,
-    "in use": _by_head(lambda q, k, v, mask: (q @ k.T + mask).softmax(-1) @ v),
+    "keys on the right": _by_head(lambda q, k, v, mask: (q @ k.T + mask).softmax(-1) @ v),
     "blocked": _blocked,
     "keys on the left": _by_head(lambda q, k, v, mask: ((k @ q.T).T + mask).softmax(-1) @ v),
     "elementwise": _by_head(_elementwise),
@@ -96,7 +96,7 @@ def main() -> None:
             times[name].append(time.perf_counter() - start)
         if not options.build_only:
             net = {name: median(times[name]) - median(times["nothing"]) for name in _FORMS}
-            ratios = {name: net[name] / net["in use"] for name in list(_FORMS)[2:]}
+            ratios = {name: net[name] / net["keys on the right"] for name in list(_FORMS)[2:]}
             rows.append({"heads": f"{queries} / {keys}", "positions": length, **ratios})
     show(rows)
 
