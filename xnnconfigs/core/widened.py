@@ -11,6 +11,7 @@ import torch
 
 from xnnconfigs.compat.names import OpOverload, no_torch_function, tree_map_only, wrapper_tensor
 from xnnconfigs.core.dtypes import HALVES
+from xnnconfigs.core.matmul import linear
 
 aten = torch.ops.aten
 BLOCK_ELEMENTS = 2**19
@@ -57,7 +58,7 @@ def rows_per_block(width: int) -> int:
 
 def _matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     blocks = weight.t().split(max(rows_per_block(len(weight)), len(x)))
-    return torch.cat([x @ block.float().t() for block in blocks], 1)
+    return torch.cat([linear(x, block.float()) for block in blocks], 1)
 
 
 def widen_lazily(model: torch.nn.Module) -> None:

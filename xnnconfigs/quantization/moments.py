@@ -4,8 +4,10 @@ from functools import cached_property
 
 import torch
 
+from xnnconfigs.core.matmul import linear
+
 _MOST_LENGTH = 8  # Times that of the median row. One massive token would drown all others.
-_STRIPES = 4
+_STRIPE = 512
 
 
 class Moments:
@@ -37,9 +39,11 @@ class Moments:
         """The sum of `x.T @ x`. No rows can be added once it is read."""
         if self._rows:
             _add_square(self._sum, self._joined[0])
-        upper = self._sum.triu_()
+        total = self._sum
         del self._sum
-        return upper.add_(upper.triu(1).t())
+        for stripe in _stripes(total):
+            total[stripe, stripe.stop :] = total[stripe.stop :, stripe].t()
+        return total
 
     def drift(
         self, matrix: torch.Tensor, outputs: slice, residual: torch.Tensor | None
@@ -48,11 +52,11 @@ class Moments:
         if not self._rows:
             return None
         if residual is None and len(matrix) >= matrix.shape[1]:
-            return matrix @ self._cross
-        rows, missing = self._joined[0], self._joined[1] @ matrix.t()
+            return linear(matrix, self._cross)
+        rows, missing = self._joined[0], linear(self._joined[1], matrix)
         if residual is not None:
             missing += (residual[:, outputs] * torch.cat(self._weights)).nan_to_num_(0, 0, 0)
-        return missing.t() @ rows
+        return linear(missing.t(), rows.t())
 
     @cached_property
     def _joined(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,12 +65,15 @@ class Moments:
 
     @cached_property
     def _cross(self) -> torch.Tensor:
-        return self._joined[1].t() @ self._joined[0]
+        return linear(self._joined[0].t(), self._joined[1].t())
 
 
 def _add_square(total: torch.Tensor, rows: torch.Tensor) -> None:
-    """To the upper triangle alone, which takes five eighths of the work."""
-    step = -(-len(total) // _STRIPES)
-    for start in range(0, len(total), step):
-        stripe = slice(start, start + step)
-        total[stripe, start:].addmm_(rows[:, stripe].t(), rows[:, start:])
+    """To the blocks on and below the diagonal alone, which about halves the work."""
+    columns = rows.t().contiguous()
+    for stripe in _stripes(total):
+        total[stripe.start :, stripe] += linear(columns[stripe.start :], columns[stripe])
+
+
+def _stripes(square: torch.Tensor) -> list[slice]:
+    return [slice(start, start + _STRIPE) for start in range(0, len(square), _STRIPE)]

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.layers import Convolution, convolution_of, linear_of
+from xnnconfigs.core import matmul
 from xnnconfigs.core.widened import plain
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.model import Kind, Layer, Weight
@@ -59,7 +60,7 @@ def result_of(
         bias = values[found.bias].float() if found.bias else None
         result = convolved(found, seen, matrix, bias)
         return (result if len(fx.shape(layer.node)) == result.dim() else result[0]).to(dtype)
-    linear, result = linear_of(layer.node), seen @ matrix.t()
+    linear, result = linear_of(layer.node), matmul.linear(seen, matrix).contiguous()
     if before.has_float_channels:
         columns = plain(layer.weight.matrix.t()[before.float_channels]).float()
         result += values[layer.x].index_select(-1, before.float_channels).float() @ columns

@@ -69,7 +69,7 @@ def rotated(
     """`x @ kron(across, blocks)`, without that large matrix."""
     if blocks is None:
         return x
-    runs = x.unflatten(-1, (x.shape[-1] // len(blocks), len(blocks))) @ blocks
+    runs = x.contiguous().unflatten(-1, (x.shape[-1] // len(blocks), len(blocks))) @ blocks
     return (runs if across is None else across.t() @ runs).flatten(-2)
 
 

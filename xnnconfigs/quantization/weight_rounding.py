@@ -1,6 +1,7 @@
 """Rounds each weight: with samples layer by layer, for its inputs in the quantized model."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ def round_weights(
     if techniques.have("round"):
         for method in sorted(draft.methods, key=lambda each: -_elements(each.calls)):
             if method.calls:
-                _Pass(draft, method, techniques).run(progress)
+                with heap.reused() if _has_large_layers(draft, method) else nullcontext():
+                    _Pass(draft, method, techniques).run(progress)
                 heap.collect()
     left = [weight for weight in draft.open_weights if _is_due(draft, weight)]
     for number, weight in enumerate(left, 1):
@@ -48,6 +50,12 @@ def round_weights(
 
 def _elements(calls: Calls) -> int:
     return sum(x.numel() for call in calls for x in call if isinstance(x, torch.Tensor))
+
+
+def _has_large_layers(draft: Draft, method: Method) -> bool:
+    """Whether a Hessian is among the tensors that cost page faults."""
+    widths = (each.weight.matrix.shape[1] for each in draft.layers_of(method))
+    return 4 * max(widths, default=0) ** 2 >= heap.LEAST_MAPPED_BYTES
 
 
 def _is_due(draft: Draft, weight: Weight) -> bool:

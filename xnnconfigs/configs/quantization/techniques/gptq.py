@@ -7,9 +7,10 @@ from torch import Tensor
 
 from xnnconfigs import Case, technique
 from xnnconfigs.configs.quantization.samples import linear_on_grid
+from xnnconfigs.core.matmul import linear
 from xnnconfigs.quantization.subjects import Block
 
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE, _PANEL = 64, 512
 _LEAST_DAMPING, _MOST_DAMPING = 0.03, 0.4
 _DRIFT_SHARE = 0.7  # Making up for all of it would fit the samples' noise.
 
@@ -34,14 +35,15 @@ class ErrorFeedback:
             self._last = block.hessian, *_factored(block.hessian, trust)
         _, order, factor = self._last
         scales = block.scales()  # They come first, so the columns can go by importance.
-        weights, targets = block.matrix.index_select(1, order).t().contiguous(), None
-        if block.drift is not None:
-            drift = block.drift.index_select(1, order).t()
-            targets = torch.linalg.solve_triangular(factor, drift, upper=True)
-            targets *= _DRIFT_SHARE * trust
+        weights = block.matrix.t().contiguous().index_select(0, order)
+        if block.drift is None:
+            pulls = torch.zeros_like(weights)
+        else:
+            drift = block.drift.t().contiguous().index_select(0, order)
+            pulls = _solved(factor, drift).mul_(_DRIFT_SHARE * trust)
         steps = scales.t()[order // (columns // scales.shape[1])]
-        integers = _integers(weights, targets, steps, factor, block.format.limits)
-        return integers.to(torch.int8)[order.argsort()].t().contiguous(), scales
+        integers = _integers(weights, pulls, steps, factor, block.format.limits)
+        return integers[order.argsort()].t().contiguous(), scales
 
 
 gptq = technique(name="gptq")(ErrorFeedback)
@@ -57,17 +59,40 @@ def _factored(hessian: Tensor, trust: float) -> tuple[Tensor, Tensor]:
     return order.flip(0), torch.linalg.cholesky(damped).flip(0, 1)
 
 
+def _solved(factor: Tensor, sums: Tensor) -> Tensor:
+    """Turns `sums` into the x with `factor @ x` = `sums`. By panels, most of that is matmuls."""
+    for start in reversed(range(0, len(sums), _PANEL)):
+        panel = slice(start, start + _PANEL)
+        solution = torch.linalg.solve_triangular(factor[panel, panel], sums[panel], upper=True)
+        sums[panel] = solution
+        sums[:start] -= linear(factor[:start, panel], solution.t())
+    return sums
+
+
 def _integers(
-    weights: Tensor, drift: Tensor | None, steps: Tensor, factor: Tensor, limits: tuple[int, int]
+    weights: Tensor, pulls: Tensor, steps: Tensor, factor: Tensor, limits: tuple[int, int]
 ) -> Tensor:
-    """Each row of the arguments is a column of the weight. `weights` becomes the errors."""
+    """Each row of the arguments is a column of the weight.
+
+    `weights` becomes the errors, and `pulls` gathers what earlier errors ask of each column.
+    """
+    integers = torch.empty_like(weights, dtype=torch.int8)
+    for start in range(0, len(weights), _PANEL):
+        panel, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
+        parts = weights[panel], pulls[panel], steps[panel], factor[panel, panel]
+        integers[panel] = _panel_integers(*parts, limits)
+        pulls[later] += linear(factor[panel, later].t(), weights[panel].t())
+    return integers
+
+
+def _panel_integers(
+    weights: Tensor, pulls: Tensor, steps: Tensor, factor: Tensor, limits: tuple[int, int]
+) -> Tensor:
     integers = torch.empty_like(weights)
     for start in range(0, len(weights), _COLUMNS_AT_ONCE):
         span = slice(start, start + _COLUMNS_AT_ONCE)
         diagonal = factor.diagonal()[span, None]
-        targets = factor[:start, span].t() @ weights[:start]
-        if drift is not None:
-            targets += drift[span]
+        targets = torch.addmm(pulls[span], factor[:start, span].t(), weights[:start])
         targets = targets.div_(diagonal).add_(weights[span])
         feedback = (factor[span, span].t() / diagonal).contiguous()
         errors = weights[span]
