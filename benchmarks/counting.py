@@ -44,7 +44,11 @@ def show_counts(
     paths: Mapping[str, Path], steps: Mapping[str, Sequence[torch.Tensor]], cpu: str
 ) -> None:
     """For another benchmark: one call of our file and of the baseline."""
-    files = {name: path for name, path in paths.items() if name in ("ours", "hub", "baseline")}
+    files = {
+        name: path
+        for name, path in paths.items()
+        if name.startswith(("ours", "with", "hub", "baseline"))
+    }
     show(
         [
             {"millions of instructions": label}

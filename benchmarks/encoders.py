@@ -46,8 +46,9 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
     if options.instructions:
         from benchmarks.counting import show_counts
 
-        ours = engines.file_of("ours", name, options)
-        paths = {"ours": ours} | ({"baseline": path} if options.baseline else {})
+        ours = (e for e in options.engines if e.startswith(("ours", "with")))
+        paths = {e: engines.file_of(e, name, options) for e in ours}
+        paths |= {"baseline": path} if options.baseline else {}
         show_counts(paths, {name: model.inputs}, options.instructions)
     if options.profile:
         show_profile(engines.file_of("ours", name, options), {"forward": model.inputs})
@@ -62,9 +63,11 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=recipes, default=list(models.ENCODERS))
     parser.add_argument("--vision", action="store_true", help="the vision and audio models instead")
     parser.add_argument("--without", nargs="+", default=[], help="also ours with a config off")
+    parser.add_argument("--with", nargs="+", default=[], dest="enabled", help="or with one on")
     parser.add_argument("--profile", action="store_true", help="also ours by kind of node")
     options = parser.parse_args()
     options.engines += [f"without-{config}" for config in options.without]
+    options.engines += [f"with-{config}" for config in options.enabled]
     names = vision.MODELS if options.vision else options.models
     ratios = [compare(name, recipes[name], options) for name in names]
     for engine in [] if options.build_only else options.engines[1:]:

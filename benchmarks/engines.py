@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from benchmarks import litert
+from benchmarks import litert, mobile_peers
 from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved, start_loading
 
 if TYPE_CHECKING:
     from benchmarks.models import Model
 
-ENGINES = ("ours", "stock", "tuned", "litert", "onnxruntime", "eager")
+ENGINES = ("ours", "stock", "tuned", "litert", "onnxruntime", "ncnn", "mnn", "eager")
+_SWITCHES = {"with": "enable", "without": "disable"}
 Recipe = Callable[[str], "Model"]
 
 
-def _ours(path: Path, recipe: Recipe, disable: Sequence[str] = ()) -> Figures:
+def _ours(path: Path, recipe: Recipe, **options: Any) -> Figures:
     import xnnconfigs
 
     program, lower = recipe("sdpa").export(), xnnconfigs.lower
-    return saved(path, lambda: lower(program, disable=disable))
+    return saved(path, lambda: lower(program, **options))
 
 
 def _stock(path: Path, recipe: Recipe, tuned: bool = False) -> Figures:
@@ -76,6 +77,8 @@ LOADERS: dict[str, Callable[..., Run]] = {
     ".onnx": load_onnx,
     ".pte": load_pte,
     ".tflite": litert.load,
+    ".ncnn": mobile_peers.load_ncnn,
+    ".mnn": mobile_peers.load_mnn,
 }
 
 
@@ -92,10 +95,15 @@ def build(engine: str, name: str, recipe: Recipe, options: Namespace) -> Figures
     if engine == "litert":
         path, reuse = file_of(engine, name, options), engine in options.reuse
         return dict(built(path, reuse, litert.build, name, "float32", options.litert_python))
-    builder: Any = {"ours": _ours, "stock": _stock, "tuned": _tuned, "onnxruntime": _onnx}.get(
-        engine
-    )
-    builder = builder or partial(_ours, disable=[engine.removeprefix("without-")])
+    builders: dict[str, Any] = {
+        "ours": _ours,
+        "stock": _stock,
+        "tuned": _tuned,
+        "onnxruntime": _onnx,
+    }
+    builders |= dict.fromkeys(("ncnn", "mnn"), mobile_peers.build)
+    switch, _, config = engine.partition("-")
+    builder = builders.get(engine) or partial(_ours, **{_SWITCHES[switch]: [config]})
     return dict(built(file_of(engine, name, options), engine in options.reuse, builder, recipe))
 
 
@@ -107,5 +115,7 @@ def start(engine: str, name: str, recipe: Recipe, options: Namespace) -> Worker:
 
 
 def file_of(engine: str, name: str, options: Namespace) -> Path:
-    suffix = {"onnxruntime": "onnx", "litert": "tflite"}.get(engine, "pte")
+    suffix = {"onnxruntime": "onnx", "litert": "tflite", "ncnn": "ncnn", "mnn": "mnn"}.get(
+        engine, "pte"
+    )
     return Path(options.folder, f"{name}-{engine}.{suffix}")

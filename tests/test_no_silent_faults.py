@@ -9,7 +9,6 @@ from torch.export import Dim
 
 import xnnconfigs
 from tests.helpers import Net, export, registry, runner
-from xnnconfigs.errors import LoweringWarning
 from xnnconfigs.testing import Case, check
 
 pytestmark = pytest.mark.filterwarnings("error::xnnconfigs.errors.LoweringWarning")
@@ -92,7 +91,7 @@ def test_an_op_that_cannot_run_is_named_with_its_line_and_refusal():
     )
     partitioner = xnnconfigs.ExtendedXnnpackPartitioner(registry=registry(refusing))
     words = r"no kernel for aten.lgamma.default \(.*test_no_silent_faults.py:\d+.*it is too hard"
-    with pytest.warns(LoweringWarning, match=words):
+    with pytest.raises(xnnconfigs.LoweringError, match=words):
         xnnconfigs.lower(export(Gamma(), randn(4)), partitioner)
     assert "cannot run: the stock runtime has no kernel for aten.lgamma" in str(partitioner.report)
 

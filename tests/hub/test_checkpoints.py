@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
@@ -178,3 +179,35 @@ def test_an_image_processor_is_found_beside_a_tokenizer(tmp_path):
     transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path)
     found = Checkpoint(str(tmp_path)).processor().loaded
     assert found.image_processor.size.height == 32 and len(found.tokenizer) == 300
+
+
+def test_scales_that_the_model_would_drop_are_named(tmp_path):
+    weights = saved(models.llama(), tmp_path) / "model.safetensors"
+    scales = {
+        "model.layers.0.mlp.up_proj.weight_scale": torch.ones(1),
+        "value_head.bias": torch.ones(1),
+    }
+    save_file(load_file(weights) | scales, weights, {"format": "pt"})
+    with pytest.raises(
+        InputError, match=r"does not read: model.layers.0.mlp.up_proj.weight_scale\. "
+    ):
+        hub.export(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "words"),
+    [
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (
+            "config.json",
+            '{"model_type": "llama", "quantization": {"bits": 4, "group_size": 64}}',
+            "MLX",
+        ),
+        ("model.gguf", "GGUF", "GGUF format"),
+    ],
+)
+def test_other_formats_are_named(name, contents, words, tmp_path):
+    models.llama().config.save_pretrained(tmp_path)
+    (tmp_path / name).write_text(contents)
+    with pytest.raises(InputError, match=words):
+        hub.export(tmp_path)

@@ -70,3 +70,12 @@ def test_half_math_keeps_float32_outside_and_where_a_tensor_would_overflow():
     (got,) = runner(xnnconfigs.lower(export(model, x), partitioner).buffer)(x)
     assert got.dtype == torch.float32 and partitioner.report.fired["half_math"]
     assert_near(got, model(x))
+
+
+@pytest.mark.parametrize("sizes", [torch.logspace(-6, 0, 64), (torch.arange(64) < 4) + 1e-5])
+def test_channels_that_the_samples_leave_quiet_may_wake_up(sizes):
+    model = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+    x, *samples = torch.randn(9, 16, 64)
+    options = {"quantize": "int8", "calibration": [each * sizes for each in samples]}
+    (got,) = runner(xnnconfigs.lower(export(model, x), **options).buffer)(x)
+    assert (got - model(x)).norm() < 0.1 * model(x).norm()

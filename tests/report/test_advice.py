@@ -22,13 +22,13 @@ def report_on(program, **options):
 
 
 def test_the_first_lines_name_the_op_and_its_plugin():
-    layers = [layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 3), nn.Mish())]
+    layers = [layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 3), nn.LogSigmoid())]
     report = report_on(export(nn.Sequential(*layers), randn(1, 4, 16, 16)))
     lines = str(report).splitlines()
-    assert "mish x3 (as " in lines[1] and "cutting the delegate 3 times" in lines[1]
+    assert "log_sigmoid x3 (as " in lines[1] and "cutting the delegate 3 times" in lines[1]
     assert "xnnconfigs-activations" in lines[4]
     assert {node["called"] for s in report.to_dict()["methods"][0] for node in s["leftovers"]} == {
-        "mish"
+        "log_sigmoid"
     }
     assert "µs" in page("a", [report]) and __file__ not in page("a", [report])
 
@@ -38,6 +38,7 @@ def test_the_plugins_that_it_names_take_those_ops(plugin):
     configs = importlib.import_module(f"xnnconfigs_{plugin}").xnnconfigs_configs()
     names = {str(op).split(".")[1].strip("_") for config in configs for op in config.ops}
     names |= {c.body.target_name.split(".")[0] for c in configs if c.kind == "upstream"}
+    names |= {c.name.partition(".")[2] for c in configs if c.kind == "rewrite" and not c.ops}
     assert names == set(origins.PLUGINS[plugin])
 
 
@@ -74,3 +75,15 @@ def test_it_names_what_takes_most_of_the_file_and_of_memory():
     assert footprint.in_file[1].bytes == 32_000
     assert any(part.name == "buffer seen" for part in footprint.in_memory[:2])
     assert footprint.planned_bytes > 99 * 512 * 4
+
+
+@pytest.mark.parametrize(
+    ("function", "plugin"),
+    [
+        (torch.linalg.inv, "linalg"),
+        (lambda x: x.scatter_reduce(0, x.long() * 0, x, "amax"), "scatter"),
+    ],
+)
+def test_an_op_without_a_kernel_is_an_error_that_names_its_plugin(function, plugin):
+    with pytest.raises(xnnconfigs.LoweringError, match=f"Install the plugin xnnconfigs-{plugin}"):
+        xnnconfigs.lower(export(function, torch.eye(3)))

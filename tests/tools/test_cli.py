@@ -156,6 +156,8 @@ def test_help_does_not_import_torch():
 
 
 def test_our_warnings_are_shown(cli, tmp_path):
-    torch.export.save(export(torch.lgamma, randn(4)), tmp_path / "model.pt2")
+    program = export(torch.sin, randn(4))
+    program.example_inputs = None
+    torch.export.save(program, tmp_path / "model.pt2")
     code, _, err = cli("lower", tmp_path / "model.pt2")
-    assert code == 0 and "xnnconfigs: warning: The .pte will not load" in err
+    assert code == 0 and "xnnconfigs: warning: Could not check the file" in err

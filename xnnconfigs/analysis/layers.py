@@ -110,3 +110,8 @@ def convolution_of(node: Node) -> Convolution | None:
         groups=named["groups"],
         extra_pad=[amount for extra in reversed(end_padding) for amount in (0, extra)],
     )
+
+
+def is_layer(node: Node) -> bool:
+    """Whether it is a matmul, a convolution or a lookup, whose weight may be quantized."""
+    return fx.op(node) in (*LINEARS, *CONVOLUTIONS, aten.embedding.default)

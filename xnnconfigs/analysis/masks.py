@@ -1,5 +1,6 @@
 """Reads boolean logic, comparisons, and the choices that `where` and `masked_fill` make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -89,3 +90,22 @@ def before_broadcast(term: Node) -> Node:
     while fx.op(term := fx.skip_copies(term)) is aten.expand.default:
         term = term.all_input_nodes[0]
     return term
+
+
+@dataclass(frozen=True)
+class MaskIndex:
+    """`x[:, mask]`, where the mask's first axis is `dim`."""
+
+    mask: Node
+    dim: int
+
+    @property
+    def rank(self) -> int:
+        return len(fx.shape(self.mask))
+
+
+def mask_index_of(indices: Sequence[Node | None]) -> MaskIndex | None:
+    """Reads the indices of `index` or `index_put`, if they are one boolean mask."""
+    given = [MaskIndex(index, dim) for dim, index in enumerate(indices) if index is not None]
+    is_one_mask = len(given) == 1 and fx.dtype(given[0].mask) == torch.bool and given[0].rank
+    return given[0] if is_one_mask else None

@@ -11,7 +11,7 @@ from xnnconfigs import fx, match
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.graph import behind
 from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS
-from xnnconfigs.analysis.selections import selects
+from xnnconfigs.analysis.selections import is_ranking, selects
 
 aten = torch.ops.aten
 _PICKS = (
@@ -74,6 +74,46 @@ def measured(snapshot: Snapshot, vocabulary_sizes: set[int]) -> list[Measured]:
         if not selected:
             found[result] = Measured(index, meaning_of(result, vocabulary_sizes))
     return list(found.values())
+
+
+def ranked_sources(snapshot: Snapshot) -> list[Measured]:
+    """Returns the scores by which a top-k or a sort picks rows that further layers work on.
+
+    A router is none: it picks experts for each row, and the rows stay in their order.
+    """
+    found = []
+    for node in filter(is_ranking, snapshot.graph.nodes):
+        named = fx.arguments(node)
+        scores, after = named["self"], behind(node, lambda n: n.users)
+        if not _is_float(scores) or not any(fx.op(each) in _LAYERS for each in after):
+            continue
+        if _picks_by_the_row(node):
+            continue
+        outputs = [at for at, result in enumerate(snapshot.results) if result in after]
+        found += [Measured(at, Meaning.SIGNAL, node.name) for at in outputs[:1]]
+    return found
+
+
+def _picks_by_the_row(ranking: Node) -> bool:
+    """Whether it ranks the outputs of one linear against each other."""
+    named = fx.arguments(ranking)
+    scores, dim = named["self"], named.get("dim", -1)
+    if (
+        dim is None
+        or not fx.shape(scores)
+        or dim % len(fx.shape(scores)) != len(fx.shape(scores)) - 1
+    ):
+        return False
+    while fx.op(scores) not in LINEARS:
+        alike = [
+            n
+            for n in scores.all_input_nodes
+            if fx.dtype(n) and fx.shape(n)[-1:] == fx.shape(scores)[-1:]
+        ]
+        if not alike:
+            return False
+        scores = alike[0]
+    return True
 
 
 def _selected_from(result: Node) -> dict[Node, Node]:

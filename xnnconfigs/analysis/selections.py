@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from xnnconfigs import fx
+from xnnconfigs.core import marks
 
 aten = torch.ops.aten
 _FIRST_OF_EQUALS = (aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
@@ -30,6 +31,25 @@ class Pick:
         """Whether PyTorch says which of two equal values comes first."""
         return fx.op(self.op) in _FIRST_OF_EQUALS or bool(fx.arguments(self.op).get("stable"))
 
+    def rows_of(
+        self, source: torch.Tensor, indices: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns both as matrices, with the axis that is picked along as the last one."""
+        if self.dim is None or not source.dim():
+            return source.reshape(1, -1), indices.long().reshape(1, -1)
+        dim = self.dim % source.dim()
+        shape = [-1 if axis == dim else size for axis, size in enumerate(source.shape)]
+        turned = indices.long().reshape(shape).movedim(dim, -1)
+        rows = source.movedim(dim, -1).reshape(-1, source.shape[dim])
+        return rows, turned.reshape(len(rows), -1)
+
+    def values_at(self, source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor | None:
+        """Returns the values that the indices pick, or None if one is out of range."""
+        rows, places = self.rows_of(source, indices)
+        return (
+            rows.gather(1, places) if places.min() >= 0 and places.max() < rows.shape[1] else None
+        )
+
 
 def pick_of(node: Node) -> Pick | None:
     """For the indices of argmax, topk, sort, median, multinomial and their kin."""
@@ -43,6 +63,11 @@ def pick_of(node: Node) -> Pick | None:
         return None
     named = fx.arguments(node)
     return Pick(node, named["self"], named.get("dim", -1))
+
+
+def is_ranking(node: Node) -> bool:
+    """Whether it gives indices by comparing values, as topk, sort and argmax do."""
+    return fx.op(node) in (*_INDICES, *_VALUES_AND_INDICES) and selects(node)
 
 
 def selects(node: Node) -> bool:
@@ -60,6 +85,8 @@ def is_draw(node: Node) -> bool:
         body = getattr(node.graph.owning_module, str(node.target), None)
         return isinstance(body, GraphModule) and any(map(is_draw, body.graph.nodes))
     if torch.Tag.nondeterministic_seeded not in getattr(fx.op(node), "tags", ()):
+        return False
+    if marks.FIXED_DRAW.of(node):
         return False
     named = fx.arguments(node)
     is_off = any(named.get(name) is False for name in ("train", "training"))

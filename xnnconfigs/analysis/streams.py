@@ -15,6 +15,7 @@ from xnnconfigs import fx, match
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, sources_of_axis
 from xnnconfigs.analysis.constants import fill_value
 from xnnconfigs.analysis.graph import Facts, operands_of
+from xnnconfigs.analysis.layers import linear_of
 from xnnconfigs.core import marks
 from xnnconfigs.core.disjoint import merged
 
@@ -46,6 +47,7 @@ class Stream:
 def streams_of(graph: Graph, facts: Facts) -> dict[Node, Stream]:
     """By each of their tensors. Most have one tensor, and no norm."""
     carried = {n: _carried(facts, n) for n in graph.nodes if _has_channels(n)}
+    _cut_dead_ends(facts, carried)
     found: dict[Node, Stream] = {}
     for members in merged([node, *operands] for node, operands in carried.items()):
         tensors = sorted(members)
@@ -65,6 +67,28 @@ def streams_of(graph: Graph, facts: Facts) -> dict[Node, Stream]:
         )
         found |= dict.fromkeys(tensors, stream)
     return found
+
+
+def _cut_dead_ends(facts: Facts, carried: dict[Node, list[Node]]) -> None:
+    """Ends a stream before a sum that adds a foreign tensor, if no layer or norm reads that sum.
+
+    Such a term is often a mask of -1e9, which a rotation would spread over all channels.
+    """
+    read: set[Node] = set()
+    for node in reversed(carried):
+        for user in node.users:
+            is_norm = _takes_length(user) or fx.op(user) is aten.rms_norm.default
+            is_passed_on = user in read and (node in carried[user] or gain_of(facts, user))
+            if is_norm or is_passed_on or linear_of(user):
+                read.add(node)
+    own = set(read)
+    for node, operands in carried.items():
+        if node in read:
+            continue
+        if linear_of(node) or (operands and own.issuperset(operands)):
+            own.add(node)
+        elif fx.op(node) in _SUMS:
+            carried[node] = []
 
 
 def gain_of(facts: Facts, node: Node) -> tuple[Node, torch.Tensor] | None:
@@ -92,27 +116,29 @@ def _has_channels(node: Node) -> bool:
 
 
 def _carried(facts: Facts, node: Node) -> list[Node]:
-    """The operands whose rotation would rotate the result. Empty if there are none."""
+    """Returns the operands whose rotation would rotate the result, if there are any."""
     op, channels = fx.op(node), fx.shape(node)[-1]
-    operands = [
-        n for n in operands_of(node) if fx.dtype(n) and fx.tensors(n)[0].is_floating_point()
-    ]
-    full = [n for n in operands if _has_channels(n) and fx.shape(n)[-1] == channels]
+    # A bool or integer operand takes part in arithmetic too, and cannot be rotated.
+    tensors = [n for n in operands_of(node) if fx.dtype(n)]
+    full = [n for n in tensors if _has_channels(n) and fx.shape(n)[-1] == channels]
     if not full or marks.RESERVED.of(node):
         return []
-    is_alone = full == operands == [node.args[0]]
     if op in _SUMS:
         return full if len(full) == 2 else []
     if op in (aten.mul.Tensor, aten.div.Tensor):
-        by_row = all(fx.shape(n)[-1:] in ((), (1,)) for n in operands if n not in full)
+        by_row = all(fx.shape(n)[-1:] in ((), (1,)) for n in tensors if n not in full)
         is_dividend = op is aten.mul.Tensor or full[0] is node.args[0]
         return full if len(full) == 1 and by_row and is_dividend else []
-    if op in _COPIES or str(op) == _JOINED_ROWS:
-        return full if full == operands else []
+    if op in _COPIES:
+        return full
     if op in _MOVES:
         keeps_last = sources_of_axis(node, -1) == dict.fromkeys(full, -1)
-        return full if full == operands and keeps_last else []
-    return full if is_alone and _spares_channels(node) else []
+        return full if full == tensors and keeps_last else []
+    # The other operands of these are indices or masks.
+    floats = [n for n in tensors if fx.tensors(n)[0].is_floating_point()]
+    if str(op) == _JOINED_ROWS:
+        return full if full == floats else []
+    return full if full == floats == [node.args[0]] and _spares_channels(node) else []
 
 
 def _spares_channels(node: Node) -> bool:
@@ -126,7 +152,7 @@ def _spares_channels(node: Node) -> bool:
     if op is aten.index_select.default:
         return named["dim"] % rank < rank - 1
     if op is aten.index.Tensor:
-        masks = [n for n in named["indices"] if n and fx.dtype(n) == torch.bool]
+        masks = [n for n in named["indices"] if n and fx.dtype(n) in (torch.bool, torch.uint8)]
         return len(named["indices"]) + sum(len(fx.shape(mask)) - 1 for mask in masks) < rank
     if op is aten.masked_fill.Scalar:
         return named["value"] == 0 and fx.shape(named["mask"])[-1:] in ((), (1,))

@@ -202,6 +202,11 @@ class Elementwise(Shapes):
         first, second = (self.log(factor, ordinary=True) for factor in factors)
         return self.cast(self._keeping_inf(first + second, wide), x.dtype)
 
+    def log1p(self, x: Value) -> Value:
+        """log(1 + x) for x from 0 to 1, with the digits of a tiny x."""
+        total = x + 1
+        return self.log(total, ordinary=True) - (total - 1 - x) / total
+
     def sin(self, x: Value) -> Value:
         """The sine."""
         return self._unary("Sin", torch.sin, x)

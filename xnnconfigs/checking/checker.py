@@ -1,18 +1,20 @@
 """The one check: makes calls on a finished file, and gives the verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
 
+from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.outputs import Measured
 from xnnconfigs.checking import measuring
 from xnnconfigs.checking.accuracy import Accuracy, Basis, Pair
+from xnnconfigs.checking.earlier import EarlierFile
 from xnnconfigs.checking.judging import Judge
 from xnnconfigs.checking.measuring import Models, Tensors
 from xnnconfigs.checking.trials import Trial
 from xnnconfigs.checking.verdict import Check, Verdict
-from xnnconfigs.quantization import heap
+from xnnconfigs.core import heap
 from xnnconfigs.runtime import arm
 from xnnconfigs.runtime.calls import Files, Result
 from xnnconfigs.runtime.host import Host
@@ -63,7 +65,7 @@ class Checker:
             measuring.pairs_from_file(stages.floats, self.trials, returned),
             self._in_eager(stages, unnamed, Tensors.of(stages.floats).hidden),
         )
-        return replace(verdict, accuracy=Accuracy.of(pairs, self.basis, self.max_loss))
+        return replace(verdict, accuracy=self._accuracy(pairs, stages))
 
     def verdict_by_loss(self, exported: Models, files: Files) -> Verdict:
         """For a quantized file whose quantized model is not at hand."""
@@ -74,12 +76,32 @@ class Checker:
         checks = self._judge(exported).shape_checks(self.trials, got)
         if Verdict(checks).fault:
             return Verdict(checks)
+        checks = EarlierFile(exported, self.trials, got, not self.cpu).checks()
         pairs = measuring.pairs_from_file(exported, self.trials, got)
         return Verdict(checks, Accuracy.of(pairs, self.basis, self.max_loss))
 
     def accuracy_in_eager(self, stages: Stages) -> Accuracy | None:
         pairs = self._in_eager(stages, self.trials, Tensors.of(stages.floats).all)
-        return Accuracy.of(pairs, self.basis, self.max_loss)
+        return self._accuracy(pairs, stages)
+
+    def _accuracy(self, pairs: Iterable[Pair], stages: Stages) -> Accuracy | None:
+        """Rounding swaps close ranks, and so the rows of all that a top-k has picked.
+
+        A model that fails is therefore measured again with the float model's picks. What those
+        are picked from then counts too.
+        """
+        accuracy = Accuracy.of(pairs, self.basis, self.max_loss)
+        if not accuracy or not accuracy.is_over_limit:
+            return accuracy
+        tensors = Tensors.of(stages.floats).all
+        ranked = {name: outputs.ranked_sources(model) for name, model in stages.floats.items()}
+        if not any(ranked.values()):
+            return accuracy
+        tensors = {name: tensors[name] + ranked[name] for name in tensors}
+        models = stages.floats, stages.quantized
+        alike = measuring.pairs_in_eager(*models, self.trials, tensors, not self.cpu, True)
+        again = Accuracy.of(alike, self.basis, self.max_loss)
+        return again if again and not again.is_over_limit else accuracy
 
     def _in_eager(
         self, stages: Stages, trials: Sequence[Trial], tensors: dict[str, list[Measured]]

@@ -10,6 +10,7 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.analysis.selections import is_draw
 from xnnconfigs.compat.names import tree_structure
+from xnnconfigs.core import marks
 
 aten = torch.ops.aten
 _FIXED = 0.375
@@ -28,6 +29,7 @@ def fix_draws(program: ExportedProgram) -> None:
     for draw in draws_of(program):
         results += [n for n in draw.all_input_nodes if fx.dtype(n) and n.op != "placeholder"]
         number = _FIXED if fx.tensors(draw)[0].is_floating_point() else 0
+        marks.FIXED_DRAW.put(draw, True)
         with graph.inserting_after(draw):
             zeros = graph.call_function(aten.mul.Tensor, (draw, 0))
         with graph.inserting_after(zeros):

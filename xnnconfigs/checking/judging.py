@@ -20,6 +20,7 @@ _NOISY_RUNS = 3
 _NOISE_MARGIN = 3
 _STRAY_ELEMENTS = 2
 _ALL_NOISE = 0.1
+_DRAWN_CALLS, _DRAWN_RUNS, _DRAWN_MARGIN = 3, 12, 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Judge:
             for trial, ours, theirs in zip(trials, got, wanted, strict=True)
         ]
         self._look_again(trials, findings)
+        self._compare_draws(trials[:_DRAWN_CALLS], findings)
         return [_check(*pair) for pair in zip(trials, findings, strict=True)]
 
     def shape_checks(self, trials: Sequence[Trial], got: Sequence[Any]) -> list[Check]:
@@ -74,20 +76,17 @@ class Judge:
             name: [replace(each, is_drawn=True) for each in self._outputs(method)]
             for name, method in self.methods.items()
         }
-        found = []
-        for trial, ours in zip(trials, got, strict=True):
-            check = _check(trial, _findings(outputs[trial.call.method], ours, trial.wanted))
-            found.append(
-                replace(check, detail="it runs, with the right shapes") if check.holds else check
-            )
-        return found
+        return [
+            _check(trial, _findings(outputs[trial.call.method], ours, trial.wanted))
+            for trial, ours in zip(trials, got, strict=True)
+        ]
 
     def _outputs(self, method: Snapshot) -> list[_Output]:
         rounded, drawn = method.reached_from(_rounds), method.reached_from(is_draw)
-        labels = [f"written input {n}" for n in range(len(method.written))]
-        labels += [f"output {n}" for n in range(len(method.returned))]
         found = []
-        for label, node in zip(labels, method.as_the_runtime_returns.results, strict=True):
+        for label, node in zip(
+            output_labels(method), method.as_the_runtime_returns.results, strict=True
+        ):
             tolerance = self.tolerance
             if tolerance is None:
                 tolerance = comparison.QUANTIZED if node in rounded else self.float_tolerance
@@ -98,6 +97,25 @@ class Judge:
             has_data_sizes = is_node and bool(fx.data_sizes(node))
             found.append(_Output(label, tolerance, node in drawn, has_data_sizes, pick))
         return found
+
+    def _compare_draws(self, trials: Sequence[Trial], findings: list[list[_Finding]]) -> None:
+        """What follows a random draw must lie near the results that eager draws."""
+        drawn = [
+            (at, finding)
+            for at, each in enumerate(findings[: len(trials)])
+            for finding in each
+            if finding.output.is_drawn and not finding.output.has_data_sizes
+            if not finding.difference.problem and torch.is_tensor(finding.got)
+            if finding.got.is_floating_point() and finding.got.numel()
+        ]
+        runs = [self.run(trials) for _ in range(_DRAWN_RUNS if drawn else 0)]
+        for at, finding in drawn:
+            results = torch.stack([run[at][finding.index] for run in runs]).double()
+            spread = results.amax(0) - results.amin(0)
+            is_far = (finding.got - results.mean(0)).abs() > _DRAWN_MARGIN * spread
+            # An element that eager never varied may still hang on a rare draw.
+            if (is_far & (spread > 0)).float().mean() > 0.5:
+                finding.difference = Difference(1, 1, "lies far from all that eager draws")
 
     def _look_again(self, trials: Sequence[Trial], findings: list[list[_Finding]]) -> None:
         """An index may be another of equal value, and noise may move eager's result as much."""
@@ -135,6 +153,12 @@ class Judge:
                 continue
 
 
+def output_labels(method: Snapshot) -> list[str]:
+    """Names each value that the runtime returns."""
+    written = [f"written input {n}" for n in range(len(method.written))]
+    return written + [f"output {n}" for n in range(len(method.returned))]
+
+
 def _rounds(node: Node) -> bool:
     return fx.is_quantization(node) or rounds_its_input(node)
 
@@ -147,7 +171,9 @@ def _finding(output: _Output, index: int, got: Any, wanted: Any) -> _Finding:
     if not output.is_drawn:
         return _Finding(output, index, got, difference_of(got, wanted, output.tolerance))
     found = Difference()
-    if not output.has_data_sizes:  # Then its shape, and where it is NaN, are determined.
+    if torch.is_tensor(got) and torch.is_tensor(wanted) and got.dtype != wanted.dtype:
+        found = difference_of(got, wanted, 0)
+    elif not output.has_data_sizes:  # Then its shape, and where it is NaN, are determined.
         found = difference_of(torch.as_tensor(got).isnan(), torch.as_tensor(wanted).isnan(), 0)
     return _Finding(output, index, got, found, "is a random draw")
 
@@ -162,21 +188,18 @@ def _findings(outputs: list[_Output], got: Sequence[Any], wanted: Sequence[Any])
 def _judge_pick(finding: _Finding, pick: Pick, source: torch.Tensor, wanted: torch.Tensor) -> None:
     """By the values at the indices."""
     got = finding.got
-    if got.shape != wanted.shape or not source.numel() or not source.dim():
+    if got.shape != wanted.shape or not source.numel() or not source.dim() or not got.numel():
         return
-    rows = source.flatten() if pick.dim is None else source
-    dim = (pick.dim or 0) % rows.dim()
-    shape = [-1 if axis == dim else size for axis, size in enumerate(rows.shape)]
-    ours, theirs = (x.long().reshape(shape) for x in (got, wanted))
-    if ours.min() < 0 or ours.max() >= rows.shape[dim]:
+    ours, theirs = pick.values_at(source, got), pick.values_at(source, wanted)
+    if ours is None:
         finding.difference = Difference(1, 1, "holds an index that is out of range")
     elif finding.output.is_drawn:
-        if (rows.gather(dim, ours) <= 0).any():
+        if (ours <= 0).any():
             finding.difference = Difference(1, 1, "draws what has a probability of 0")
-    elif ours.sort(dim).values.diff(dim=dim).all():  # No index comes twice.
+    elif pick.rows_of(source, got)[1].sort().values.diff().all():  # No index comes twice.
         is_exact = pick.source.op == "placeholder" or not source.is_floating_point()
         tolerance = 0 if is_exact else finding.output.tolerance
-        by_value = difference_of(rows.gather(dim, ours), rows.gather(dim, theirs), tolerance)
+        by_value = difference_of(ours, theirs, tolerance)
         if not by_value.problem and not (is_exact and pick.orders_equals):
             finding.difference, finding.note = by_value, "picks other elements of equal value"
 

@@ -9,7 +9,7 @@ import torch
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.outputs import Measured
-from xnnconfigs.analysis.selections import is_draw
+from xnnconfigs.analysis.selections import is_draw, is_ranking
 from xnnconfigs.checking.accuracy import Pair
 from xnnconfigs.checking.comparison import returned
 from xnnconfigs.checking.eager import Eager
@@ -61,25 +61,32 @@ def pairs_in_eager(
     trials: Sequence[Trial],
     tensors: Mapping[str, Sequence[Measured]],
     shares_state: bool,
+    picks_alike: bool = False,
 ) -> Iterator[Pair]:
-    """For what a file does not return, or if there is no file."""
+    """Yields the tensors that a file does not return, or all of them if there is no file.
+
+    With `picks_alike`, each top-k and sort of the quantized model picks as the float model's does.
+    """
     if not any(tensors[trial.call.method] for trial in trials if trial.is_measured):
         return
     nodes = [
         {(name, each): each.node_in(models[name]) for name in tensors for each in tensors[name]}
         for models in (quantized, floats)
     ]
-    runs = [
-        Eager(models, shares_state, watched=found.values())
-        for models, found in zip((quantized, floats), nodes, strict=True)
-    ]
+    rankings = [n for model in floats.values() for n in model.graph.nodes if is_ranking(n)]
+    rankings = rankings if picks_alike else []
+    rounded = Eager(quantized, shares_state, watched=nodes[0].values())
+    exact = Eager(floats, shares_state, watched=[*nodes[1].values(), *rankings])
+    runs = rounded, exact
     for trial in trials:
         method = trial.call.method
         if not trial.is_measured and not floats[method].updated:
             continue
-        for run in runs:
-            with torch.random.fork_rng():  # Both then draw the same numbers.
-                run.call(trial.call)
+        with torch.random.fork_rng():  # Both then draw the same numbers.
+            exact.call(trial.call)
+        rounded.forced = {node.name: exact.seen[node] for node in rankings if node in exact.seen}
+        with torch.random.fork_rng():
+            rounded.call(trial.call)
         for each in tensors[method] if trial.is_measured else ():
             got, wanted = (r.seen[n[method, each]] for r, n in zip(runs, nodes, strict=True))
             yield Pair(method, each, got, wanted)

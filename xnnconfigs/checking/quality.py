@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.comparison import ordinary
+from xnnconfigs.checking.comparison import fills_in, ordinary
 from xnnconfigs.core.widened import rows_per_block
 
 MOST_LOSS = {"logits": 0.5, "embedding": 0.1, "signal": 0.2, "choice": 0.6}
@@ -22,7 +22,7 @@ _DISTRIBUTIONS = (*_CLASSIFIERS, Meaning.LOGITS, Meaning.SCORES)
 _WIDEST_LOGITS = 20  # Their deviation in a row. Wider ones are coordinates or the like.
 _LEAST_CHOICES = 16
 _LEAST_NEIGHBOURS, _MOST_NEIGHBOURS = 3, 1024
-_TINY = 1e-60
+_TINY = 1e-200
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class Powers:
     difference: float = 0.0
 
     def add(self, got: torch.Tensor, wanted: torch.Tensor) -> None:
-        got, wanted = ordinary(got), ordinary(wanted)
+        fills = fills_in(wanted)
+        is_met = fills & ((got - wanted).abs() <= wanted.abs() / 2)
+        got, wanted = got.masked_fill(is_met | ~got.isfinite(), 0), wanted.masked_fill(fills, 0)
         self.got += got.square().sum().item()
         self.wanted += wanted.square().sum().item()
         self.difference += (got - wanted).square().sum().item()
@@ -119,14 +121,15 @@ class Tally:
             self.embeddings += both.mean(2).unbind(1)  # A text's tokens are pooled.
         blocks = (x.reshape(-1, length).split(rows_per_block(length)) for x in (got, wanted))
         for ours, theirs in zip(*blocks, strict=True):
-            self._add_rows(ours.double(), theirs.double())
+            self._add_rows(ours, theirs)
 
     def _add_rows(self, got: torch.Tensor, wanted: torch.Tensor) -> None:
         self.rows += len(got)
         if self.meaning is Meaning.CHOICE:
             self.losses += (got != wanted).sum().item()
             return
-        self.is_broken |= bool((~got.isfinite() & (ordinary(wanted) == wanted)).any())
+        got, wanted = got.double(), wanted.double()
+        self.is_broken |= bool((~got.isfinite() & ~fills_in(wanted)).any())
         self.powers.add(got, wanted)
         if self.meaning is Meaning.EMBEDDING:
             cosines = torch.cosine_similarity(ordinary(got), ordinary(wanted), -1, 1e-30)

@@ -22,7 +22,10 @@ from executorch.exir.passes.replace_broken_ops_with_function_ops_pass import (
 from executorch.exir.passes.scalar_to_tensor_pass import ScalarToTensorPass
 from executorch.exir.passes.sym_to_tensor_pass import SymToTensorPass
 from executorch.exir.program import _program as stock
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
 from xnnconfigs.compat.names import OpOverload, decomposition_table
@@ -82,6 +85,25 @@ def _edge_program(program: ExportedProgram, config: EdgeCompileConfig) -> Export
     table = decomposition_table()
     if _needs_other_passes(program) or any(_needs_a_trace(n, table) for n in program.graph.nodes):
         program = program.run_decompositions(table)
+    if program.graph_signature.user_inputs:
+        return _converted(program, config)
+    # ExecuTorch lifts scalars before the first input, and misorders them if there is none.
+    first_call = next(node for node in program.graph.nodes if node.op != "placeholder")
+    with program.graph.inserting_before(first_call):
+        spare = program.graph.placeholder("xnnconfigs_spare")
+    with detect_fake_mode([n.meta.get("val") for n in program.graph.nodes]) or FakeTensorMode():
+        spare.meta["val"] = torch.empty(1)
+    argument = TensorArgument(spare.name)
+    program.graph_signature.input_specs.append(InputSpec(InputKind.USER_INPUT, argument, None))
+    program.graph_module.recompile()
+    program = _converted(program, config)
+    program.graph.erase_node(program.graph.find_nodes(op="placeholder")[-1])
+    program.graph_signature.input_specs.pop()
+    program.graph_module.recompile()
+    return program
+
+
+def _converted(program: ExportedProgram, config: EdgeCompileConfig) -> ExportedProgram:
     if _needs_other_passes(program):
         return stock._generate_edge_program(config, program)
     program = constant_order.convert_constant_dim_order_pass(

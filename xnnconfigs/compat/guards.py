@@ -7,6 +7,7 @@ elements, and that guard narrows the size's range, by which the .pte's memory is
 from contextlib import suppress
 
 import torch
+from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import disable_fake_tensor_cache
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -51,3 +52,14 @@ def _widen(environment: ShapeEnv, program: ExportedProgram) -> None:
         if declared is not None:
             least = min(now.lower, max(declared.lower, 2))
             environment.var_to_range[symbol] = ValueRanges(least, max(now.upper, declared.upper))
+
+
+def forget_derived_ranges(program: ExportedProgram) -> None:
+    """Loading a .pt2 lists sizes such as `2 * h` among the symbols, on which the next trace fails.
+
+    Their ranges follow from those of the symbols, so nothing is lost.
+    """
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]

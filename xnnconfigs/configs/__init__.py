@@ -4,10 +4,13 @@ import xnnconfigs
 from xnnconfigs.configs import cost_rule
 from xnnconfigs.configs.attention import lowerings, sdpa
 from xnnconfigs.configs.decompositions import (
+    dynamic_resize,
     embedding_bag,
     enlarging,
     fft,
     inverse_fft,
+    istft,
+    masked_writes,
     nms,
     pad_roll,
     planes,
@@ -35,14 +38,17 @@ from xnnconfigs.configs.ops import (
     resize,
     shape,
     strided,
+    upsample,
     where,
 )
 from xnnconfigs.configs.passes import (
     canonical,
+    clamped_slices,
     constant_folding,
     cse,
     data_dependent,
     dynamic_sizes,
+    empty_tensors,
     fill_folding,
     flattening,
     float64,
@@ -83,6 +89,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         canonical.canonical_scalars,
         canonical.kept_axes,
         data_dependent.nonzero,
+        empty_tensors.empty_results,
+        masked_writes.index_fill,
         searchsorted.bucketize,
         # Expose: the linears inside larger ops must be in sight before they are quantized.
         moe.experts,  # It reads the sort and the histc that `sorting` replaces.
@@ -112,7 +120,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         fp16.half_cache,
         cached_sdpa.kv_cache,
         sdpa.attention,  # It takes the attention that `kv_cache` has left.
-        data_dependent.clamped_slice,  # `kv_cache` reads such a slice of a cache.
+        clamped_slices.clamped_slice,  # `kv_cache` reads such a slice of a cache.
         rms_norm.spelled_rms_norm,
         gelu.spelled_gelu,
         rope.rope,
@@ -127,19 +135,23 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         winograd_rewrite,
         # Decompose.
         fft.stft,
+        istft.istft,
         inverse_fft.fourier_transforms,
-        planes.complex_arithmetic,  # It takes what those two have left.
+        planes.complex_arithmetic,  # It takes what those three have left.
         nms.nms,
         sampling.multinomial,
         sampling.noise,
         volumes.volume_pooling,
         enlarging.whole_factor_resize,
+        dynamic_resize.dynamic_resize,  # It takes what that one has left.
+        masked_writes.masked_write,
         sort.order_statistics,
         sliding_windows.image_patches,
         pad_roll.fixed_moves,
         static_gather.fixed_indices,
         where.finite_comparisons,
         # Legalize: the fusions read a number in its canonical form, and these change that.
+        empty_tensors.empty_selections,
         scalars.scalar_folding,
         float64.exact_numbers,
         memory_format.contiguous_operands,
@@ -164,6 +176,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         resize.bilinear_resize,
         resize.antialiased_resize,
         enlarging.enlarged_pixels,
+        upsample.upsample_nearest,
+        upsample.pixel_shuffle,
         min_max.adaptive_max_pool,
         min_max.extreme,
         norm.layer_norm,
@@ -174,6 +188,7 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         reduce.reduce,
         reduce.variance,
         reduce.softmax,
+        reduce.log_softmax,
         arithmetic.arithmetic,
         arithmetic.power,
         arithmetic.extremum,
@@ -181,6 +196,8 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         activation.unary,
         activation.clamp,
         activation.activation,
+        activation.softplus,
+        activation.mish,
         where.finite_where,
         where.blend,
         fill.fill,

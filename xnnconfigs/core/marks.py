@@ -24,6 +24,8 @@ class Mark(Generic[T]):
         node.meta["custom"] = {**(node.meta.get("custom") or {}), self.key: value}
 
 
+BOUNDED_INPUT = Mark[bool]("xnnconfigs.bounded_input")
+"""The task promises that this input holds a processor's pixels, so no value of it is huge."""
 CONTENTS = Mark[list[float]]("xnnconfigs.contents")
 """A small constant's elements. ExecuTorch shows a partitioner fake weights."""
 DENIED = Mark[dict[str, str]]("xnnconfigs.denied")
@@ -32,6 +34,8 @@ EXTERNAL_FILE = Mark[str]("delegate_constant_tag")
 """The .ptd file that ExecuTorch's tagging passes chose for a constant."""
 OUR_FILE = "xnnconfigs-weights"
 """The .ptd file of `--weights`. Each constant in it is named by its contents."""
+FIXED_DRAW = Mark[bool]("xnnconfigs.fixed_draw")
+"""The check has made the result of this random draw irrelevant, so that it can compare the rest."""
 IN_PLACE = Mark[bool]("xnnconfigs.in_place")
 """The in-place kernel takes this index_put."""
 PREPARED = Mark[bool]("xnnconfigs.prepared")

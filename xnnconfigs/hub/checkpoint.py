@@ -11,6 +11,9 @@ from xnnconfigs.core.errors import InputError
 
 # AutoProcessor gives up on some that the others load, such as timm's.
 _PROCESSORS = ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor")
+_WEIGHTS = (".safetensors", ".bin")
+_TEXTS = ("config.json", "tokenizer.json")
+_USE_THE_ORIGINAL = "Export the transformers checkpoint that it was made from, with --quantize."
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Checkpoint:
 
     def config(self) -> Any:
         path = Path(self.name)
+        self._refuse_other_formats()
         if path.is_file():
             raise InputError(f"{path} is a file, not a model's folder or its name on the hub")
         if path.is_dir() and not (path / "config.json").is_file():
@@ -50,6 +54,29 @@ class Checkpoint:
             return transformers.AutoConfig.from_pretrained(self.name, **self.settings)
         except Exception as error:  # Each field of a config has a check of its own.
             raise self.refusal(error) from error
+
+    def require_readable_weights(self, config: Any) -> None:
+        """Refuses MLX's quantized checkpoints, which transformers would misread."""
+        settings = getattr(config, "quantization", None)
+        if isinstance(settings, dict) and {"bits", "group_size"} <= settings.keys():
+            raise InputError(f"{self.name} is quantized for Apple's MLX. {_USE_THE_ORIGINAL}")
+
+    def _refuse_other_formats(self) -> None:
+        path = Path(self.name)
+        files = sorted(filter(Path.is_file, path.iterdir() if path.is_dir() else [path]))
+        weights = [file for file in files if file.suffix in _WEIGHTS]
+        needed = [file for file in weights if file.suffix == _WEIGHTS[0]] or weights
+        for file in (*needed, *(file for file in files if file.name in _TEXTS or file == path)):
+            if _head(file).startswith(b"version https://git-lfs"):
+                raise InputError(
+                    f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its "
+                    "folder."
+                )
+        is_gguf = not weights and any(_head(file).startswith(b"GGUF") for file in files)
+        if is_gguf or (
+            not path.exists() and "gguf" in self.name.lower() and not self.file("config.json")
+        ):
+            raise InputError(f"{self.name} is in llama.cpp's GGUF format. {_USE_THE_ORIGINAL}")
 
     def adapted_base(self) -> "Checkpoint | None":
         """The base model, if this is a LoRA adapter or another of peft's."""
@@ -112,6 +139,12 @@ class Checkpoint:
         if Path(self.name).is_dir() or not isinstance(error, OSError):
             return InputError(f"cannot load {self.name}: {reason}")
         return InputError(f"{self.name} is no folder, and cannot be loaded from the hub: {reason}")
+
+
+def _head(file: Path) -> bytes:
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(32)
+    return b""
 
 
 def _is_made_up(tokenizer: Any) -> bool:

@@ -21,6 +21,7 @@ from xnnconfigs.hub.plan import (
     RealInputs,
     Subject,
     Tensors,
+    reading_pixels,
     traced,
     trial,
 )
@@ -121,6 +122,8 @@ def planned(subject: Subject, encoders: Sequence[Encoder], code: str) -> Bluepri
             {axis: n for axis, n in modality.bounds.items() if axis < x.dim()} for x in inputs
         ]
         programs[each.name] = traced(method, inputs, bounds, modality.least)
+        if modality.kind == "pictures":
+            reading_pixels(programs[each.name])
         limits = modality.constants | limits
 
     def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:

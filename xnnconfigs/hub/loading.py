@@ -21,6 +21,18 @@ _ADAPTER_HEADS = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
 }
 
+# Older releases of transformers saved these buffers, which a model computes by itself.
+_RECOMPUTED = (
+    "position_ids",
+    "token_type_ids",
+    "inv_freq",
+    "num_batches_tracked",
+    "masked_bias",
+    "relative_position_index",
+)
+_PARTS_OF_A_WEIGHT = ("weight", "input", "lora", "base_layer", "quant", "parametrizations")
+_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -38,6 +50,7 @@ def load(checkpoint: Checkpoint, tasks: Tasks, task: Task | None, stays_mapped: 
         merged = adapters.merged(checkpoint, loaded.model, loaded.missing_weights)
         return Loaded(merged.model, loaded.task, merged.missing_weights)
     config = checkpoint.config()
+    checkpoint.require_readable_weights(config)
     task = task or (tasks.fitting(["AutoModel"]) if checkpoint.pools() else _task_of(config, tasks))
     is_quantized = getattr(config, "quantization_config", None) is not None
     dtype = "auto" if stays_mapped and not is_quantized else torch.float32
@@ -56,6 +69,7 @@ def load(checkpoint: Checkpoint, tasks: Tasks, task: Task | None, stays_mapped: 
     if is_quantized:  # Tracing fails on integers that ask for a gradient.
         model.requires_grad_(False)
     _refuse_lost_layers(checkpoint, model, notes["unexpected_keys"])
+    _refuse_unread_tensors(checkpoint, model, notes["unexpected_keys"])
     return Loaded(model, task, set(notes["missing_keys"]))
 
 
@@ -79,4 +93,35 @@ def _refuse_lost_layers(checkpoint: Checkpoint, model: Model, unexpected: Collec
         raise InputError(
             f"{checkpoint.name} holds more layers than its config.json names, so {len(lost)} "
             f"weights such as {lost[0]} would be lost. Correct the number of layers there."
+        )
+
+
+def _refuse_unread_tensors(
+    checkpoint: Checkpoint, model: Model, unexpected: Collection[str]
+) -> None:
+    """Refuses tensors that belong to a layer of the model, as a weight's scales do.
+
+    A whole module that the model lacks is a head or a tower which the task does not need.
+    """
+    prefix = f"{model.base_model_prefix}."
+    layers = {
+        name.removeprefix(prefix)
+        for name, module in model.named_modules()
+        if name and next(module.parameters(recurse=False), None) is not None
+    }
+
+    def is_in_a_layer(key: str) -> bool:
+        *path, name = key.removeprefix(prefix).split(".")
+        if name.endswith(_RECOMPUTED):
+            return False
+        is_listed = bool(path) and ".".join(path) in layers
+        is_below = len(path) > 1 and ".".join(path[:-1]) in layers and not path[-1].isdigit()
+        return is_listed or (is_below and path[-1].startswith(_PARTS_OF_A_WEIGHT))
+
+    if unread := sorted(filter(is_in_a_layer, unexpected)):
+        more = f" and {len(unread) - _NAMED} more" * (len(unread) > _NAMED)
+        raise InputError(
+            f"{checkpoint.name} holds tensors that the model does not read: "
+            f"{', '.join(unread[:_NAMED])}{more}. If they are the scales of quantized weights, "
+            "export the original checkpoint with --quantize. Otherwise, correct its config.json."
         )

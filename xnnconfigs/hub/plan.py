@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch.export import Dim, ExportedProgram
 
+from xnnconfigs.analysis.inputs import user_inputs
 from xnnconfigs.checking.trials import Trial
+from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.runner import Question
 from xnnconfigs.runtime.calls import Call
@@ -178,6 +180,12 @@ def traced(
             node.meta["nn_module_stack"] = {
                 key: (_unwrapped(path), kind) for key, (path, kind) in stack.items()
             }
+    return program
+
+
+def reading_pixels(program: ExportedProgram) -> ExportedProgram:
+    """Marks the first input as a processor's pixels, so that rewrites may rely on its range."""
+    marks.BOUNDED_INPUT.put(user_inputs(program)[0], True)
     return program
 
 

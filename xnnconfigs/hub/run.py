@@ -31,6 +31,7 @@ try:
 except ImportError as error:
     raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
 
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.hub import loading, runner, tokenizer_files
 from xnnconfigs.hub.calibration_data import CalibrationData
 from xnnconfigs.hub.checkpoint import Checkpoint, Processor
@@ -77,6 +78,7 @@ class Exported:
     folder: Path | None = None  # The tokenizer's.
 
 
+@torch_defaults()
 def exported(order: Order, progress: Progress) -> Exported:
     options = dict(order.options)
     calibration = options.pop("calibration", None)

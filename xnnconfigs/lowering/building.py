@@ -17,6 +17,7 @@ from xnnconfigs.compat.edge import to_edge_quickly
 from xnnconfigs.compat.names import GuardOnDataDependentSymNode
 from xnnconfigs.compat.segments import file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.lowering.job import Job, JobPartitioner
 from xnnconfigs.lowering.memory import settings
@@ -24,7 +25,7 @@ from xnnconfigs.lowering.memory.writes import write_state_in_place
 from xnnconfigs.lowering.order import Order
 from xnnconfigs.lowering.serialize.loading import SEAL_BYTES
 from xnnconfigs.quantization.budget import Budget
-from xnnconfigs.report import footprint
+from xnnconfigs.report import footprint, text
 
 _SIZE_MARGIN = 1.1
 
@@ -67,6 +68,7 @@ def built(order: Order, start: Delegated | None = None) -> Built:
         del job, manager
 
 
+@torch_defaults()
 def prepared(order: Order, reserved_bytes: int = 0) -> Prepared:
     """Runs the rewrites on a copy of all methods."""
     budget = Budget(order.options.request.recipe.max_size, True, reserved_bytes)
@@ -80,6 +82,7 @@ def prepared(order: Order, reserved_bytes: int = 0) -> Prepared:
     return Prepared(job, programs, keeps_whole)
 
 
+@torch_defaults()
 def delegated(order: Order, start: Prepared) -> Delegated:
     """Converts to the edge dialect, partitions, and serializes each delegate."""
     ours, constants = JobPartitioner(start.job), order.constant_methods
@@ -100,6 +103,7 @@ def edge_config() -> EdgeCompileConfig:
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
+@torch_defaults()
 def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
     """Plans memory, and emits the file."""
     report, edge = start.job.report, start.edge
@@ -107,6 +111,8 @@ def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
         if leftover.cause is Cause.UNBOUNDED_SIZE:
             problem = f"{leftover.reason}. {leftover.advice}"
             raise LoweringError(f"Cannot plan {leftover.op}: {problem}")
+    text.require_kernels(report.leftovers)
+    text.warn_of_missing_kernels(report.leftovers)
     order.progress("planning memory and writing")
     methods = {name: edge.exported_program(name) for name in sorted(edge.methods)}
     _check_shared_state(methods)

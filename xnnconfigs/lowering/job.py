@@ -20,6 +20,7 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.config import Technique, Upstream
 from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.errors import InputError, LoweringError, unknown
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import Progress, silent
 from xnnconfigs.core.text import printable
 from xnnconfigs.lowering.memory.prefixes import shared_slices
@@ -99,6 +100,7 @@ class Job:
         ops.add(torch.ops.quantized_decomposed.dequantize_per_tensor.default)
         return any(fx.op(node) in ops for node in program.graph.nodes)
 
+    @torch_defaults()
     def prepare(self, program: ExportedProgram, keep_whole: bool) -> ExportedProgram:
         """With `keep_whole`, the ops that stock keeps whole stay visible to other partitioners."""
         return self._rewritten({None: self._copied(program)}, keep_whole)[0]
@@ -122,6 +124,7 @@ class Job:
         request.recipe.check_names(self._module_names, self._quantizer.layer_names)
         return dict(zip(copies, results, strict=True))
 
+    @torch_defaults()
     def ops_to_not_decompose(self, program: ExportedProgram) -> KeptWhole:
         selection = self.options.selection
         judge, kept = Judge(selection, program, Constants(program)), selection.kept_whole()
@@ -135,6 +138,7 @@ class Job:
         # Without a filter, ExecuTorch traces the program once less.
         return ops, None if all(map(is_taken, present)) else is_taken
 
+    @torch_defaults()
     def partition(self, program: ExportedProgram, is_in_place: bool) -> PartitionResult:
         """`is_in_place` says whether our own passes will plan its memory."""
         options = self.options
@@ -159,7 +163,8 @@ class Job:
         if any(map(fx.is_quantization, result.outside)):
             fail_on_stray_quantization(leftovers, self.report.near_misses)
             register_quantized_kernels()
-        text.warn_of_missing_kernels(leftovers)
+        if not is_in_place:  # Else `finished` says so.
+            text.warn_of_missing_kernels(leftovers)
         self._strictness.learn_names(program.graph)
         self._strictness.enforce(list(filter(collect.runs_at_all, result.outside)), leftovers)
         return PartitionResult(program, specs)

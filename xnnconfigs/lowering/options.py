@@ -17,6 +17,7 @@ from xnnconfigs.lowering.prepare.quantizing import follows_plan
 from xnnconfigs.lowering.prepare.request import Request
 from xnnconfigs.quantization.recipe import Recipe
 from xnnconfigs.quantization.samples import Calibration, Samples
+from xnnconfigs.quantization.techniques import HALF_MATH, is_among
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 
@@ -65,11 +66,13 @@ class Options:
         stock = XnnpackPartitioner(configs, config_precisions, per_op_mode, **kwargs)
         listed = stock.target_partitioner_configs.values()
         selection = Selection(registry, enabled, names(disable), listed, config_precisions, kwargs)
-        has_half_math = any(hasattr(c.body, "fits_half") for c in selection.active(Technique))
+        has_half_math = is_among(HALF_MATH, selection.active(Technique))
         return cls(
             registry=registry,
             selection=selection,
-            request=Request(size_bounds, recipe, Samples.of(calibration), has_half_math),
+            request=Request(
+                size_bounds, recipe, Samples.of(calibration), has_half_math, frozenset(enabled)
+            ),
             enabled=enabled,
             strict=strict if isinstance(strict, bool) else names(strict),
             per_op=per_op_mode,

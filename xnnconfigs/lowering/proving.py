@@ -11,6 +11,7 @@ from xnnconfigs.checking.trials import Trials
 from xnnconfigs.checking.verdict import Check, Outcome, Verdict
 from xnnconfigs.core.config import Technique
 from xnnconfigs.core.errors import InputError, LoweringError, LoweringWarning, warn
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import silent
 from xnnconfigs.lowering import building
 from xnnconfigs.lowering.job import Job
@@ -36,6 +37,7 @@ def verdict_on(order: Order, job: Job, files: Files, host: Host) -> Verdict:
     return _concluded(order, job, replace(verdict, checks=verdict.checks + skipped))
 
 
+@torch_defaults()
 def verdict_on_earlier(order: Order, files: Files) -> Verdict:
     """For a file that was written before. Without `quantize`, the file says if it is quantized."""
     job = building.prepared(order).job
@@ -59,6 +61,7 @@ def verdict_on_earlier(order: Order, files: Files) -> Verdict:
     return _concluded(order, job, replace(verdict, checks=verdict.checks + skipped), by_loss)
 
 
+@torch_defaults()
 def verdict_without_file(order: Order, job: Job, stages: Stages) -> Verdict:
     """For a flow in which ExecuTorch makes the file. The quantized model is measured in eager."""
     with Host() as unused:

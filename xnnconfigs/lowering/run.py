@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from xnnconfigs.checking import draws
 from xnnconfigs.checking.verdict import Outcome, Verdict
+from xnnconfigs.core import heap
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.lowering import building, proving
 from xnnconfigs.lowering.building import Delegated
 from xnnconfigs.lowering.order import Order, Result
 from xnnconfigs.lowering.prepare.functional import functional_copy
 from xnnconfigs.lowering.writing import temporary_files
-from xnnconfigs.quantization import heap
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
 
@@ -19,6 +20,7 @@ class _Withheld(Exception):
     """Leaves a file that failed unwritten."""
 
 
+@torch_defaults()
 def lowered(order: Order, delegated: Delegated | None = None) -> Result:
     """A file that fails its check is not written. `verdict.require()` raises then.
 

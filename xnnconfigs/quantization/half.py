@@ -23,19 +23,22 @@ from xnnconfigs.quantization.subjects import Activation
 from xnnconfigs.quantization.techniques import Techniques
 
 aten = torch.ops.aten
+_ARITHMETIC = (
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.leaky_relu.default),
+    *(aten.hardtanh.default, aten.clamp.default),
+)
 _BETWEEN = (
-    *(*RESHAPES, *PERMUTES, aten.clone.default, aten.slice.Tensor, aten.cat.default),
-    *(aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default),
+    *(*_ARITHMETIC, *RESHAPES, *PERMUTES, aten.clone.default, aten.slice.Tensor, aten.cat.default),
+    *(aten.relu.default, aten.relu6.default, aten.hardswish.default, aten.hardsigmoid.default),
     *(aten.silu.default, aten.sigmoid.default, aten.gelu.default, aten.tanh.default),
-    *(aten.hardswish.default, aten.hardsigmoid.default, aten.leaky_relu.default),
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.constant_pad_nd.default),
-    *(aten.pad.default, aten.max_pool2d.default, aten.avg_pool2d.default),
+    *(aten.constant_pad_nd.default, aten.pad.default),
+    *(aten.max_pool2d.default, aten.avg_pool2d.default),
     *(aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec),
 )
 _POOLS = (aten.adaptive_avg_pool2d.default, aten.mean.dim)
 _BUDGET = 0.004  # As `sensitivity` counts it.
 _SUM_NOISE = 4  # A long sum in float16 is off by this many roundings of its result.
-_LARGEST_NUMBER = 1e4
+_LEAST_NUMBER, _LARGEST_NUMBER = 1e-4, 1e4
 
 
 def plan_half(
@@ -92,9 +95,14 @@ def _may_lie_between(node: Node) -> bool:
     is_pool = fx.op(node) in _POOLS and len(fx.shape(node.all_input_nodes[0])) == 4
     if (fx.op(node) not in _BETWEEN and not is_pool) or fx.dtype(node) != torch.float32:
         return False
-    numbers = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, float)]
-    is_moderate = all(abs(number) < _LARGEST_NUMBER for number in numbers)
-    return is_moderate and all(fx.dtype(x) == torch.float32 for x in _floats(node))
+    if fx.op(node) in _ARITHMETIC and not all(map(fx.dtype, node.all_input_nodes)):
+        return False  # A size may be any number.
+    # Other ops take integers as axes and sizes.
+    kinds = int | float if fx.op(node) in _ARITHMETIC else float
+    numbers = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, kinds)]
+    is_moderate = all(x == 0 or _LEAST_NUMBER < abs(x) < _LARGEST_NUMBER for x in numbers)
+    dtypes = {fx.dtype(x) for x in node.all_input_nodes} - {None}
+    return is_moderate and dtypes <= {torch.float32, torch.bool}
 
 
 def _unfit(
@@ -139,7 +147,8 @@ def _harmful(
     computed = sorted(node for node in tensors if method.facts.value(node) is None)
     sources = [Source(node, node, partial(effect, node)) for node in computed]
     sizes = outputs.vocabularies([method.model])
-    losses = sensitivity.losses(method, sources, method.calls[:8], sizes, progress)
+    calls = method.calls[:8] or method.example
+    losses = sensitivity.losses(method, sources, calls, sizes, progress)
     left, wide = sum(losses.values()), set()
     for node in sorted(losses, key=lambda node: -losses[node]):
         if left > (max_loss / 2 if max_loss else _BUDGET):

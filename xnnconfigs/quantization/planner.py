@@ -15,7 +15,7 @@ from xnnconfigs.quantization.model import Layer, Method
 from xnnconfigs.quantization.plan import Plan
 from xnnconfigs.quantization.recipe import Recipe
 from xnnconfigs.quantization.stream_folding import fold_streams
-from xnnconfigs.quantization.techniques import Techniques
+from xnnconfigs.quantization.techniques import HALF_MATH, STATIC_INT8, Techniques
 from xnnconfigs.quantization.weight_rounding import round_weights
 
 
@@ -33,10 +33,10 @@ class Planner:
         techniques = Techniques(self.techniques, draft.used)
         for weight in draft.open_weights:
             draft.choices[weight] = choice_for(weight, self.recipe)
-        if techniques.have("range"):
+        if techniques.is_on(STATIC_INT8):
             static.plan_static(draft, self.recipe, techniques, progress)
         self.budget.require_fit(draft)
-        if techniques.have("fits_half"):
+        if techniques.is_on(HALF_MATH):
             half.plan_half(draft, self.recipe.max_loss, techniques, progress)
         has_samples = any(method.calls for method in (*earlier.methods, *methods))
         groups = transforming.observed_groups(draft, techniques, progress)

@@ -16,8 +16,8 @@ from torch.fx import Node
 
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.core import heap
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.quantization import heap
 from xnnconfigs.quantization.model import Method
 from xnnconfigs.quantization.running import QuickEvaluator
 from xnnconfigs.quantization.samples import Calls

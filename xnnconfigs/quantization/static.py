@@ -24,6 +24,7 @@ from xnnconfigs.quantization.placement import Placement, placed
 from xnnconfigs.quantization.plan import Choice
 from xnnconfigs.quantization.recipe import Recipe
 from xnnconfigs.quantization.running import QuickEvaluator, each_call
+from xnnconfigs.quantization.samples import Calls
 from xnnconfigs.quantization.sensitivity import Effect, Source
 from xnnconfigs.quantization.subjects import Activation
 from xnnconfigs.quantization.techniques import Techniques
@@ -41,6 +42,7 @@ _BUDGET_OF_LOGITS, _BUDGET = 0.07, 0.04
 _SHARE_OF_MAX_LOSS = 0.35
 _MOST_SHARE = 0.25  # Of the budget, for one tensor.
 _MOST_CHANNEL_NOISE = 0.03  # Of a channel's power, where float ops read it.
+_FAINT_CONTRAST = 0.25
 _LEFT_BY_FEEDBACK = 0.1  # Of the loss of rounding a filter to the nearest.
 
 
@@ -165,7 +167,8 @@ class _MethodPlanner:
         sources += [self._weight_source(x) for x in self.layers if x.node in found.convolutions]
         model = self.method.model
         sizes = outputs.vocabularies([model])
-        losses = sensitivity.losses(self.method, sources, self.method.calls, sizes, self.progress)
+        calls = _with_faint_copies(self.method.calls)
+        losses = sensitivity.losses(self.method, sources, calls, sizes, self.progress)
         meanings = {each.meaning for each in outputs.measured(model, sizes)}
         has_logits = not meanings.isdisjoint((*sensitivity.LOGITS, outputs.Meaning.PROBABILITIES))
         budget = _BUDGET_OF_LOGITS if has_logits else _BUDGET
@@ -197,6 +200,24 @@ class _MethodPlanner:
             return sensitivity.effect_of(error, is_by_row=False)
 
         return Source(layer.weight, layer.node, effect)
+
+
+def _with_faint_copies(calls: Calls) -> Calls:
+    """Adds a copy with less contrast after every third call.
+
+    A fixed range leaves a hazy picture or a quiet sound only a few levels, and its rounding errors
+    do not average out. Such inputs lose the most, and the samples may hold none of them.
+    """
+
+    def faint(x: Any) -> Any:
+        if not torch.is_tensor(x) or not x.is_floating_point() or x.dim() < 3:
+            return x
+        return torch.lerp(x.mean(tuple(range(2, x.dim())), keepdim=True), x, _FAINT_CONTRAST)
+
+    found = []
+    for number, call in enumerate(calls, 1):
+        found += [call, [faint(x) for x in call]] if number % 3 == 0 else [call]
+    return found
 
 
 def _telling_part(node: Node, x: torch.Tensor) -> torch.Tensor:

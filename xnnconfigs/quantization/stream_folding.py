@@ -6,8 +6,10 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
+from xnnconfigs.analysis.evaluation import Evaluator
 from xnnconfigs.analysis.layers import linear_of
 from xnnconfigs.analysis.streams import Stream, gain_of, is_zero, streams_of
+from xnnconfigs.core.widened import plain
 from xnnconfigs.quantization.draft import Draft
 from xnnconfigs.quantization.model import Kind, Layer, Method, Weight
 from xnnconfigs.quantization.plan import Rotate
@@ -17,6 +19,8 @@ from xnnconfigs.quantization.transforms import UNCHANGED, Transform, are_equal
 
 _FREE_CONVERSIONS = 2  # At the two ends of a model.
 _LAYERS_PER_CONVERSION = 6
+_WIDEST_SPREAD = 1e4  # Of a tensor's largest value over its median, or over 1.
+_INSPECTED_CALLS = 16
 
 
 @dataclass
@@ -37,6 +41,28 @@ class _Folding:
         folded = len(self.readers) + len(self.writers)
         return bool(self.readers and self.writers) and count * _LAYERS_PER_CONVERSION <= folded
 
+    def would_spread_huge_values(self, method: Method) -> bool:
+        """Whether the samples or a bias bring values such as -1e9 into a stream that has exits.
+
+        The rounding error of such a value would come out in all other channels of its row.
+        """
+        if not self.exits:
+            return False
+        linears = filter(None, (linear_of(layer.node) for layer in self.writers))
+        added = {*(x for x, _ in self.entries), *(each.bias for each in linears if each.bias)}
+        part = method.model.up_to(sorted(added))
+        calls = method.calls[:_INSPECTED_CALLS] or method.example
+        return any(_has_huge_values(x) for call in calls for x in Evaluator(part).call(call))
+
+
+def _has_huge_values(x: torch.Tensor) -> bool:
+    sizes = plain(x).abs()
+    sizes = sizes[sizes != 0]
+    if not sizes.numel():
+        return False
+    # A mask has no ordinary values beside its zeros.
+    return not bool(sizes.max() <= _WIDEST_SPREAD * sizes.median().clamp(max=1))
+
 
 def fold_streams(draft: Draft, techniques: Techniques) -> None:
     """A weight is folded only if all its layers need the same of it, in whichever method."""
@@ -56,7 +82,7 @@ def fold_streams(draft: Draft, techniques: Techniques) -> None:
         foldings = []
         for method, stream in residual.values():
             folding = _folding(method, stream, streams[method], usable, UNCHANGED)
-            if not folding.pays(method):
+            if not folding.pays(method) or folding.would_spread_huge_values(method):
                 continue
             if stream.channels not in rotations:
                 name = next(iter(folding.readers)).module

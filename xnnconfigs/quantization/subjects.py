@@ -1,6 +1,6 @@
 """What a technique is shown: an activation, or a weight that is to be rounded."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -14,6 +14,10 @@ from xnnconfigs.quantization.formats import Format
 from xnnconfigs.quantization.transforms import UNCHANGED, Transform
 
 _SAMPLED_ROWS, _STRONGEST_ROWS = 64, 16
+_SHARES_OF_DIVISORS = (1.0, 0.75, 0.5, 0.25)
+# What a transform may lose if all channels become equally strong: this share of the results'
+# power, or this many times what is lost without the transform.
+_TOLERABLE_ERROR, _TOLERABLE_GROWTH = 2e-3, 3.0
 _MASSIVE = 30  # Times the peak of a typical row.
 
 
@@ -102,7 +106,28 @@ class Activation:
         later layer cancels it, and so must theirs. So this is the geometric mean of two relative
         errors: that of all rows beside a typical row's signal, and that of each beside its own.
         """
-        rows = transform.of_rows(self.rows)
+        return self._error_on(self.rows, transform)
+
+    def tempered(self, transform: Transform) -> Transform:
+        """Returns the transform with milder divisors, if it relies on channels staying quiet.
+
+        The samples may leave channels near 0 that real inputs use. Divisors that are fitted to
+        such samples would round away the weights which read those channels.
+        """
+        if transform.divisors is None:
+            return transform
+        noise = torch.randn(16, self.channels, generator=torch.Generator().manual_seed(0))
+        noise = noise.index_fill(1, transform.float_channels, 0)
+        undivided = replace(transform, divisors=None)
+        limit = max(_TOLERABLE_ERROR, _TOLERABLE_GROWTH * self._error_on(noise, undivided))
+        for share in _SHARES_OF_DIVISORS:
+            milder = replace(transform, divisors=transform.divisors**share)
+            if self._error_on(noise, milder) <= limit:
+                return milder
+        return undivided
+
+    def _error_on(self, inputs: torch.Tensor, transform: Transform) -> float:
+        rows = transform.of_rows(inputs)
         steps = (rows.amax(1).clamp(min=0) - rows.amin(1).clamp(max=0)) / 255
         errors = torch.zeros(len(rows))
         for sample in self._samples:
@@ -112,7 +137,7 @@ class Activation:
             levels = 2 ** (sample.format.bits - 1) - 0.5
             errors += steps.square() * (sample.counts @ weights.square()).sum()
             errors += powers @ (sample.counts @ (peaks / levels).square())
-        signals = (self.rows.square() @ self.column_squares).clamp(min=1e-30)
+        signals = (inputs.square() @ self.column_squares).clamp(min=1e-30)
         together, each = errors.mean() / signals.median(), (errors / signals).mean()
         return float((together * each).sqrt()) / 12  # The variance of rounding to a step of 1.
 

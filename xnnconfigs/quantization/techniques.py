@@ -1,17 +1,29 @@
 """Calls the techniques that are switched on, and holds their answers to the rules."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from xnnconfigs.core.config import Technique
+from xnnconfigs.core.config import Config, Technique
 from xnnconfigs.core.errors import blamed_on
 from xnnconfigs.core.grid import Grid
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.subjects import Activation, Block
 from xnnconfigs.quantization.transforms import Transform
+
+STATIC_INT8, HALF_MATH = "static_int8", "half_math"
+"""These configs are the switches. Other techniques can only refine what they have switched on."""
+
+
+def is_among(name: str, configs: Iterable[Config]) -> bool:
+    """Whether a built-in config, or a plugin's that overrides it, is among these."""
+    return any(
+        config.name in (name, f"builtin.{name}")
+        and (config.plugin == "builtin" or config.overrides == name)
+        for config in configs
+    )
 
 
 class Techniques:
@@ -23,6 +35,9 @@ class Techniques:
         for config in configs:
             with blamed_on(str(config), "to start"):
                 self._instances[config] = config.body()
+
+    def is_on(self, name: str) -> bool:
+        return is_among(name, self._instances)
 
     def have(self, method: str) -> bool:
         return any(self._with(method))

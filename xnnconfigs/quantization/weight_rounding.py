@@ -10,10 +10,11 @@ from torch.fx import Node
 from xnnconfigs import fx, match
 from xnnconfigs.analysis.graph import operands_of
 from xnnconfigs.analysis.layers import convolution_of
+from xnnconfigs.core import heap
 from xnnconfigs.core.grid import Grid
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.sizes import product
-from xnnconfigs.quantization import heap, simulation
+from xnnconfigs.quantization import simulation
 from xnnconfigs.quantization.draft import Draft
 from xnnconfigs.quantization.layerwise import Layerwise
 from xnnconfigs.quantization.model import Kind, Layer, Method, Weight

@@ -7,11 +7,11 @@ from torch.fx import Node
 from xnnconfigs import fx
 
 PLUGINS = {
-    "activations": "softplus mish log_sigmoid log_softmax hardsigmoid glu celu".split(),
-    "vision": (
-        "pixel_shuffle pixel_unshuffle channel_shuffle adaptive_avg_pool2d upsample_bicubic2d "
-        "upsample_nearest1d upsample_nearest2d upsample_nearest_exact1d upsample_nearest_exact2d"
-    ).split(),
+    "activations": "log_sigmoid hardsigmoid glu celu".split(),
+    "detection": "roi_align deform_conv2d".split(),
+    "linalg": "linalg_inv linalg_inv_ex inverse linalg_solve".split(),
+    "scatter": ["scatter_reduce"],
+    "vision": "pixel_unshuffle channel_shuffle adaptive_avg_pool2d upsample_bicubic2d".split(),
 }
 """The ops of the plugin packages that come with this project."""
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from xnnconfigs.core.errors import warn
+from xnnconfigs.core.errors import LoweringError, warn
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.core.text import printable
 
@@ -175,8 +175,17 @@ def _missing_kernels(leftovers: list[Leftover]) -> list[str]:
     return [
         f"the stock runtime has no kernel for {n.op} "
         f"({short_source(n.source) or 'source unknown'}), which stays outside because {n.reason}"
+        + f". {n.advice.rstrip('.')}"
+        * (n.advice.startswith("Install the plugin") or bool(n.config))
         for n in first_of_each.values()
     ]
+
+
+def require_kernels(leftovers: list[Leftover]) -> None:
+    """Raises for the ops of PyTorch that no stock runtime can run. A user's own op may stay."""
+    theirs = [n for n in leftovers if n.op.startswith(("aten.", "prims.", "torchvision."))]
+    for line in _missing_kernels(theirs):
+        raise LoweringError(printable(f"The .pte would not load: {line}."))
 
 
 def warn_of_missing_kernels(leftovers: list[Leftover]) -> None:

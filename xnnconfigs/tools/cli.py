@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 import xnnconfigs
+from xnnconfigs.core import heap
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.files import check_writable, write_atomically
 from xnnconfigs.core.text import printable
@@ -331,4 +333,7 @@ def plugins(as_json: Json = False, skip: Skip = None, no_autoload: NoAutoload = 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    heap.allow_tuning()
+    # As an exception, termination removes partial files and ends the runtime's process.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="xnnconfigs")

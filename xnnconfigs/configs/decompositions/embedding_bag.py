@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.configs.samples import values_only
+from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.sizes import LARGEST
 
 aten = torch.ops.aten
@@ -29,6 +30,8 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     indices = named["indices"]
     bags, width = graph.size(named["offsets"], 0), graph.size(named["weight"], 1)
     rows = call(aten.embedding.default, named["weight"], indices)
+    dtype = fx.dtype(rows)
+    rows = graph.cast(rows, torch.float32 if dtype in HALVES else dtype)  # Sums lose digits there.
     if weights := named["per_sample_weights"]:
         rows = call(aten.mul.Tensor, rows, call(aten.unsqueeze.default, weights, 1))
     starts = match.call(named["offsets"], aten.arange.start_step)
@@ -38,8 +41,8 @@ def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
     if is_table and named.get("padding_idx") is None and not named["include_last_offset"]:
         table = call(aten.reshape.default, rows, [bags, graph.size(source, 1), width])
         reduce = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)[named["mode"]]
-        return [call(reduce, table, [1])]
-    return [_ragged(graph, node, rows)]
+        return [graph.cast(call(reduce, table, [1]), dtype)]
+    return [graph.cast(_ragged(graph, node, rows), dtype)]
 
 
 def _ragged(graph: GraphEditor, node: Node, rows: Node) -> Node:
@@ -63,7 +66,7 @@ def _ragged(graph: GraphEditor, node: Node, rows: Node) -> Node:
         is_word = call(aten.ne.Scalar, ids, padding % fx.shape(weight)[0])
         is_padding = call(aten.unsqueeze.default, call(aten.logical_not.default, is_word), 1)
         rows = call(aten.masked_fill.Scalar, rows, is_padding, -math.inf if mode == _MAX else 0)
-    words = call(aten.unsqueeze.default, graph.cast(is_word, fx.dtype(weight)), 1)
+    words = call(aten.unsqueeze.default, graph.cast(is_word, fx.dtype(rows)), 1)
     counts = _added_up(graph, words, bag_of, offsets)
     if mode == _MAX:
         lasts = call(
@@ -116,3 +119,5 @@ def _embedding_bag() -> Iterator[Case]:
     ids, longer = torch.randint(9, (2, 3)), torch.randint(9, (2, 7))
     yield values_only(even, ids, more=[longer], dynamic={1: Dim.DYNAMIC(max=9)})
     yield values_only(ragged, (torch.tensor([1, 2, 8, 2, 0]), torch.tensor([0, 3, 3, 4])))
+    long_bag = torch.randint(2, (400,)), torch.tensor([0, 390])
+    yield values_only(lambda ids, at: F.embedding_bag(ids, table.bfloat16(), at), long_bag)

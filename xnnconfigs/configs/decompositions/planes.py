@@ -9,7 +9,8 @@ import torch
 from torch import randn
 from torch.fx import Node
 
-from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs.analysis import masks
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES
 from xnnconfigs.analysis.graph import behind, is_result
 from xnnconfigs.configs.samples import values_only
@@ -18,11 +19,29 @@ aten = torch.ops.aten
 _PARTS = (aten.real.default, aten.imag.default)
 ENDINGS = (*_PARTS, aten.abs.default, aten.angle.default, aten.view_as_real.default)
 _PICKS = (aten.slice.Tensor, aten.select.int)
-_MOVES = (*RESHAPES, *PERMUTES, *_PICKS, aten.clone.default, aten.neg.default)
+_JOINS = (aten.cat.default, aten.stack.default)
+_MOVES = (*RESHAPES, *PERMUTES, *_PICKS, aten.clone.default, aten.neg.default, *_JOINS)
 _CONJUGATES = (aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)  # noqa: SLF001
 _BINARY = (aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar, aten.mul.Tensor, aten.div.Tensor)
 _MAKERS = (aten.polar.default, aten.complex.default, aten.view_as_complex.default)
-_STEPS = (*_MOVES, *_CONJUGATES, *_BINARY, *_MAKERS, aten.exp.default)
+# These apply to each plane by itself.
+_LINEAR = (
+    *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
+    *(aten.cumsum.default, aten.flip.default, aten.roll.default, aten.pad.default),
+    *(aten.constant_pad_nd.default, aten.zeros_like.default),
+)
+_MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
+_FUNCTIONS = (aten.exp.default, aten.log.default)
+_STEPS = (
+    *_MOVES,
+    *_CONJUGATES,
+    *_BINARY,
+    *_MAKERS,
+    *_LINEAR,
+    *_MATMULS,
+    *_FUNCTIONS,
+    *masks.CHOICES,
+)
 Operand = Node | float
 
 
@@ -39,8 +58,16 @@ def _is_complex(node: Node) -> bool:
 
 
 def _is_step(node: Node) -> bool:
-    is_plain = fx.op(node) not in _BINARY or (len(node.args) == 2 and not node.kwargs)
-    return _is_complex(node) and fx.op(node) in _STEPS and is_plain
+    if not _is_complex(node):
+        return False
+    if power := match.power(node):
+        return fx.op(node) in _STEPS or (_is_complex(power.base) and power.exponent != 0)
+    if fx.op(node) in _BINARY:
+        return len(node.args) == 2 and not node.kwargs
+    if fx.op(node) in _LINEAR:
+        named = fx.arguments(node)
+        return _is_complex(named["self"]) and not named.get("value") and not named.get("dtype")
+    return fx.op(node) in _STEPS
 
 
 def sources(x: Node) -> list[Node]:
@@ -96,12 +123,58 @@ def _computed(graph: GraphEditor, node: Node, known: Mapping[Node, Planes]) -> P
     if op in _BINARY:
         left, right = (_parts(graph, side, known) for side in node.args)
         return _broadcast(graph, node, *_combined(graph, op, left, right))
+    if op in _JOINS:
+        parts = zip(
+            *(_whole_parts(graph, x, known) for x in fx.arguments(node)["tensors"]), strict=True
+        )
+        return Planes(*(call(op, list(each), *node.args[1:], **node.kwargs) for each in parts))
+    if where := masks.where_of(node):
+        branches = (_parts(graph, x, known) for x in (where.if_true, where.if_false))
+        choices = (_chosen(graph, where.condition, *pair) for pair in zip(*branches, strict=True))
+        return _broadcast(graph, node, *choices)
+    if op in _MATMULS:
+        (a, b), (c, d) = (_whole_parts(graph, side, known) for side in node.args)
+        real = call(aten.sub.Tensor, call(op, a, c), call(op, b, d))
+        return Planes(real, call(aten.add.Tensor, call(op, a, d), call(op, b, c)))
     real, imaginary = known[first].real, known[first].imaginary
+    if power := match.power(node):
+        return _raised(graph, known[first], power.exponent)
+    if op is aten.log.default:
+        logarithm = call(aten.log.default, _magnitude(graph, known[first]))
+        return Planes(logarithm, call(aten.atan2.default, imaginary, real))
     if op is aten.exp.default:
         return _polar(graph, call(aten.exp.default, real), imaginary)
     if op in _CONJUGATES:
         return Planes(real, call(aten.neg.default, imaginary))
     return Planes(*(call(op, part, *node.args[1:], **node.kwargs) for part in (real, imaginary)))
+
+
+def _whole_parts(graph: GraphEditor, operand: object, known: Mapping[Node, Planes]) -> list[Node]:
+    """Returns both planes of a tensor, which may be real."""
+    assert isinstance(operand, Node)
+    planes = _broadcast(graph, operand, *_parts(graph, operand, known))
+    return [planes.real, planes.imaginary]
+
+
+def _chosen(graph: GraphEditor, condition: Node, *branches: Operand) -> Node:
+    tensors = (
+        x if isinstance(x, Node) else graph.constant(torch.tensor(float(x))) for x in branches
+    )
+    return graph.call(aten.where.self, condition, *tensors)
+
+
+def _raised(graph: GraphEditor, base: Planes, exponent: float) -> Planes:
+    parts: list[Operand] = [base.real, base.imaginary]
+    if exponent not in (-2, -1, 1, 2, 3):
+        radius = graph.call(aten.pow.Tensor_Scalar, _magnitude(graph, base), exponent)
+        angle = graph.call(aten.atan2.default, base.imaginary, base.real)
+        return _polar(graph, radius, graph.call(aten.mul.Tensor, angle, exponent))
+    result = parts
+    for _ in range(int(abs(exponent)) - 1):
+        result = _combined(graph, aten.mul.Tensor, result, parts)
+    real, imaginary = _combined(graph, aten.div.Tensor, [1, 0], result) if exponent < 0 else result
+    assert isinstance(real, Node) and isinstance(imaginary, Node)
+    return Planes(real, imaginary)
 
 
 def _polar(graph: GraphEditor, radius: Node, angle: Node) -> Planes:
@@ -187,6 +260,11 @@ def ending(graph: GraphEditor, node: Node, planes: Planes) -> Node:
         return call(aten.atan2.default, planes.imaginary, planes.real)
     if op is not aten.abs.default:
         return call(aten.stack.default, [planes.real, planes.imaginary], -1)
+    return _magnitude(graph, planes)
+
+
+def _magnitude(graph: GraphEditor, planes: Planes) -> Node:
+    call = graph.call
     parts, size = (planes.real, planes.imaginary), _size_of(graph, planes.real, planes.imaginary)
     near_one = _energy(graph, *(call(aten.div.Tensor, part, size) for part in parts))
     magnitude = call(aten.mul.Tensor, call(aten.sqrt.default, near_one), size)
@@ -200,11 +278,11 @@ def _energy(graph: GraphEditor, *parts: Node) -> Node:
 
 @rewrite(phase="decompose")
 def complex_arithmetic(graph: GraphEditor, node: Node) -> Node | None:
-    """polar, complex, exp, conj, sums, products and quotients of complex64 run on real planes.
+    """Runs complex64 arithmetic on real planes: also powers, exp, log, matmuls, sums and where.
 
         complex(a, b) * complex(c, d)  ->  a * c - b * d, a * d + b * c
 
-    They are packed again for an op that needs complex numbers, such as istft.
+    They are packed again for an op that needs complex numbers, such as a long irfft.
     """
     is_ending = fx.op(node) in ENDINGS and fx.dtype(node) == torch.float32
     x = node.all_input_nodes[0] if is_ending else node
@@ -230,7 +308,7 @@ def complex_arithmetic(graph: GraphEditor, node: Node) -> Node | None:
 
 @complex_arithmetic.cases
 def _complex_arithmetic() -> Iterator[Case]:
-    turns, window = torch.polar(torch.ones(9, 5), randn(9, 5)), torch.hann_window(16)
+    turns = torch.polar(torch.ones(9, 5), randn(9, 5))
 
     def rotated(x: torch.Tensor) -> list[torch.Tensor]:
         z = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns
@@ -238,7 +316,13 @@ def _complex_arithmetic() -> Iterator[Case]:
         return [torch.view_as_real(z), w.abs(), (torch.complex(x, x.cos()) / 2).imag]
 
     def vocoder(size: torch.Tensor, phase: torch.Tensor) -> torch.Tensor:
-        return torch.istft(size.exp() * torch.exp(1j * phase), 16, 4, window=window)
+        return torch.fft.irfft(size.exp() * torch.exp(1j * phase))
 
+    def several(x: torch.Tensor) -> torch.Tensor:
+        z = torch.complex(x, x.flip(0) + 0.5)
+        powers = [1 / z, z**2, z**-2, z.sqrt(), z.log(), z @ z.mT, z.where(x > 0, 1j), x, z.flip(0)]
+        return torch.view_as_real(torch.stack(powers) + z.mean(0) + z.cumsum(1))
+
+    yield values_only(several, randn(4, 4))
     yield Case(rotated, randn(9, 10), traps=False)
-    yield values_only(vocoder, (randn(2, 9, 20), randn(2, 9, 20)))
+    yield values_only(vocoder, (randn(2, 513), randn(2, 513)))

@@ -18,7 +18,7 @@ from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.errors import LoweringError
 
 aten = torch.ops.aten
-_MOST_UNROLLED = 64
+_MOST_UNROLLED = 32  # Of all layers and directions together. Each takes 0.15 s to lower.
 Call = Callable[..., Node]
 Cell = Callable[[Call, Node, Node, Sequence[Node]], list[Node]]
 """Gets the input's and the hidden state's share of the gates, and the state. Gives the next."""
@@ -120,7 +120,8 @@ def recurrent_layers(graph: GraphEditor, node: Node) -> list[Node] | None:
 
         lstm(x, h)  ->  y = linear(x, w_ih), and then for each step: cell(y[t] + linear(h, w_hh))
 
-    Up to 64 steps are unrolled. More, or a dynamic number, become a loop.
+    Up to 32 steps, counted over all layers and directions, are unrolled.
+    More, or a dynamic number, become a loop.
     """
     named = fx.arguments(node)
     x, state = named["input"], named["hx"] if isinstance(named["hx"], list) else [named["hx"]]
@@ -150,7 +151,9 @@ def _layers(graph: GraphEditor, node: Node, x: Node, first: list[Node]) -> list[
             inputs = call(aten.linear.default, x, w_ih, weights.b_ih)
             state = [call(aten.select.int, part, 0, number) for part in first]
             length = fx.shape(inputs)[0]
-            is_short = not fx.is_dynamic(length) and length <= _MOST_UNROLLED
+            is_short = (
+                not fx.is_dynamic(length) and length * named["num_layers"] * sides <= _MOST_UNROLLED
+            )
             has_no_bound = fx.size_range(inputs, fx.shape(inputs)[1])[1] is None
             run = _unrolled if is_short or (has_no_bound and not fx.is_dynamic(length)) else _looped
             hidden, state = run(graph, weights, inputs, state, number % sides == 1)

@@ -7,13 +7,15 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs.configs.samples import values_only
+from xnnconfigs.core.dtypes import HALVES
 
 aten = torch.ops.aten
 _NORMAL = (
     *(aten.randn_like.default, aten.normal_functional.default, aten.normal.float_float),
     *(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor),
 )
-_UNIFORM = (aten.rand_like.default, aten.uniform.default)
+_UNIFORM = (aten.rand.default, aten.rand_like.default, aten.uniform.default)
 
 
 @rewrite(aten.multinomial.default, phase="decompose")
@@ -46,7 +48,7 @@ def noise(graph: GraphEditor, node: Node) -> Node | None:
     x.exponential_(rate)  ->  -log(rand(x.shape)) / rate
     """
     call, named, dtype = graph.call, fx.arguments(node), fx.tensors(node)[0].dtype
-    if not dtype.is_floating_point:
+    if not dtype.is_floating_point or (fx.op(node) is aten.rand.default and dtype not in HALVES):
         return None
     draw = aten.randn.default if fx.op(node) in _NORMAL else aten.rand.default
     result = call(draw, graph.sizes(node), dtype=torch.float32)
@@ -59,6 +61,11 @@ def noise(graph: GraphEditor, node: Node) -> Node | None:
         result = call(aten.mul.Tensor, result, scale)
     if shift != 0:
         result = call(aten.add.Tensor, result, shift)
+    if fx.op(node) in _UNIFORM and scale > 0 and (dtype in HALVES or (scale, shift) != (1, 0)):
+        end = torch.tensor(scale + shift, dtype=dtype)  # Rounding must not reach it.
+        result = call(aten.clamp.default, result, None, end.nextafter(end * 0 - torch.inf).item())
+    if fx.op(node) is aten.exponential.default and dtype == torch.float16:
+        result = call(aten.clamp.default, result, 2.0**-24)  # Nor may this be rounded to 0.
     return graph.cast(result, dtype)
 
 
@@ -76,6 +83,7 @@ def _noise() -> Iterator[Case]:
     yield Case(
         moments, torch.zeros(200, 200), may_stay=["rand", "randn"], delegates=None, traps=False
     )
+    yield values_only(lambda x: torch.rand_like(x).float().max() < 1, torch.zeros(300, 300).half())
 
 
 @multinomial.cases

@@ -13,7 +13,6 @@ from torch.fx import Node
 from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.positions import INTEGERS
 from xnnconfigs.configs.samples import values_only
-from xnnconfigs.core.dtypes import FLOATS
 
 aten = torch.ops.aten
 _SORTS = (aten.sort.default, aten.sort.stable)
@@ -33,8 +32,10 @@ def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
         return _unsorted(graph, node)
     named = fx.arguments(node)
     x = named["self"]
-    if not fx.shape(x) or fx.dtype(x) not in (*INTEGERS, *FLOATS):
+    if not fx.shape(x):
         return None
+    dtype = fx.tensors(x)[0].dtype
+    x = x if dtype.is_floating_point or dtype in INTEGERS else graph.cast(x, torch.int32)
     dim, descending = named["dim"] % len(fx.shape(x)), named["descending"]
     if 0 in fx.shape(x):
         return None
@@ -45,7 +46,7 @@ def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
         indices = graph.call(aten.arange.default, graph.size(x, dim))
         results = [graph.call(aten.index_select.default, part, dim, indices) for part in results]
     graph.once("orders", set[Node]).add(results[1])
-    return results[1] if fx.op(node) in _ARGSORTS else results
+    return results[1] if fx.op(node) in _ARGSORTS else [graph.cast(results[0], dtype), results[1]]
 
 
 def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> list[Node]:
@@ -58,7 +59,7 @@ def stably_sorted(graph: GraphEditor, x: Node, dim: int, descending: bool) -> li
     earlier = call(aten.clamp.default, before, 0)
     previous = call(aten.index_select.default, values, dim, earlier)
     is_new = call(aten.ne.Tensor, values, previous)
-    if fx.dtype(x) in FLOATS:  # To a sort, one NaN equals another.
+    if fx.tensors(x)[0].is_floating_point():  # To a sort, one NaN equals another.
         numbers = (call(aten.eq.Tensor, each, each) for each in (values, previous))
         is_new = call(aten.logical_and.default, is_new, call(aten.logical_or.default, *numbers))
     ranks = call(aten.mul.Scalar, call(aten.cumsum.default, is_new, dim), 2**32)
@@ -110,7 +111,7 @@ def order_statistics(graph: GraphEditor, node: Node) -> list[Node] | None:
         smallest = call(aten.topk.default, x, named.get("k", (count + 1) // 2), dim, False)
         parts = (call(operator.getitem, smallest, n) for n in (0, 1))
         results = [call(aten.select.int, part, dim, -1) for part in parts]
-    if "k" not in named and fx.dtype(x) in FLOATS:  # A median is the first NaN, if there is one.
+    if "k" not in named and fx.tensors(x)[0].is_floating_point():  # A median is the first NaN.
         is_nan = call(aten.isnan.default, x)
         has_nan = call(aten.any.dim, is_nan, dim)
         spare = [*[0, 0] * (len(fx.shape(x)) - dim - 1), 0, 1]  # argmax fails on an empty axis.

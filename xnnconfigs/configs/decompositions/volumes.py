@@ -1,14 +1,16 @@
 """3-D average pooling, for which the runtime has no kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import nn, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
-from xnnconfigs.configs.samples import varying
+from xnnconfigs.configs.samples import values_only, varying
 
 aten = torch.ops.aten
 _ADAPTIVE = (aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool3d.default)  # noqa: SLF001
@@ -22,6 +24,8 @@ def volume_pooling(graph: GraphEditor, node: Node) -> Node | None:
     """
     x, *settings = fx.arguments(node).values()
     sides, results = fx.shape(x)[-3:], fx.shape(node)[-3:]
+    if not fx.tensors(x)[0].is_floating_point():
+        return None if fx.op(node) in _ADAPTIVE else _of_integers(graph, node, x, settings)
     if fx.op(node) in _ADAPTIVE:
         if results == (1, 1, 1):
             return graph.call(aten.mean.dim, x, [-3, -2, -1], True)
@@ -37,13 +41,36 @@ def volume_pooling(graph: GraphEditor, node: Node) -> Node | None:
         raise Refusal("its divisors differ at the edges of a dynamic axis", Cause.DYNAMIC_SHAPE)
     axes = zip(sides, results, kernel, stride, padding, strict=True)
     extra = [max((new - 1) * s + k - old - 2 * p, 0) for old, new, k, s, p in axes]
-    ends, ones = [n for each in reversed(extra) for n in (0, each)], torch.ones(1, 1, *sides)
-    counts = aten.conv3d(aten.pad(ones, ends), torch.ones(1, 1, *kernel), None, stride, padding)
-    factors = (aten.avg_pool3d(ones, *settings) / counts)[0].to(fx.dtype(x))
+    ends = [n for each in reversed(extra) for n in (0, each)]
+    factors = (1 / _divisors(sides, settings)).to(fx.dtype(x))
     padded = graph.call(aten.constant_pad_nd.default, x, ends) if any(ends) else x
     share = 1 / math.prod(kernel)  # So that float16 does not overflow.
     means = _sums(graph, padded, share, kernel, stride, padding)
     return graph.call(aten.mul.Tensor, means, graph.constant(factors / share))
+
+
+def _divisors(sides: Sequence[int], settings: Sequence[Any]) -> torch.Tensor:
+    """Returns what eager divides each window's sum by."""
+    ones = torch.ones(1, *sides, dtype=torch.float64)
+    return (aten.avg_pool3d(ones, *settings[:-1], 1) / aten.avg_pool3d(ones, *settings)).round()
+
+
+def _of_integers(graph: GraphEditor, node: Node, x: Node, settings: Sequence[Any]) -> Node:
+    """Adds up slices, since a float32 sum would round, and truncates the quotient as eager does."""
+    call, sides, results = graph.call, fx.shape(x)[-3:], fx.shape(node)[-3:]
+    if any(map(fx.is_dynamic, sides)):
+        raise Refusal("it pools integers along a dynamic axis", Cause.DYNAMIC_SHAPE)
+    kernel, stride, padding = settings[:3]
+    kernel, stride, padding = ((list(n) * 3)[:3] for n in (kernel, stride or kernel, padding))
+    for axis, count, taps, step, pad in zip(
+        (-3, -2, -1), results, kernel, stride, padding, strict=True
+    ):
+        padded = call(aten.constant_pad_nd.default, x, [*[0, 0] * (-axis - 1), pad, pad + step])
+        reach = (count - 1) * step + 1
+        parts = [call(aten.slice.Tensor, padded, axis, at, at + reach, step) for at in range(taps)]
+        x = reduce(partial(call, aten.add.Tensor), parts)
+    divisors = graph.constant(_divisors(sides, settings).to(fx.dtype(x)))
+    return call(aten.div.Tensor_mode, x, divisors, rounding_mode="trunc")
 
 
 def _sums(
@@ -71,3 +98,4 @@ def _volume_pooling() -> Iterator[Case]:
     yield Case(nn.AvgPool3d(3, 2, 1, ceil_mode=True, count_include_pad=False), clip[0], traps=False)
     yield Case(nn.AvgPool3d((1, 2, 2), divisor_override=3), **varying(clip.shape, (2, 3, 5, 9, 7)))
     yield Case(nn.AdaptiveAvgPool3d((5, 2, 1)), clip, traps=False)
+    yield values_only(nn.AvgPool3d((2, 3, 3), 2, 1, True, False), (clip * 1e12).long())

@@ -46,7 +46,34 @@ def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") 
     return b.leaky_relu(x, slope)
 
 
+@lowering(aten.softplus.default)
+def softplus(b: Builder, x: Value, beta: float, threshold: float) -> Value:
+    """softplus. From a threshold of 16 on, its switch to a straight line is below rounding."""
+    b.require(threshold >= 16, f"its threshold {threshold} is below 16")
+    b.require(beta != 0, "its beta is 0")
+    scaled = x * beta
+    return (b.clamp(scaled, min=0) + b.log1p(b.exp(-b.abs(scaled)))) / beta
+
+
+@lowering(aten.mish.default)
+def mish(b: Builder, x: Value) -> Value:
+    """mish. It writes tanh(softplus(x)) in terms of sigmoid(x), which saves the logarithm."""
+    sigmoid = b.sigmoid(x)
+    ratio = sigmoid * (2 - sigmoid)
+    return x * (ratio / (2 - ratio))
+
+
 # Cases.
+
+
+@softplus.cases
+def _softplus() -> Iterator[Case]:
+    yield Case(F.softplus, randn(2, 4, 3, 6), extreme=True)
+    yield Case(lambda x: F.softplus(x, 3).log(), randn(8) - 10, traps=False)  # Tiny results count.
+    yield Case(lambda x: F.softplus(x, threshold=1), randn(8), refused="below 16")
+
+
+mish.cases(lambda: [Case(F.mish, randn(2, 4, 3, 6), extreme=True)])
 
 
 @unary.cases

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
 
 from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.ops import computed_filters
 from xnnconfigs.configs.samples import varying
 
 
@@ -23,7 +25,7 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    """Convolutions with constant weights. A 3-D one needs a fixed depth."""
+    """Convolutions. A 3-D one needs a fixed depth, and computed filters need a fixed image size."""
     axes = weight.ndim - 2
     if axes == 3:
         b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)
@@ -40,11 +42,21 @@ def convolution(
     if axes == 1:
         x, weight = b.unsqueeze(x, 2), b.unsqueeze(weight, 2)
     stride, padding, dilation = pair(stride, 1), pair(padding, 0), pair(dilation, 1)
-    if transposed:
-        extra = pair(output_padding, 0)
-        result = b.conv_transpose2d(x, weight, bias, stride, padding, extra, groups, dilation)
+    extra, own_bias = pair(output_padding, 0), bias if bias and bias.is_constant else None
+    if not weight.is_constant:
+        x, weight, own_bias = b.cast(x, torch.float32), b.cast(weight, torch.float32), None
+        if transposed:
+            result = computed_filters.transposed(
+                b, x, weight, stride, padding, extra, groups, dilation
+            )
+        else:
+            result = computed_filters.convolved(b, x, weight, stride, padding, dilation, groups)
+    elif transposed:
+        result = b.conv_transpose2d(x, weight, own_bias, stride, padding, extra, groups, dilation)
     else:
-        result = b.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        result = b.conv2d(x, weight, own_bias, stride, padding, dilation, groups)
+    if bias and not own_bias:
+        result += b.reshape(b.cast(bias, result.dtype), (-1, 1, 1))
     return b.squeeze(result, 2) if axes == 1 else result
 
 
@@ -121,3 +133,14 @@ def _convolution() -> Iterator[Case]:
     yield Case(nn.Conv2d(4, 4, (6, 9), (2, 1), (0, 5), (1, 2), groups=4), x, traps=False)
     lengths = varying((2, 4, 8), (2, 4, 50), (2, 4, 2), from_zero=True)
     yield Case(nn.Conv1d(4, 4, 31, padding=15, groups=4), nodes={"DepthwiseConv2d": 2}, **lengths)
+
+
+@convolution.cases
+def _computed_filters() -> Iterator[Case]:
+    def several(x: torch.Tensor, w: torch.Tensor) -> list[torch.Tensor]:
+        grouped = F.conv2d(x, w[:, :2], w[:, 0, 0, 0], 2, 1, groups=2)
+        depthwise = F.conv2d(x, w[:, :1, :2], dilation=2, groups=4)
+        spread = F.conv_transpose2d(x, w, None, 2, (1, 3), 1, groups=2)
+        return [F.conv2d(x, w), grouped, depthwise, spread, F.conv1d(x[:, :, 0], w[:, :, 0])]
+
+    yield Case(several, (randn(2, 4, 7, 8), randn(4, 4, 3, 3)), nodes={"Conv2d": 0}, traps=False)

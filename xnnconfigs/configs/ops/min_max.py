@@ -29,7 +29,8 @@ _UP = _Direction(partial(Builder.maximum, ordinary=True), -math.inf)
 _DOWN = _Direction(partial(Builder.minimum, ordinary=True), math.inf)
 
 
-def _extreme(b: Builder, x: Value, dims: Sequence[int], direction: _Direction = _UP) -> Value:
+def extreme_of(b: Builder, x: Value, dims: Sequence[int], direction: _Direction = _UP) -> Value:
+    """Returns the maximum or minimum over some axes, which it keeps."""
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     for dim in dims:
         x = _at_its_bound(b, x, dim, direction.worst)
@@ -63,7 +64,7 @@ def extreme(
     """amax, amin, and the values of max and min. A dynamic axis costs as much as at its bound."""
     named = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     axes = [dim % x.ndim for dim in named] if x.ndim else []
-    result = _extreme(b, x, axes, _DOWN if b.op in _MINIMA else _UP)
+    result = extreme_of(b, x, axes, _DOWN if b.op in _MINIMA else _UP)
     if not keepdim:
         result = b.squeeze(result, *axes)
     return (result, None) if b.op in (aten.max.dim, aten.min.dim) else result
@@ -75,15 +76,15 @@ def adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[int]) -> tuple[Value
     for dim, new in enumerate(sizes, x.ndim - len(sizes)):
         old = x.shape[dim]
         if b.fixed(new, "size") == 1:
-            x = _extreme(b, x, [dim])
+            x = extreme_of(b, x, [dim])
             continue
         b.require(not fx.is_dynamic(old), "its size is dynamic", Cause.DYNAMIC_SHAPE)
         if old % new == 0:
             cells = b.reshape(x, (*x.shape[:dim], new, old // new, *x.shape[dim + 1 :]))
-            x = b.squeeze(_extreme(b, cells, [dim + 1]), dim + 1)
+            x = b.squeeze(extreme_of(b, cells, [dim + 1]), dim + 1)
         else:
             spans = ((i * old // new, -(-(i + 1) * old // new)) for i in range(new))
-            x = b.concat([_extreme(b, b.slice(x, dim, *span), [dim]) for span in spans], dim)
+            x = b.concat([extreme_of(b, b.slice(x, dim, *span), [dim]) for span in spans], dim)
     return x, None
 
 

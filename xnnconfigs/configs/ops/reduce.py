@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import randn
 
-from xnnconfigs import Builder, Case, Value, fx, lowering
-from xnnconfigs.configs.samples import batch_and_length
+from xnnconfigs import Builder, Case, Cause, Value, fx, lowering
+from xnnconfigs.configs.ops.min_max import extreme_of
+from xnnconfigs.configs.samples import batch_and_length, varying
 
 aten = torch.ops.aten
 
@@ -65,7 +66,23 @@ def softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
     return b.softmax(x, dim)
 
 
+@lowering(aten._log_softmax.default)
+def log_softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
+    """log_softmax over any axis. log(softmax(x)) would give -inf far below the maximum."""
+    b.require(x.ndim, "its input has no axes", Cause.RANK)
+    dim %= x.ndim
+    shifted = x - extreme_of(b, x, [dim])
+    return shifted - b.log(b.sum(b.exp(shifted), [dim]))
+
+
 # Cases.
+
+
+@log_softmax.cases
+def _log_softmax() -> Iterator[Case]:
+    yield Case(lambda x: [x.log_softmax(dim) for dim in (1, -1)], randn(2, 4, 3, 6), extreme=True)
+    lengths = varying((3, 5), (9, 5), (0, 5), from_zero=True)
+    yield Case(lambda x: [(x * 500).log_softmax(dim) for dim in (0, 1)], **lengths)
 
 
 @reduce.cases

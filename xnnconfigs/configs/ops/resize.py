@@ -86,4 +86,5 @@ def _bilinear_resize() -> Iterator[Case]:
     yield Case(nn.Upsample(scale_factor=1.3, mode="bilinear"), x, refused="whole size")
     heights = varying(x.shape, (2, 3, 8, 5), (2, 3, 2, 5))
     cornered = nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)
-    yield Case(cornered, refused=Cause.DYNAMIC_SHAPE, **heights)
+    off = {"disable": ["dynamic_resize"]}
+    yield Case(cornered, refused=Cause.DYNAMIC_SHAPE, options=off, **heights)

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from itertools import product, starmap
 
 import torch
 from torch import nn, randn
 from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs.analysis import dynamic_range
 from xnnconfigs.analysis.batch_norms import BATCH_NORM, folded_norm
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
 from xnnconfigs.configs.samples import varying
@@ -23,22 +25,43 @@ _MOST_BIAS = 64  # A sum starts at its bias, so each term is rounded to the bias
 _CLAMPS = {aten.relu.default: (0.0, math.inf), aten.relu6.default: (0.0, 6.0)}
 
 
+@dataclass(frozen=True)
+class _Step:
+    """From a convolution's present form to a faster one."""
+
+    node: Node
+    cost: Cost
+    gain: float
+    added_bytes: int
+
+
 @rewrite(*CONVOLUTIONS, phase="clean-up", requires=["winograd_convolution"])
 def winograd(graph: GraphEditor, node: Node) -> Node | None:
-    """A float 3 x 3 convolution of fixed sides takes 6 products for 4 rows, where it took 12.
+    """Computes a float 3 x 3 convolution of fixed sides with up to 4 times fewer multiplications.
 
         clamp(batch_norm(conv(x, w)))  ->  winograd_convolution(x, transformed w, bias, limits)
 
-    It fires where that wins on Arm and does not lose on x86-64. The layers that gain most by byte
-    come first, and the file grows by at most a quarter. An inf or NaN spreads to its tile's rows.
+    A huge value or a NaN spoils its whole tile. So by default it fires only where the input is
+    bounded, as bytes and a processor's pixels are, or where a global pooling follows. The file then
+    grows by at most a quarter. With `enable=["winograd"]` it fires wherever it pays.
     """
-    chosen = graph.once("chosen", lambda: _chosen(graph, node.graph))
     found = convolution_of(node)
-    if node not in chosen or not found:
+    if not found or not any(cost.pays for cost in _costs(graph, node)):
         return None
+    is_forced = graph.is_enabled("winograd")
+    safe = graph.once("safe", lambda: _safe(graph, node.graph, is_forced))
+    if node not in safe:
+        reason = "not in Winograd's form: a huge input value or a NaN would spoil its neighbours"
+        advice = 'If the inputs hold no such values, pass enable=["winograd"] (--enable winograd).'
+        raise Refusal(reason, Cause.SWITCHED_OFF, advice)
+    chosen = graph.once("chosen", lambda: _chosen(graph, safe, is_forced))
+    if node not in chosen:
+        advice = 'For a faster and larger file, pass enable=["winograd"] (--enable winograd).'
+        reason = "not in Winograd's form: the file would grow by more than a quarter"
+        raise Refusal(reason, Cause.SWITCHED_OFF, advice)
     last, weight, bias = _with_batch_norm(graph, node)
     last, limits = _with_clamp(last)
-    filters = transformed(weight, chosen[node].tile)
+    filters = transformed(weight, chosen[node].tile, chosen[node].is_square)
     if not filters.isfinite().all():
         raise Refusal("not in Winograd's form: a weight is not finite there")
     operands = [None if data is None else graph.constant(data) for data in (filters, bias)]
@@ -47,19 +70,42 @@ def winograd(graph: GraphEditor, node: Node) -> Node | None:
     return node
 
 
-def _chosen(graph: GraphEditor, whole: Graph) -> dict[Node, Cost]:
-    stored = (graph.value(node) for node in whole.find_nodes(op="placeholder") if node.users)
+def _safe(graph: GraphEditor, whole: Graph, is_forced: bool) -> list[Node]:
+    """Returns the convolutions whose tiles cannot show in a result."""
+    convolutions = [node for node in whole.nodes if convolution_of(node)]
+    if is_forced:
+        return convolutions
+    bounded, pooled = dynamic_range.bounded(graph, whole), dynamic_range.pooled_whole(whole)
+    return [node for node in convolutions if node.args[0] in bounded or node in pooled]
+
+
+def _chosen(graph: GraphEditor, nodes: list[Node], is_forced: bool) -> dict[Node, Cost]:
+    """Spends the room in the file on the steps that gain most by byte."""
+    stored = (
+        graph.value(node) for node in nodes[0].graph.find_nodes(op="placeholder") if node.users
+    )
     room = _MOST_GROWTH * sum(data.nbytes for data in stored if data is not None and data.dim() > 1)
-    options = [(node, cost) for node in whole.nodes for cost in _costs(graph, node) if cost.pays]
+    room = math.inf if is_forced else room
+    options = [(node, cost) for node in nodes for cost in _candidates(graph, node, is_forced)]
     chosen: dict[Node, Cost] = {}
-    # A larger tile comes later than a smaller one, and replaces it.
-    for node, cost in sorted(options, key=lambda pair: -pair[1].arm_gain / pair[1].added_numbers):
+
+    def step(node: Node, cost: Cost) -> _Step:
         earlier = chosen.get(node)
         added = cost.added_numbers - (earlier.added_numbers if earlier else 0)
-        needed = added * fx.tensors(node)[0].element_size()
-        if needed <= room and (not earlier or cost.arm_gain > earlier.arm_gain):
-            chosen[node], room = cost, room - needed
+        gain = cost.gain - (earlier.gain if earlier else 0)
+        return _Step(node, cost, gain, added * fx.tensors(node)[0].element_size())
+
+    while steps := [s for s in starmap(step, options) if s.gain > 0 and s.added_bytes <= room]:
+        best = max(steps, key=lambda each: each.gain / max(each.added_bytes, 1))
+        chosen[best.node], room = best.cost, room - best.added_bytes
     return chosen
+
+
+def _candidates(graph: GraphEditor, node: Node, is_forced: bool) -> list[Cost]:
+    """By default, square tiles must beat the others on x86-64 too."""
+    costs = [cost for cost in _costs(graph, node) if cost.pays]
+    least = max((cost.x86_gain for cost in costs if not cost.is_square), default=0)
+    return [cost for cost in costs if is_forced or not cost.is_square or cost.x86_gain >= least]
 
 
 def _costs(graph: GraphEditor, node: Node) -> list[Cost]:
@@ -79,13 +125,13 @@ def _costs(graph: GraphEditor, node: Node) -> list[Cost]:
         return []
     # Float16 has too few digits for the large tile, and needs a measured file for the small one.
     by_dtype = {
-        torch.float32: [tiles.SMALL, tiles.LARGE],
-        torch.float16: [tiles.SMALL] * graph.is_lossy,
+        torch.float32: list(product([tiles.SMALL, tiles.LARGE], [False, True])),
+        torch.float16: [(tiles.SMALL, False)] * graph.is_lossy,
     }
     inputs = fx.shape(found.weight)[1]
     return [
-        Cost(tile, inputs, outputs, height, width)
-        for tile in by_dtype.get(fx.tensors(node)[0].dtype, [])
+        Cost(tile, is_square, inputs, outputs, height, width)
+        for tile, is_square in by_dtype.get(fx.tensors(node)[0].dtype, [])
     ]
 
 
@@ -121,24 +167,16 @@ def _with_clamp(node: Node) -> tuple[Node, tuple[float, float]]:
 # Cases.
 
 
-class _Beside(nn.Module):
-    """A block, and other weights that leave room for it to grow."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.block, self.other = nn.Sequential(*layers), nn.Linear(64, 4096)
-
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.block(x), self.other(x[:, :, 0, 0])
-
-
 @winograd.cases
 @winograd_convolution.cases
 def _winograd() -> Iterator[Case]:
-    norm = nn.BatchNorm2d(64)
-    for tensor in (norm.weight, norm.bias, norm.get_buffer("running_mean")):
-        nn.init.normal_(tensor)
-    block = _Beside(nn.Conv2d(64, 64, 3, padding=1), norm, nn.ReLU6())
-    case = Case(block, randn(2, 64, 30, 33), nodes={"Conv2d": 6}, traps=False)
-    yield replace(case, **varying((2, 64, 30, 33), (3, 64, 30, 33), (1, 64, 30, 33)))
-    yield replace(case, model=_Beside(nn.Conv2d(64, 64, 3, padding=(0, 1), bias=False)))
+    options = {"enable": ["winograd"]}
+    for channels, nodes in ((56, {"Conv2d": 6}), (128, {"BatchMatrixMultiply": 6})):
+        norm = nn.BatchNorm2d(channels)
+        for tensor in (norm.weight, norm.bias, norm.get_buffer("running_mean")):
+            nn.init.normal_(tensor)
+        block = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), norm, nn.ReLU6())
+        batches = varying(*((count, channels, 30, 33) for count in (2, 3, 1)))
+        yield Case(block, nodes=nodes, options=options, **batches)
+        bare = nn.Conv2d(channels, channels, 3, padding=(0, 1), bias=False)
+        yield Case(bare, randn(1, channels, 31, 32), nodes=nodes, options=options, traps=False)

@@ -34,6 +34,11 @@ class Tile:
         """For each point, the weights of a filter's three rows."""
         return self._powers(3) * self._scales
 
+    @property
+    def output_matrix(self) -> Tensor:
+        """For each row, the weights of the products."""
+        return self._powers(self.rows).T
+
     @cached_property
     def _inverse(self) -> Tensor:
         return torch.linalg.inv(self._powers(self.points)).T.round(decimals=12)

@@ -26,6 +26,7 @@ from xnnconfigs.hub.plan import (
     RealInputs,
     Subject,
     Tensors,
+    reading_pixels,
     tokens,
     traced,
 )
@@ -157,11 +158,11 @@ def _vision_encoder(
     """A model that loops over its images in Python takes one in each call."""
     method = Method(subject.model, parts.see)
     try:
-        return traced(method, (examples,), [{0: slots}])
+        return reading_pixels(traced(method, (examples,), [{0: slots}]))
     except RuntimeError:
         if subject.sizes.batch:
             raise
-        return traced(method, (examples[:1],), [{}])
+        return reading_pixels(traced(method, (examples[:1],), [{}]))
 
 
 def _token_types(model: Model, prompt: dict[str, torch.Tensor]) -> str | None:

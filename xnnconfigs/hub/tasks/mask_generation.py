@@ -19,6 +19,7 @@ from xnnconfigs.hub.plan import (
     RealInputs,
     Subject,
     Tensors,
+    reading_pixels,
     traced,
     trial,
 )
@@ -83,7 +84,7 @@ def planned(subject: Subject) -> Blueprint:
     ]
     decoder, bounds = Method(model, parts.decode), [{}, {2: most}, {2: most}]
     programs = {
-        "vision_encoder": traced(Method(model, parts.encode), (pixels,), [{}]),
+        "vision_encoder": reading_pixels(traced(Method(model, parts.encode), (pixels,), [{}])),
         "mask_decoder": traced(decoder, (features, points, labels), bounds),
     }
 

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import fx
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import FakeTensorMode, OpOverload, all_decompositions
+from xnnconfigs.core import marks
 from xnnconfigs.core.composite import DEFINITIONS
 from xnnconfigs.lowering.prepare.twins import default_decompositions, twin_of
 from xnnconfigs.lowering.prepare.workspace import Workspace
@@ -22,6 +23,11 @@ from xnnconfigs.lowering.prepare.workspace import Workspace
 Table = dict[OpOverload, Callable[..., Any]]
 _MOST_ROUNDS = 5
 _USUAL_SIZE = 3
+# These have no kernel, and decompose into a check of errors on which ExecuTorch's passes fail.
+_CHECKED = (
+    *("linalg_inv.", "inverse.", "linalg_solve.", "linalg_cholesky.", "linalg_lu_factor."),
+    *("linalg_tensorinv.", "linalg_tensorsolve.", "linalg_ldl_factor."),
+)
 _known: dict[str, Table] = {}
 
 
@@ -35,6 +41,8 @@ def for_missing_kernels(space: Workspace) -> Table:
     for node in filter(_is_suspect, space.graph.nodes):
         if space.judge.accepts(node):
             taken.append(node)
+        elif fx.op(node).__name__.startswith(_CHECKED) and not marks.RESERVED.of(node):
+            node.target = twin_of(fx.op(node))  # So that the report can name it.
         else:
             extra |= _further_decompositions(node)
     if not extra:

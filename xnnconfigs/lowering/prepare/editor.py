@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from xnnconfigs import fx
 from xnnconfigs.claims.constants import stored
 from xnnconfigs.claims.verdicts import Denial
-from xnnconfigs.compat.names import assert_scalar
+from xnnconfigs.compat.names import assert_scalar, tree_leaves
 from xnnconfigs.core import marks
 from xnnconfigs.core.composite import DEFINITIONS, Composite
 from xnnconfigs.core.sizes import Size, size_of
@@ -43,6 +44,29 @@ class GraphEditor:
         add = partial(self._space.add_call, op, args, kwargs)
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         return add() if is_random else self.once((op, repr(args), repr(kwargs)), add)
+
+    def trace(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Adds the calls that a PyTorch function makes, and returns the nodes of its results.
+
+        Nodes among `args` reach it as tensors or sizes. It must not write to a tensor.
+        """
+        operands = list(dict.fromkeys(each for each in tree_leaves(args) if isinstance(each, Node)))
+
+        def called(*values: Any) -> Any:
+            return function(*map_arg(args, dict(zip(operands, values, strict=True)).__getitem__))
+
+        traced = self._space.traced(called, operands)
+        nodes: dict[Node, Any] = dict(
+            zip(traced.find_nodes(op="placeholder"), operands, strict=True)
+        )
+        for step in traced.nodes:
+            if step.op == "get_attr":
+                raise ValueError("a traced function gets its constants from graph.constant")
+            if step.op == "call_function":
+                op = aten.reshape.default if step.target is aten.view.default else step.target
+                given, named = map_arg((step.args, step.kwargs), nodes.__getitem__)
+                nodes[step] = self.call(op, *given, **named)
+        return map_arg(traced.output_node().args[0], nodes.__getitem__)
 
     def cast(self, x: Node, dtype: torch.dtype | None) -> Node:
         """Adds a cast, unless x has that dtype."""
@@ -158,6 +182,11 @@ class GraphEditor:
                 return self.call(aten.sym_size.int, earlier, fx.shape(earlier).index(size))
         return None
 
+    def may_be_empty(self, node: Node, dim: int) -> bool:
+        """Whether the data, or an input whose dynamic axis starts at 0, can leave an axis empty."""
+        size = fx.shape(node)[dim]
+        return size == 0 or self._space.constants.ranges(node).may_be_empty(size)
+
     def sizes(self, node: Node) -> list[int | Node | None]:
         """The `size` of each axis."""
         return [self.size(node, dim) for dim in range(len(fx.shape(node)))]
@@ -240,6 +269,10 @@ class GraphEditor:
     def is_lossy(self) -> bool:
         """Whether `quantize` or `half_math` applies to this graph."""
         return self._request.is_lossy
+
+    def is_enabled(self, name: str) -> bool:
+        """Whether the user has named a config in `enable`, even if it is on by default."""
+        return name in self._request.enabled
 
     def explain_state(self, state: Node, reason: str) -> None:
         """Gives the report the reason why all of a cache is read. A Refusal leaves it."""

@@ -9,8 +9,10 @@ from torch.fx import Node, map_arg
 from xnnconfigs import fx
 from xnnconfigs.analysis.strides import viewed
 from xnnconfigs.compat.assertions import let_nms_keep_nothing
+from xnnconfigs.compat.guards import forget_derived_ranges
 from xnnconfigs.compat.names import OpOverload, SpecViolationError, schema_of
 from xnnconfigs.core import marks
+from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.lowering.prepare.copies import copied_graph, with_graph
 from xnnconfigs.lowering.prepare.dynamism import with_results_apart
 
@@ -20,7 +22,8 @@ _STRIDED = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
 
 def functional_copy(original: ExportedProgram) -> ExportedProgram:
     """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
-    program = _with_plain_strided_writes(with_results_apart(original))
+    forget_derived_ranges(original)
+    program = _with_plain_strided_writes(with_results_apart(_with_explicit_dtypes(original)))
     try:
         functional = program.run_decompositions({})
     except SpecViolationError:
@@ -31,6 +34,35 @@ def functional_copy(original: ExportedProgram) -> ExportedProgram:
         if bound and not marks.SIZE_NAMES.of(node):
             marks.SIZE_NAMES.put(node, [str(symbol) for symbol in bound])
     return with_graph(functional, functional.graph, copy.deepcopy(functional.graph_signature))
+
+
+def _with_explicit_dtypes(program: ExportedProgram) -> ExportedProgram:
+    """Names the dtype of each result that got it from a default other than float32."""
+    if not any(map(_has_another_default, program.graph.nodes)):
+        return program
+    graph = copied_graph(program)
+    for node in filter(_has_another_default, list(graph.nodes)):
+        if "dtype" in fx.arguments(node):
+            node.update_kwarg("dtype", fx.dtype(node))
+            continue
+        # Such as a quotient of integers. Its first operand now brings the dtype.
+        first = next(operand for operand in node.all_input_nodes if fx.dtype(operand))
+        with graph.inserting_before(node):
+            cast = graph.call_function(aten._to_copy.default, (first,), {"dtype": fx.dtype(node)})
+        cast.meta["val"] = first.meta["val"].to(fx.dtype(node))
+        node.replace_input_with(first, cast)
+    return with_graph(program, graph, program.graph_signature)
+
+
+def _has_another_default(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or fx.dtype(node) not in (torch.float64, *HALVES):
+        return False
+    operands = [tensor for operand in node.all_input_nodes for tensor in fx.tensors(operand)]
+    if node.target.namespace != "aten" or any(
+        t.is_floating_point() or t.is_complex() for t in operands
+    ):
+        return False
+    return fx.arguments(node).get("dtype") is None
 
 
 def _with_plain_strided_writes(program: ExportedProgram) -> ExportedProgram:

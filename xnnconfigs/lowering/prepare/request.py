@@ -15,6 +15,7 @@ class Request:
     recipe: Recipe = field(default_factory=Recipe)
     samples: Samples = field(default_factory=lambda: Samples.of(None))
     has_half_math: bool = False
+    enabled: frozenset[str] = frozenset()  # The configs that the user has named in `enable`.
 
     @property
     def is_lossy(self) -> bool:

@@ -16,7 +16,7 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.node import map_arg
@@ -130,6 +130,12 @@ class Workspace:
             node = self.graph.get_attr(name)
         self.on_refusal(partial(self._erase, node))
         return node
+
+    def traced(self, function: Callable[..., Any], operands: list[Node]) -> Graph:
+        """Returns the ATen calls that a function makes on the values of these nodes."""
+        with self._mode, enable_python_dispatcher():
+            values = [node.meta["val"] for node in operands]
+            return make_fx(lambda *given: function(*given), pre_dispatch=True)(*values).graph
 
     def add_constant(self, data: torch.Tensor, file: str | None) -> Node:
         """One that nothing comes to read is dropped at the end."""

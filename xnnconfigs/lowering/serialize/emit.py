@@ -21,6 +21,7 @@ from xnnconfigs.claims.steps import STEP, Step
 from xnnconfigs.compat.names import NamedDataStore
 from xnnconfigs.core.config import Lowering, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
+from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.refusal import Refusal
 from xnnconfigs.lowering.serialize import flatbuffer
 from xnnconfigs.lowering.serialize.fold import fold_into_weights
@@ -31,6 +32,7 @@ from xnnconfigs.lowering.serialize.static_int8 import use_int8_kernels
 from xnnconfigs.lowering.serialize.weight_cache import avoid_weight_cache
 
 
+@torch_defaults()
 def serialize(program: ExportedProgram, store: NamedDataStore) -> flatbuffer.Blob:
     """The blob of one delegate. Its constants go to `store`."""
     return _Emitter(program).blob(store)

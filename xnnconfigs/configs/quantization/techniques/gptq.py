@@ -12,6 +12,7 @@ from xnnconfigs.quantization.subjects import Block
 
 _COLUMNS_AT_ONCE, _PANEL = 64, 512
 _LEAST_DAMPING, _MOST_DAMPING = 0.03, 0.4
+_QUIETEST = 0.05
 _DRIFT_SHARE = 0.7  # Making up for all of it would fit the samples' noise.
 
 
@@ -55,7 +56,9 @@ def _factored(hessian: Tensor, trust: float) -> tuple[Tensor, Tensor]:
     damped = hessian[order[:, None], order]
     diagonal, share = damped.diagonal(), _LEAST_DAMPING + _MOST_DAMPING * (1 - trust)
     # A share of each entry keeps huge channels well-conditioned, and does not drown small ones.
-    diagonal += share * (diagonal + diagonal.median()) + 1e-9 * diagonal.max() + 1e-30
+    # Channels that the samples leave near 0 must not take on the errors of all others.
+    usual = diagonal.median().maximum(_QUIETEST * diagonal.quantile(0.95))
+    diagonal += share * (diagonal + usual) + 1e-9 * diagonal.max() + 1e-30
     return order.flip(0), torch.linalg.cholesky(damped).flip(0, 1)
 
 

@@ -88,8 +88,8 @@ def _smoothed(activation: Activation, float_channels: torch.Tensor) -> _Candidat
     for sizes in (activation.rows.abs().amax(0), activation.mean_squares.sqrt()):
         options += [_divisors(sizes, exponent) for exponent in _EXPONENTS]
     transforms = (Transform(divisors, float_channels=float_channels) for divisors in options)
-    candidates = (_Candidate(each, activation.error(each)) for each in transforms)
-    return min(candidates, key=lambda candidate: candidate.error)
+    best = activation.tempered(min(transforms, key=activation.error))
+    return _Candidate(best, activation.error(best))
 
 
 def _divisors(sizes: torch.Tensor, exponent: float) -> torch.Tensor:

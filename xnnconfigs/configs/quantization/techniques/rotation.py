@@ -37,7 +37,7 @@ class Rotation:
             return None
         before = activation.error(activation.transform)
         mixed = replace(activation.transform, blocks=_hadamard(block))
-        balanced = replace(mixed, divisors=_balance(activation))
+        balanced = activation.tempered(replace(mixed, divisors=_balance(activation)))
         best = min((balanced, mixed), key=activation.error)
         cost = _FLOAT_COST * block / activation.outputs  # As a share of its linears' own.
         pays = before > activation.error(best) * (_LEAST_GAIN + _GAIN_FOR_COST * cost)

@@ -14,6 +14,15 @@ _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: LEAST_MAPPED_BYTES, _TRIM_THRESHOLD: 2**26}
 
 
+_is_our_process = False
+
+
+def allow_tuning() -> None:
+    """Lets `reused` change malloc's settings. Only the command calls it, for its own process."""
+    global _is_our_process
+    _is_our_process = True
+
+
 def collect() -> None:
     """After a step whose objects refer to each other."""
     gc.collect()
@@ -28,7 +37,10 @@ def trim() -> None:
 
 @contextmanager
 def reused() -> Iterator[None]:
-    """Inside, a large tensor takes the memory of a freed one, and not new pages."""
+    """Inside, a large tensor takes the memory of a freed one, and not new pages.
+
+    glibc cannot tell its present settings, so this does nothing in a caller's process.
+    """
     _configure(_KEEPING)
     try:
         yield
@@ -38,7 +50,7 @@ def reused() -> Iterator[None]:
 
 
 def _configure(settings: dict[int, int]) -> None:
-    if libc := _glibc():
+    if _is_our_process and (libc := _glibc()):
         for parameter, value in settings.items():
             libc.mallopt(parameter, value)
 
