@@ -103,7 +103,8 @@ def build(engine: str, name: str, recipe: Recipe, options: Namespace) -> Figures
     }
     builders |= dict.fromkeys(("ncnn", "mnn"), mobile_peers.build)
     switch, _, config = engine.partition("-")
-    builder = builders.get(engine) or partial(_ours, **{_SWITCHES[switch]: [config]})
+    switched: dict[str, Any] = {_SWITCHES.get(switch, ""): [config]}
+    builder = builders.get(engine) or partial(_ours, **switched)
     return dict(built(file_of(engine, name, options), engine in options.reuse, builder, recipe))
 
 

@@ -19,6 +19,7 @@ def build(path: Path, recipe: Any) -> Figures:
     model, onnx = recipe("eager"), path.with_suffix(".onnx").resolve()
     start = time.perf_counter()
     torch.onnx.export(model.module, model.inputs, onnx, external_data=False, verbose=False)
+    command: list[str | Path]
     if path.suffix == ".mnn":
         command = [sys.executable, "-c", _MNN_CONVERTER, "-f", "ONNX", "--modelFile", onnx]
         command += ["--MNNModel", path]

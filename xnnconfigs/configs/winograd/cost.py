@@ -39,8 +39,8 @@ class Cost:
 
     @property
     def gain(self) -> float:
-        """The mean of what it saves, in which Arm counts three times as much as x86-64."""
-        return (3 * self._arm_gain + self.x86_gain) / 4
+        """The mean of what it saves, in which Arm counts twice as much as x86-64."""
+        return (2 * self._arm_gain + self.x86_gain) / 3
 
     @property
     def pays(self) -> bool:
@@ -76,8 +76,7 @@ class Cost:
 
     @property
     def _elements(self) -> int:
-        """Those that are transformed, with the padding up to whole tiles."""
-        height, width = (
-            math.ceil(n / self.tile.rows) * self.tile.rows for n in (self.height, self.width)
-        )
-        return (self.inputs + self.outputs) * height * (width if self.is_square else self.width)
+        sides = [self.height, self.width]
+        if self.is_square:  # The padding up to whole tiles is transformed too.
+            sides = [math.ceil(side / self.tile.rows) * self.tile.rows for side in sides]
+        return (self.inputs + self.outputs) * math.prod(sides)
