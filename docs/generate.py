@@ -11,7 +11,7 @@ from executorch.exir import to_edge
 
 import xnnconfigs
 from xnnconfigs import fx, match
-from xnnconfigs.quantization.subjects import Activation, Block
+from xnnconfigs.quantization.technique import Activation, Block
 from xnnconfigs.runtime import pte
 from xnnconfigs.tools import catalog
 

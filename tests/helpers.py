@@ -9,9 +9,9 @@ import xnnconfigs
 from xnnconfigs import configs
 from xnnconfigs.compat.names import deserialize_pte_binary
 from xnnconfigs.configs.samples import Net
-from xnnconfigs.lowering.prepare.functional import functional_copy
-from xnnconfigs.lowering.prepare.run import normalize
-from xnnconfigs.lowering.prepare.workspace import Workspace
+from xnnconfigs.pipeline.prepare.functional import functional_copy
+from xnnconfigs.pipeline.prepare.run import normalize
+from xnnconfigs.pipeline.prepare.workspace import Workspace
 from xnnconfigs.registry.selection import Selection
 
 

@@ -59,7 +59,7 @@ def test_the_task_in_the_docs(tmp_path):
     import transformers
 
     from tests.hub import models
-    from xnnconfigs.hub import run, summary
+    from xnnconfigs.hub import exporter, summary
 
     model = transformers.BertForMultipleChoice(transformers.BertConfig(**models.TEXT)).eval()
     tokenizer = models.tokenizer()
@@ -67,10 +67,12 @@ def test_the_task_in_the_docs(tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")
     options = {"registry": xnnconfigs.Registry([plugin_of("A task")], autoload=False)}
-    destination = run.Destination(tmp_path / "a.pte")
-    order = run.Order(tmp_path / "model", destination, None, run.Sizes(capacity=20), options)
+    destination = exporter.Destination(tmp_path / "a.pte")
+    order = exporter.Order(
+        tmp_path / "model", destination, None, exporter.Sizes(capacity=20), options
+    )
     names = {"question": "why?", "choices": ["yes", "no"]}
-    exec(summary.script(run.exported(order, lambda step: None)), names)
+    exec(summary.script(exporter.exported(order, lambda step: None)), names)
     wanted = model(names["ids"].input_ids[None], names["ids"].attention_mask[None]).logits
     torch.testing.assert_close(names["scores"], wanted)
 

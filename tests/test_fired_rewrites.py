@@ -5,7 +5,7 @@ import pytest
 import xnnconfigs
 from benchmarks import models, vision
 from tests.hub.families import FAMILIES
-from xnnconfigs.hub import run
+from xnnconfigs.hub import exporter
 
 pytestmark = pytest.mark.slow
 FIRED = {
@@ -43,6 +43,8 @@ DECODERS = {
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_keeps_its_rewrites(name):
     family, options, wanted = DECODERS[name]
-    order = run.Order(FAMILIES[family].built(), None, None, run.Sizes(64, logits=3), options)
-    fired = run.exported(order, lambda step: None).report.fired
+    order = exporter.Order(
+        FAMILIES[family].built(), None, None, exporter.Sizes(64, logits=3), options
+    )
+    fired = exporter.exported(order, lambda step: None).report.fired
     assert {config: fired[config] for config in wanted} == wanted

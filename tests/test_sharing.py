@@ -7,8 +7,8 @@ from torch import randn
 
 import xnnconfigs
 from tests.helpers import Net, export, kernels, runner
-from xnnconfigs.lowering import job
-from xnnconfigs.lowering.prepare.functional import functional_copy
+from xnnconfigs.pipeline import job
+from xnnconfigs.pipeline.prepare.functional import functional_copy
 
 
 def step(m, x, at):

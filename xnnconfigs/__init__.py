@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from xnnconfigs.core.hooks import hookimpl as hookimpl
     from xnnconfigs.core.refusal import Cause as Cause
     from xnnconfigs.core.refusal import Refusal as Refusal
-    from xnnconfigs.lowering.api import lower as lower
-    from xnnconfigs.lowering.partitioner import (
+    from xnnconfigs.pipeline.api import lower as lower
+    from xnnconfigs.pipeline.partitioner import (
         ExtendedXnnpackPartitioner as ExtendedXnnpackPartitioner,
     )
-    from xnnconfigs.lowering.prepare.editor import GraphEditor as GraphEditor
-    from xnnconfigs.lowering.recipe import recipe as recipe
-    from xnnconfigs.quantization.transforms import Transform as Transform
+    from xnnconfigs.pipeline.prepare.editor import GraphEditor as GraphEditor
+    from xnnconfigs.pipeline.recipe import recipe as recipe
+    from xnnconfigs.quantization.basis import Transform as Transform
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
@@ -39,33 +39,28 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 
-# `lowering` is a decorator to users. Python binds a subpackage to its name once, at its first
-# import, so that is done and undone here.
-importlib.import_module("xnnconfigs.lowering")
-del globals()["lowering"]
-
 _HOMES = {
     "Builder": "builder",
     "Case": "core.case",
     "Cause": "core.refusal",
     "Config": "core.config",
-    "ExtendedXnnpackPartitioner": "lowering.partitioner",
-    "GraphEditor": "lowering.prepare.editor",
+    "ExtendedXnnpackPartitioner": "pipeline.partitioner",
+    "GraphEditor": "pipeline.prepare.editor",
     "LoweringError": "core.errors",
     "PluginError": "core.errors",
     "Refusal": "core.refusal",
     "Registry": "registry.plugins",
     "Report": "report.model",
     "StrictError": "core.errors",
-    "Transform": "quantization.transforms",
+    "Transform": "quantization.basis",
     "Value": "builder",
     "composite": "core.composite",
     "export_program": "torch_export",
     "hookimpl": "core.hooks",
-    "lower": "lowering.api",
+    "lower": "pipeline.api",
     "lowering": "core.config",
     "policy": "core.config",
-    "recipe": "lowering.recipe",
+    "recipe": "pipeline.recipe",
     "rewrite": "core.config",
     "technique": "core.config",
     "upstream_pair": "core.config",

@@ -12,8 +12,8 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 from xnnconfigs.compat import llama as exporter
 from xnnconfigs.core.errors import LoweringError
 from xnnconfigs.core.files import write_atomically
-from xnnconfigs.lowering.api import lower
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner
+from xnnconfigs.pipeline.api import lower
+from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner
 
 __all__ = ["lower_llama"]
 

@@ -5,8 +5,8 @@ import torch
 from torch import randn
 
 from xnnconfigs.analysis.outputs import Meaning, Measured
-from xnnconfigs.checking.accuracy import Accuracy, Basis, Pair
-from xnnconfigs.checking.spans import Route
+from xnnconfigs.checking.accuracy.summary import Accuracy, Basis, Pair
+from xnnconfigs.checking.inputs.spans import Route
 
 
 def accuracy(*outputs, basis=None, max_loss=None):

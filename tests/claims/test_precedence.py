@@ -1,8 +1,8 @@
 import pytest
 
 from xnnconfigs import Cause, Refusal, lowering, upstream_pair
+from xnnconfigs.claims.claim import Claim
 from xnnconfigs.claims.precedence import Turn, decide
-from xnnconfigs.claims.verdicts import Claim
 
 ANSWERS = {"takes": ["node"], "dtype": Refusal("dtype", Cause.DTYPE), "refuses": Refusal("refuses")}
 

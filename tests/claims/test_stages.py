@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx import Graph
 
-from xnnconfigs.claims.stages import staged
+from xnnconfigs.analysis.stages import staged
 
 STEPS = st.lists(
     st.tuples(st.lists(st.integers(0, 99), max_size=3), st.integers(0, 9)), max_size=25

@@ -23,7 +23,7 @@ from xnnconfigs.compat.backend_id import BackendId, discard_fused_copy
 from xnnconfigs.compat.guards import keep_bounds
 from xnnconfigs.compat.kernels import has_kernel, kernel_names
 from xnnconfigs.compat.names import STOCK_OPTIONS
-from xnnconfigs.lowering.serialize.backend import XnnconfigsPreprocess
+from xnnconfigs.pipeline.serialize.backend import XnnconfigsPreprocess
 
 aten = torch.ops.aten
 

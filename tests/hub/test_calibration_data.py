@@ -6,7 +6,7 @@ import soundfile
 from PIL import Image
 
 from xnnconfigs.errors import InputError, LoweringWarning
-from xnnconfigs.hub.calibration_data import CalibrationData, passages
+from xnnconfigs.hub.data.calibration_data import CalibrationData, passages
 
 TONE = (0.5 * np.sin(np.arange(800) / 5)).astype(np.float32)
 

@@ -17,8 +17,8 @@ from tests.hub import models
 from tests.hub.families import FAMILIES
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError, LoweringError
-from xnnconfigs.hub import loading
-from xnnconfigs.hub.checkpoint import Checkpoint
+from xnnconfigs.hub.checkpoints import loading
+from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint
 from xnnconfigs.hub.tasks import Tasks
 from xnnconfigs.registry.plugins import Registry
 

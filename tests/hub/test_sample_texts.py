@@ -3,8 +3,8 @@ import pytest
 from tests.hub import models
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError
-from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.sample_texts import SampleTexts
+from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.data.stand_ins import SampleTexts
 
 
 def test_each_line_of_the_users_text_calibrates_or_checks():

@@ -4,7 +4,7 @@ from executorch.extension.pybindings.portable_lib import _load_for_executorch
 
 from tests.hub import models
 from xnnconfigs import hub
-from xnnconfigs.hub import transposed_keys
+from xnnconfigs.hub.decoders import transposed_keys
 
 NEW = {"transpose_keys", "transposed_decoder"}
 

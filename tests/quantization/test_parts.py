@@ -5,11 +5,11 @@ import torch
 from torch import randn
 
 from xnnconfigs import Transform
-from xnnconfigs.configs.quantization.techniques.gptq import ErrorFeedback
+from xnnconfigs.configs.techniques.gptq import ErrorFeedback
 from xnnconfigs.quantization import formats, rounding
-from xnnconfigs.quantization.moments import Moments
-from xnnconfigs.quantization.samples import held_out
-from xnnconfigs.quantization.subjects import Block
+from xnnconfigs.quantization.calibration.hessian import Moments
+from xnnconfigs.quantization.calibration.samples import held_out
+from xnnconfigs.quantization.technique import Block
 
 INTEGERS = (formats.INT4, formats.INT4_G128, formats.INT4_G32, formats.INT8)
 

@@ -10,7 +10,7 @@ from torch import nn, randn, tensor
 import xnnconfigs
 from tests.helpers import Net, export, registry
 from xnnconfigs.configs.kv_cache import slice_pushdown
-from xnnconfigs.lowering.partition import tags
+from xnnconfigs.pipeline.partition import tags
 from xnnconfigs.runtime.calls import Call
 from xnnconfigs.runtime.host import Host
 from xnnconfigs.tools import arguments

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import xnnconfigs
 from tests.trust.mutations import MUTATIONS, RESPELLINGS, edited
 from xnnconfigs import configs
-from xnnconfigs.checking.comparison import QUANTIZED, difference
+from xnnconfigs.checking.difference import QUANTIZED, difference
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.configs.attention.sdpa import attention
 from xnnconfigs.configs.decompositions import sampling

@@ -10,10 +10,10 @@ from torch.fx import Interpreter
 from tests.helpers import workspace
 from tests.trust import extremes, snippets
 from tests.trust.programs import random_case
-from xnnconfigs.claims.constants import stored
+from xnnconfigs.analysis.program_state import stored
 from xnnconfigs.core.config import Rewrite
-from xnnconfigs.lowering.prepare.request import Request
-from xnnconfigs.lowering.prepare.run import Tally, apply
+from xnnconfigs.pipeline.prepare.run import Tally, apply
+from xnnconfigs.pipeline.prepare.settings import Request
 from xnnconfigs.testing import check
 from xnnconfigs.testing.models import fresh
 

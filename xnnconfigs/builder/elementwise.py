@@ -16,7 +16,7 @@ from xnnconfigs.builder.layout import Compute
 from xnnconfigs.builder.shapes import Shapes
 from xnnconfigs.builder.value import Operand, Value
 from xnnconfigs.core.dtypes import FLOATS, dtype_refusal
-from xnnconfigs.core.grid import Grid
+from xnnconfigs.core.qparams import Grid
 from xnnconfigs.core.sizes import Shape, is_dynamic
 
 _MAX = torch.finfo(torch.float32).max

@@ -13,7 +13,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
     XNNQuantParams,
 )
 
-from xnnconfigs.core.grid import Grid
+from xnnconfigs.core.qparams import Grid
 from xnnconfigs.core.sizes import Shape
 
 

@@ -7,12 +7,12 @@ from typing import Literal
 
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.outputs import Measured
-from xnnconfigs.checking import measuring
-from xnnconfigs.checking.accuracy import Accuracy, Basis, Pair
-from xnnconfigs.checking.earlier import EarlierFile
-from xnnconfigs.checking.judging import Judge
-from xnnconfigs.checking.measuring import Models, Tensors
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.accuracy import measuring
+from xnnconfigs.checking.accuracy.measuring import Models, Tensors
+from xnnconfigs.checking.accuracy.summary import Accuracy, Basis, Pair
+from xnnconfigs.checking.compare.earlier import EarlierFile
+from xnnconfigs.checking.compare.outputs import Judge
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.checking.verdict import Check, Verdict
 from xnnconfigs.core import heap
 from xnnconfigs.runtime import arm

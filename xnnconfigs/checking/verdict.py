@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from xnnconfigs.checking.accuracy import Accuracy
-from xnnconfigs.core.errors import CheckError
-from xnnconfigs.core.text import printable
+from xnnconfigs.checking.accuracy.summary import Accuracy
+from xnnconfigs.core.errors import CheckError, printable
 
 
 class Outcome(StrEnum):

@@ -12,7 +12,7 @@ from xnnconfigs.analysis.graph import behind
 from xnnconfigs.builder import Builder, Value
 from xnnconfigs.builder.graph import Tensor
 from xnnconfigs.builder.value import value_of
-from xnnconfigs.claims.steps import SHARED
+from xnnconfigs.claims.claim import SHARED
 from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import HALVES, READABLE_ELEMENTS
 from xnnconfigs.core.sizes import size_of

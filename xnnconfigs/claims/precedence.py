@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from xnnconfigs.claims.verdicts import Claim, Denial
+from xnnconfigs.claims.claim import Claim, Denial
 from xnnconfigs.core.config import Config, Lowering
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.registry.order import BUILTIN, STOCK

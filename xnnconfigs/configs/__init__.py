@@ -7,8 +7,7 @@ from xnnconfigs.configs.decompositions import (
     dynamic_resize,
     embedding_bag,
     enlarging,
-    fft,
-    inverse_fft,
+    fourier,
     istft,
     masked_writes,
     nms,
@@ -20,6 +19,7 @@ from xnnconfigs.configs.decompositions import (
     sliding_windows,
     sort,
     static_gather,
+    stft,
     volumes,
 )
 from xnnconfigs.configs.fusions import gelu, moe, qkv, rms_norm, rope, rope_merging
@@ -43,12 +43,8 @@ from xnnconfigs.configs.ops import (
 )
 from xnnconfigs.configs.passes import (
     canonical,
-    clamped_slices,
     constant_folding,
     cse,
-    data_dependent,
-    dynamic_sizes,
-    empty_tensors,
     fill_folding,
     flattening,
     float64,
@@ -57,9 +53,8 @@ from xnnconfigs.configs.passes import (
     memory_format,
     row_hoisting,
     scalars,
-    unmerge_axes,
 )
-from xnnconfigs.configs.quantization import (
+from xnnconfigs.configs.quantized import (
     activations,
     convolutions,
     embeddings,
@@ -67,7 +62,14 @@ from xnnconfigs.configs.quantization import (
     quantize,
     rotated,
 )
-from xnnconfigs.configs.quantization.techniques import gptq, outliers, ranges, rotation
+from xnnconfigs.configs.sizes import (
+    clamped_slices,
+    data_dependent,
+    dynamic_sizes,
+    empty_tensors,
+    unmerge_axes,
+)
+from xnnconfigs.configs.techniques import gptq, outliers, ranges, rotation
 from xnnconfigs.configs.winograd.lowering import winograd_convolution
 from xnnconfigs.configs.winograd.rewrite import winograd as winograd_rewrite
 
@@ -134,9 +136,9 @@ def xnnconfigs_configs() -> list[xnnconfigs.Config]:
         index_folding.index_folding,  # A stored mask would no longer show its limits.
         winograd_rewrite,
         # Decompose.
-        fft.stft,
+        stft.stft,
         istft.istft,
-        inverse_fft.fourier_transforms,
+        fourier.fourier_transforms,
         planes.complex_arithmetic,  # It takes what those three have left.
         nms.nms,
         sampling.multinomial,

@@ -59,3 +59,12 @@ def rotary(x: Tensor, angles: Tensor) -> Tensor:
 
 def with_cache(function: Callable[..., object], make: Callable[..., Tensor], *shape: int) -> Net:
     return Net(function, keys=make(shape), values=make(shape))
+
+
+def linear_on_grid(most: int) -> tuple[nn.Linear, torch.Tensor]:
+    layer = nn.Linear(64, 8)
+    layer.weight.data = (randn(8, 64) * 2).round().clamp(-7, 7) / 64
+    layer.weight.data[:, 2::32] = most / 64
+    x = (randn(16, 64) * 20).round() / 32
+    x[:, 0], x[:, 1] = -4, 127 / 32
+    return layer, x

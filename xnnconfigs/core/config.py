@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from xnnconfigs.core.errors import unknown
-from xnnconfigs.core.phases import Phase
 
 if TYPE_CHECKING:
     from xnnconfigs.core.case import Case
@@ -17,6 +17,20 @@ TECHNIQUE_METHODS = ("observe", "transform", "round", "range", "fits_half")
 Body: TypeAlias = Callable[..., Any]
 CaseMaker: TypeAlias = Callable[[], Iterable["Case"]]
 Names: TypeAlias = str | Iterable[str] | None
+
+
+class Phase(StrEnum):
+    """In the order in which they run. docs/plugins.md says what each may rely on."""
+
+    CANONICALIZE = "canonicalize"
+    EXPOSE = "expose"
+    FOLD = "fold"
+    QUANTIZE = "quantize"
+    SIMPLIFY = "simplify"
+    FUSE = "fuse"
+    CLEAN_UP = "clean-up"
+    DECOMPOSE = "decompose"
+    LEGALIZE = "legalize"
 
 
 @dataclass(eq=False)

@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from xnnconfigs.core.text import printable
-
 
 class InputError(ValueError):
     """What the user gave is wrong: a name, a number, a file."""
@@ -61,3 +59,8 @@ def blamed_on(who: str, doing: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise PluginError(f"{who} failed {doing}: {type(error).__name__}: {error}") from error
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -7,7 +7,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from xnnconfigs.core.config import Config
-    from xnnconfigs.hub.plan import Task
+    from xnnconfigs.hub.task import Task
 
 hookspec = pluggy.HookspecMarker("xnnconfigs")
 hookimpl = pluggy.HookimplMarker("xnnconfigs")

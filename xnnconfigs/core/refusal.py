@@ -3,8 +3,7 @@
 import warnings
 from enum import StrEnum
 
-from xnnconfigs.core.errors import ConfigFailure, PluginError
-from xnnconfigs.core.text import printable
+from xnnconfigs.core.errors import ConfigFailure, PluginError, printable
 
 
 class Cause(StrEnum):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from executorch.exir import ExecutorchProgramManager
 
-from xnnconfigs.hub.plan import Blueprint, Sizes, Subject, Task, trial
+from xnnconfigs.hub.task import Blueprint, Sizes, Subject, Task, trial
 
 __all__ = ["Blueprint", "Subject", "Task", "export", "trial"]
 
@@ -42,8 +42,8 @@ def export(
     on. `calibration` also takes a file or folder, or a list of paths, texts, PIL images or arrays
     of sound. Other `options`, such as `quantize`, go to the partitioner.
     """
-    from xnnconfigs.hub.run import Order, exported
-    from xnnconfigs.lowering.writing import Destination
+    from xnnconfigs.hub.exporter import Order, exported
+    from xnnconfigs.pipeline.write import Destination
 
     if weights is not None and output is None:
         raise TypeError("weights names a file beside the output, so it needs output.")

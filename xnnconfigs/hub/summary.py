@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from xnnconfigs.hub import usage
-from xnnconfigs.hub.run import Exported
+from xnnconfigs.hub.exporter import Exported
+from xnnconfigs.hub.running import usage
 from xnnconfigs.report import text
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.graph import Facts
-from xnnconfigs.quantization.samples import Calls, Split
+from xnnconfigs.quantization.calibration.samples import Calls, Split
 
 
 class Kind(Enum):

@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 import torch
 
-from xnnconfigs.core.grid import Grid
+from xnnconfigs.core.qparams import Grid
 from xnnconfigs.core.widened import plain
+from xnnconfigs.quantization.basis import UNCHANGED, Transform
 from xnnconfigs.quantization.formats import Format
 from xnnconfigs.quantization.model import Layer, Method, Weight
 from xnnconfigs.quantization.rounding import Rounded
-from xnnconfigs.quantization.transforms import UNCHANGED, Transform
 
 _BLOCK_ELEMENTS = 2**24
 

@@ -7,16 +7,18 @@ import torch
 
 from xnnconfigs.core.config import Technique
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.quantization import half, static, transforming, weighing
-from xnnconfigs.quantization.budget import Budget
-from xnnconfigs.quantization.draft import Draft
-from xnnconfigs.quantization.eligibility import choice_for
+from xnnconfigs.quantization.activations import half, static
+from xnnconfigs.quantization.active_techniques import HALF_MATH, STATIC_INT8, Techniques
+from xnnconfigs.quantization.config import Recipe
+from xnnconfigs.quantization.mixed_precision import layer_losses
+from xnnconfigs.quantization.mixed_precision.budget import Budget
 from xnnconfigs.quantization.model import Layer, Method
 from xnnconfigs.quantization.plan import Plan
-from xnnconfigs.quantization.recipe import Recipe
-from xnnconfigs.quantization.stream_folding import fold_streams
-from xnnconfigs.quantization.techniques import HALF_MATH, STATIC_INT8, Techniques
-from xnnconfigs.quantization.weight_rounding import round_weights
+from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.transforms import linear_inputs
+from xnnconfigs.quantization.transforms.stream_folding import fold_streams
+from xnnconfigs.quantization.weights.eligibility import choice_for
+from xnnconfigs.quantization.weights.layer_rounding import round_weights
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Planner:
         if techniques.is_on(HALF_MATH):
             half.plan_half(draft, self.recipe.max_loss, techniques, progress)
         has_samples = any(method.calls for method in (*earlier.methods, *methods))
-        groups = transforming.observed_groups(draft, techniques, progress)
+        groups = linear_inputs.observed_groups(draft, techniques, progress)
         if has_samples:
             fold_streams(draft, techniques)
-        transforming.plan_transforms(draft, groups, techniques, progress)
+        linear_inputs.plan_transforms(draft, groups, techniques, progress)
         self._choose_formats(draft, has_samples and techniques.have("round"))
         mean_squares = {
             weight: squares
@@ -62,5 +64,5 @@ class Planner:
             if self.budget.max_size or choice.alternatives[0] != choice.format
         ]
         if weights:
-            losses = weighing.foreseen_losses(draft, weights, has_feedback, self.progress)
+            losses = layer_losses.foreseen_losses(draft, weights, has_feedback, self.progress)
             self.budget.spend(draft, losses)

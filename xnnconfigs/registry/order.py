@@ -4,9 +4,8 @@ from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from xnnconfigs.core.config import Config, Rewrite
+from xnnconfigs.core.config import Config, Phase, Rewrite
 from xnnconfigs.core.errors import PluginError
-from xnnconfigs.core.phases import Phase
 
 BUILTIN, STOCK = "builtin", "stock"
 

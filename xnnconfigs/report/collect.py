@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.graph import behind
-from xnnconfigs.claims.upstream import size_refusal, unclaimed_refusal
-from xnnconfigs.claims.verdicts import Denial, inherited_denial
+from xnnconfigs.claims.claim import Denial, inherited_denial
+from xnnconfigs.claims.upstream.answers import size_refusal, unclaimed_refusal
 from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.composite import DEFINITIONS

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.claims.steps import STORED
+from xnnconfigs.claims.claim import STORED
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.compat.segments import file_size
 from xnnconfigs.report.model import Footprint, Part

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from html import escape
 
-from xnnconfigs.core.text import printable
+from xnnconfigs.core.errors import printable
 from xnnconfigs.report.model import Leftover, Report, Stretch
 from xnnconfigs.report.text import (
     Group,

@@ -3,9 +3,8 @@
 from torch.export import ExportedProgram
 
 from xnnconfigs import fx
-from xnnconfigs.core.errors import LoweringError, warn
+from xnnconfigs.core.errors import LoweringError, printable, warn
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.core.text import printable
 from xnnconfigs.report.model import Leftover, NearMiss
 
 _OPS = ("torchao.", "quantized_decomposed.")

@@ -6,8 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from xnnconfigs import fx
-from xnnconfigs.core.errors import InputError, StrictError, unknown
-from xnnconfigs.core.text import printable
+from xnnconfigs.core.errors import InputError, StrictError, printable, unknown
 from xnnconfigs.report.model import Leftover
 
 _SHOWN = 5

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from xnnconfigs.core.errors import LoweringError, warn
+from xnnconfigs.core.errors import LoweringError, printable, warn
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.core.text import printable
 
 if TYPE_CHECKING:
     from xnnconfigs.report.model import Cache, Footprint, Leftover, Report, StoredWeight

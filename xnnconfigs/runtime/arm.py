@@ -15,7 +15,7 @@ from xnnconfigs.core.dtypes import raw
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
-from xnnconfigs.runtime.cpus import cpu_named
+from xnnconfigs.runtime.toolchain import cpu_named
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
 _QEMU_FOR_SME = 10

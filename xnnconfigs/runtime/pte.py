@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
-from xnnconfigs.core.text import printable
+from xnnconfigs.core.errors import printable
 
 _NO_ID = 2**32 - 1
 VERSION_GUARD = "ApproxGelu"

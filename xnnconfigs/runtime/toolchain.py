@@ -7,14 +7,14 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
-from xnnconfigs.core.errors import InputError
-from xnnconfigs.runtime.cpus import cpu_named
+from xnnconfigs.core.errors import InputError, unknown
 
 _COMPILER = "aarch64-linux-gnu-g++"
 _SOURCE = Path(__file__).with_name("runner.cpp")
@@ -92,3 +92,23 @@ def ready(cpu: str) -> None:
     cpu_named(cpu)
     qemu()
     runner()
+
+
+@dataclass(frozen=True)
+class Cpu:
+    model: str  # qemu's name for it, which decides the instruction set.
+    part: int  # Its number in /proc/cpuinfo, which decides XNNPACK's tuning.
+
+
+CPUS = {
+    "neon": Cpu("cortex-a53", 0xD03),
+    "dotprod": Cpu("cortex-a76", 0xD0B),
+    "i8mm": Cpu("max,sme=off,sve128=on,pauth=off", 0xD47),
+    "sme": Cpu("max,sve128=on,sme512=on,pauth=off", 0xD47),
+}
+
+
+def cpu_named(name: str) -> Cpu:
+    if name not in CPUS:
+        raise InputError(f"{unknown('cpu', name, CPUS)} There are {', '.join(CPUS)}.")
+    return CPUS[name]

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from xnnconfigs.checking.comparison import assert_each_close, returned
+from xnnconfigs.checking.difference import assert_each_close, returned
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.runtime import arm
 from xnnconfigs.runtime.calls import Call, Result

@@ -18,8 +18,8 @@ from xnnconfigs.core.case import Case
 from xnnconfigs.core.config import Config
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.lowering import building
-from xnnconfigs.lowering.partitioner import ExtendedXnnpackPartitioner, order_for
+from xnnconfigs.pipeline import build
+from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, order_for
 from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare
@@ -62,7 +62,7 @@ def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> 
     if flow == "transform_and_lower":
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
     elif flow == "lower":
-        start = building.delegated(order, building.prepared(order))
+        start = build.delegated(order, build.prepared(order))
         edge = start.edge
     else:
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
@@ -70,7 +70,7 @@ def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> 
     outside = {
         fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
     }
-    manager = building.finished(order, start) if flow == "lower" else edge.to_executorch()
+    manager = build.finished(order, start) if flow == "lower" else edge.to_executorch()
     return Outcome(manager.buffer, partitioner.report, outside)
 
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import xnnconfigs
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.runtime.cpus import CPUS
+from xnnconfigs.runtime.toolchain import CPUS
 from xnnconfigs.tools import files
 
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from xnnconfigs.core.config import Config
-from xnnconfigs.core.text import printable
+from xnnconfigs.core.errors import printable
 from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.plugins import Registry
 

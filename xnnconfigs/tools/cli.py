@@ -12,9 +12,8 @@ from typer import Argument, Option
 
 import xnnconfigs
 from xnnconfigs.core import heap
-from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.errors import InputError, printable
 from xnnconfigs.core.files import check_writable, write_atomically
-from xnnconfigs.core.text import printable
 from xnnconfigs.report import text
 from xnnconfigs.report.model import FORMAT_VERSION
 from xnnconfigs.report.page import page
@@ -169,8 +168,8 @@ def export(
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
-        from xnnconfigs.hub.run import Destination, Order, Sizes, exported  # isort: skip
         from xnnconfigs.hub import summary
+        from xnnconfigs.hub.exporter import Destination, Order, Sizes, exported
 
         sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size), logits)
         is_saved = calibration and calibration.suffix in (".pt", ".pth")

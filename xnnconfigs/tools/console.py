@@ -19,8 +19,8 @@ from xnnconfigs.core.errors import (
     LoweringError,
     LoweringWarning,
     StrictError,
+    printable,
 )
-from xnnconfigs.core.text import printable
 
 _HEARTBEAT_SECONDS = 15
 

@@ -11,9 +11,9 @@ from torch.export import ExportedProgram
 from xnnconfigs.analysis.inputs import example
 from xnnconfigs.core.errors import CheckError, InputError, LoweringError, StrictError, warn
 from xnnconfigs.core.refusal import Cause
-from xnnconfigs.lowering import building, proving, run
-from xnnconfigs.lowering.options import Options
-from xnnconfigs.lowering.order import Order, by_method, require_a_loss
+from xnnconfigs.pipeline import build, run, verify
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.request import Order, by_method, require_a_loss
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import stray_quantization
 from xnnconfigs.runtime.calls import Call
@@ -60,7 +60,7 @@ def explained(
 def _lower(order: Order, found: Explained, profile: bool, inputs: list[Any] | None) -> None:
     """It goes as far as the program allows, since the report says what is in the way."""
     try:
-        start = building.delegated(order, building.prepared(order))
+        start = build.delegated(order, build.prepared(order))
     except LoweringError as error:
         if profile or not stray_quantization(found.reports[0].leftovers):
             raise
@@ -68,11 +68,9 @@ def _lower(order: Order, found: Explained, profile: bool, inputs: list[Any] | No
         return
     report = start.job.report
     if profile:
-        _profile(
-            report, start.edge, partial(building.finished, order, start), inputs, order.progress
-        )
+        _profile(report, start.edge, partial(build.finished, order, start), inputs, order.progress)
         if order.options.is_lossy:
-            measured = run.lowered(proving.aside(order))
+            measured = run.lowered(verify.aside(order))
             report.check = measured.report.check
             measured.verdict.require()
     elif all(n.has_kernel and n.cause is not Cause.UNBOUNDED_SIZE for n in report.leftovers):
@@ -86,7 +84,7 @@ def _profile(
     inputs: list[Any] | None,
     say: Callable[[str], object],
 ) -> None:
-    from xnnconfigs.lowering.profile import measure  # Its imports are slow.
+    from xnnconfigs.pipeline.profile import measure
 
     say(f"profiling {report.partitioner}")
     measure(report, edge, finish, [Call(inputs or [])])

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from xnnconfigs.checking.walk import SHORT
+from xnnconfigs.checking.inputs.walk import SHORT
 from xnnconfigs.core.files import write_atomically
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.lowering import proving, run
-from xnnconfigs.lowering.options import Options
-from xnnconfigs.lowering.order import Checks, Order, by_method, require_a_loss
-from xnnconfigs.lowering.writing import Destination, send_weights_out
+from xnnconfigs.pipeline import run, verify
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.request import Checks, Order, by_method, require_a_loss
+from xnnconfigs.pipeline.write import Destination, send_weights_out
 from xnnconfigs.report import text
 
 
@@ -38,7 +38,7 @@ def lower_to_files(
         progress=progress,
     )
     result = run.lowered(order)
-    proving.require_right(result.verdict, is_expected=walks or options.is_lossy)
+    verify.require_right(result.verdict, is_expected=walks or options.is_lossy)
     if etrecord:
         write_atomically(etrecord, result.manager.get_etrecord().save)
     report, written = result.report, [*destination.paths, *filter(None, [etrecord])]

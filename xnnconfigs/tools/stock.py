@@ -12,13 +12,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.claims import upstream
+from xnnconfigs.analysis.stages import staged
+from xnnconfigs.claims.claim import Denial
 from xnnconfigs.claims.lowerings import shape_refusal
-from xnnconfigs.claims.stages import staged
-from xnnconfigs.claims.verdicts import Denial
+from xnnconfigs.claims.upstream import answers
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.lowering.partition.delegates import Stretch
-from xnnconfigs.lowering.prepare.functional import functional_copy
+from xnnconfigs.pipeline.partition.delegates import Stretch
+from xnnconfigs.pipeline.prepare.functional import functional_copy
 from xnnconfigs.registry.targets import target_name
 from xnnconfigs.report import collect
 from xnnconfigs.report.model import Report
@@ -64,12 +64,12 @@ class _Watched(XnnpackPartitioner):
                 None, Refusal("stock does not look inside branches", Cause.NO_CONFIG, advice)
             )
         if not config:
-            return Denial(None, upstream.unclaimed_refusal(node))
+            return Denial(None, answers.unclaimed_refusal(node))
         name = type(config).__name__
         if not config.check_constraints(node, program):
-            return Denial(name, upstream.explain(config, node))
+            return Denial(name, answers.explain(config, node))
         if fx.is_quantization(node):
-            return Denial(name, upstream.unclaimed_refusal(node))
+            return Denial(name, answers.unclaimed_refusal(node))
         unknown = Refusal("the config accepted it, yet it is in no partition", Cause.UNKNOWN)
         return Denial(name, shape_refusal(config.get_node_and_deps(node, program)) or unknown)
 

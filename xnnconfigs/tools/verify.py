@@ -9,15 +9,15 @@ from typing import Any
 from executorch.exir import ExecutorchBackendConfig
 
 from xnnconfigs.analysis.inputs import flat
-from xnnconfigs.checking.accuracy import Accuracy
+from xnnconfigs.checking.accuracy.summary import Accuracy
+from xnnconfigs.checking.inputs.walk import FULL
 from xnnconfigs.checking.verdict import Check, Outcome, Verdict
-from xnnconfigs.checking.walk import FULL
-from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.core.errors import InputError, printable, unknown
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.core.text import printable
-from xnnconfigs.lowering import proving, run
-from xnnconfigs.lowering.options import Options
-from xnnconfigs.lowering.order import Checks, Order, Programs, by_method, require_a_loss
+from xnnconfigs.pipeline import run
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.request import Checks, Order, Programs, by_method, require_a_loss
+from xnnconfigs.pipeline.verify import verdict_on_earlier
 from xnnconfigs.runtime.calls import Files
 from xnnconfigs.tools import files
 
@@ -117,7 +117,7 @@ def verify(
         raise InputError("strict is for a new lowering, so use it without pte.")
     earlier = Files(Path(pte), None if weights is None else Path(weights))
     files.check_written(earlier.program, earlier.weights)
-    return Verification.of(proving.verdict_on_earlier(order, earlier), is_bisected=False)
+    return Verification.of(verdict_on_earlier(order, earlier), is_bisected=False)
 
 
 def _by_method(

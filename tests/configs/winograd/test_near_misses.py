@@ -7,7 +7,7 @@ from torch.export import Dim
 import xnnconfigs
 from tests.helpers import Net, export, runner
 from xnnconfigs.configs.winograd import tiles
-from xnnconfigs.hub.plan import reading_pixels
+from xnnconfigs.hub.task import reading_pixels
 from xnnconfigs.testing import Case, check
 
 X = randn(1, 64, 32, 32)

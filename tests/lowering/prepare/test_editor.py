@@ -10,9 +10,9 @@ from torch.export import Dim
 import xnnconfigs
 from tests.helpers import Net, export, registry, workspace
 from xnnconfigs import Refusal, fx, match, rewrite
-from xnnconfigs.claims.constants import stored
-from xnnconfigs.lowering.prepare.request import Request
-from xnnconfigs.lowering.prepare.run import Tally, apply
+from xnnconfigs.analysis.program_state import stored
+from xnnconfigs.pipeline.prepare.run import Tally, apply
+from xnnconfigs.pipeline.prepare.settings import Request
 
 aten = torch.ops.aten
 

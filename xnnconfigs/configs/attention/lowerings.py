@@ -7,8 +7,8 @@ from torch import Tensor
 
 from xnnconfigs import Builder, Value, composite, fx
 from xnnconfigs.configs.attention import narrow
+from xnnconfigs.configs.attention.score_mod import TermOp, Values, Weighing, attend
 from xnnconfigs.configs.attention.tuning import TUNING
-from xnnconfigs.configs.attention.weighing import TermOp, Values, Weighing, attend
 
 Tensors = Sequence[Tensor]
 

@@ -7,8 +7,8 @@ matmul, and the linear has a kernel for so few outputs.
 from dataclasses import replace
 
 from xnnconfigs import Builder, Value, fx
+from xnnconfigs.configs.attention.score_mod import TermOp, Values, Weighing
 from xnnconfigs.configs.attention.tuning import TUNING
-from xnnconfigs.configs.attention.weighing import TermOp, Values, Weighing
 from xnnconfigs.core.sizes import Size
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.decompositions.inverse_fft import Step, transformed
+from xnnconfigs.configs.decompositions.fourier import Step, transformed
 from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten

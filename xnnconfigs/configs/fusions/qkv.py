@@ -12,7 +12,7 @@ from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
-from xnnconfigs.configs.quantization.linears import ANY_LINEAR
+from xnnconfigs.configs.quantized.linears import ANY_LINEAR
 from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten

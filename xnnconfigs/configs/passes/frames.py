@@ -12,7 +12,7 @@ from xnnconfigs import Case, GraphEditor, fx, match, rewrite
 from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, sources_of_axis
 from xnnconfigs.analysis.constants import contents
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
-from xnnconfigs.configs.quantization.convolutions import with_weights
+from xnnconfigs.configs.quantized.convolutions import with_weights
 from xnnconfigs.configs.samples import Net
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch.fx.node import map_arg
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
 from xnnconfigs.analysis.axes import has_axis, is_elementwise
-from xnnconfigs.configs.quantization.linears import ANY_LINEAR
-from xnnconfigs.configs.quantization.rotated import rotated_channels
+from xnnconfigs.configs.quantized.linears import ANY_LINEAR
+from xnnconfigs.configs.quantized.rotated import rotated_channels
 from xnnconfigs.configs.samples import Net, varying
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from transformers import cache_utils
 
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.decoders.ring import RingLayer
-from xnnconfigs.hub.plan import Tensors
+from xnnconfigs.hub.task import Tensors
 
 _RECURRENT = ("conv_states", "recurrent_states")
 _KNOWN = (

@@ -11,7 +11,7 @@ from xnnconfigs import fx
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders.decoding import Head, Window
 from xnnconfigs.hub.decoders.forms import Form
-from xnnconfigs.hub.plan import Subject, tokens, traced
+from xnnconfigs.hub.task import Subject, tokens, traced
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.spans import Route
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.inputs.spans import Route
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.plan import Subject, Tensors, known_positions
+from xnnconfigs.hub.task import Subject, Tensors, known_positions
 from xnnconfigs.runtime.calls import Call
 
 HONOURS = ("capacity", "chunk", "logits")

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.checking import comparison
+from xnnconfigs.checking import difference
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import recurrence
 from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Window, step_inputs
-from xnnconfigs.hub.plan import Model, Sizes
+from xnnconfigs.hub.task import Model, Sizes
 
 _BLOCK = 64  # A block's work grows with the cube of its tokens.
 PROBED = 6
 
 
 def differs(model: Model, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    tolerance = comparison.whole_model_tolerance(model.dtype)
-    return bool(comparison.difference([got], [wanted], tolerance).problem)
+    tolerance = difference.whole_model_tolerance(model.dtype)
+    return bool(difference.difference([got], [wanted], tolerance).problem)
 
 
 @dataclass(frozen=True)

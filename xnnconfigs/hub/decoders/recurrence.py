@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xnnconfigs.compat.names import scan
-from xnnconfigs.hub.plan import Model, twin
+from xnnconfigs.hub.task import Model, twin
 
 
 def in_blocks(model: Model, chunk: int) -> Model | None:

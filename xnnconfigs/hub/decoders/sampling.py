@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.calibration_data import CalibrationData
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders.cache import growing_cache, logits_of
-from xnnconfigs.hub.plan import Subject
-from xnnconfigs.quantization.samples import held_out
+from xnnconfigs.hub.task import Subject
+from xnnconfigs.quantization.calibration.samples import held_out
 
 _QUESTIONS = (
     "Why is the sky blue?",

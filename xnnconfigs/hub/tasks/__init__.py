@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from transformers.models.auto import modeling_auto
 
 from xnnconfigs.core.errors import InputError, PluginError, unknown
-from xnnconfigs.hub.plan import Task
+from xnnconfigs.hub.task import Task
 from xnnconfigs.hub.tasks import (
     feature_extraction,
     image_heads,

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.task import Blueprint, Subject
 
 
 def classes_in(table: str) -> dict[str, list[str]]:

@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import encoder_inputs, encoders
-from xnnconfigs.hub.plan import Blueprint, Model, Subject
-from xnnconfigs.hub.sentences import SentenceHead
+from xnnconfigs.hub.encoders import encoder, modalities
+from xnnconfigs.hub.encoders.sentences import SentenceHead
+from xnnconfigs.hub.task import Blueprint, Model, Subject
 from xnnconfigs.hub.tasks.auto import classes_in
 
 # A model that takes two of these needs both, and its file would take only the first.
@@ -51,8 +51,8 @@ class FeatureExtraction:
                 "extractor's file would drop, and no task fits it"
             )
         if not head:
-            return encoders.whole_model(subject)
-        main = encoders.forward(subject, encoder_inputs.of(subject))
+            return encoder.whole_model(subject)
+        main = encoder.forward(subject, modalities.of(subject))
         return head.planned(subject, main)
 
 

@@ -9,16 +9,19 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import images, stand_ins, towers, usage
-from xnnconfigs.hub.calibration_data import CalibrationData
+from xnnconfigs.hub.data import images, stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
 from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
+from xnnconfigs.hub.decoders.embeddings import Channels
 from xnnconfigs.hub.decoders.forms import PROBED, Form
-from xnnconfigs.hub.embeddings import Channels
-from xnnconfigs.hub.plan import (
+from xnnconfigs.hub.encoders import towers
+from xnnconfigs.hub.encoders.towers import Tower
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import (
     Blueprint,
     Method,
     Model,
@@ -32,7 +35,6 @@ from xnnconfigs.hub.plan import (
 )
 from xnnconfigs.hub.tasks import text_generation
 from xnnconfigs.hub.tasks.auto import AutoTask
-from xnnconfigs.hub.towers import Tower
 from xnnconfigs.runtime.calls import Call
 
 _IMAGES = 4

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from xnnconfigs.hub import encoder_inputs, encoders, images, usage
-from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.data import images
+from xnnconfigs.hub.encoders import encoder, modalities
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _RESTORE = """
@@ -25,7 +27,7 @@ result = PIL.Image.fromarray(numpy.asarray(levels.permute(1, 2, 0).squeeze(2)))"
 def planned(subject: Subject) -> Blueprint:
     size = subject.sizes.image_size or images.named_size(subject)  # Its processor does not resize.
     subject = replace(subject, sizes=replace(subject.sizes, image_size=size))
-    plan = encoders.whole_model(subject, encoder_inputs.pictures(subject, usual_batch=1))
+    plan = encoder.whole_model(subject, modalities.pictures(subject, usual_batch=1))
     plan.usage = usage.load(subject) + _RESTORE.format(height=size[0], width=size[1])
     return plan
 

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from xnnconfigs.hub import greedy, images, seq2seq, stand_ins, usage
-from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import decoding
-from xnnconfigs.hub.plan import Blueprint, Subject
-from xnnconfigs.hub.seq2seq import Items, Source
+from xnnconfigs.hub.data import images, stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
+from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import Blueprint, Subject
 
 _CLASS = "VisionEncoderDecoderModel"
 _READ = """

@@ -3,9 +3,10 @@
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import encoder_inputs, encoders, usage
-from xnnconfigs.hub.encoder_inputs import Inputs
-from xnnconfigs.hub.plan import Blueprint, Model, Subject
+from xnnconfigs.hub.encoders import encoder, modalities
+from xnnconfigs.hub.encoders.modalities import Inputs
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import Blueprint, Model, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _POSES = """
@@ -22,20 +23,20 @@ _EXPERTS = "dataset = torch.tensor([0])  # The expert for COCO's keypoints.\n"
 
 def planned(subject: Subject) -> Blueprint:
     backbone = getattr(subject.model.config, "backbone_config", None)
-    experts, pictures = getattr(backbone, "num_experts", 1), encoder_inputs.pictures(subject)
+    experts, pictures = getattr(backbone, "num_experts", 1), modalities.pictures(subject)
     if subject.sizes.image_size not in (None, tuple(getattr(backbone, "image_size", ()))):
         raise InputError("a pose model's heatmaps fit one image size, so it takes no other")
 
     def with_dataset(inputs: Inputs) -> Inputs:
         return inputs | {"dataset_index": torch.arange(len(inputs["pixel_values"])) % experts}
 
-    def heatmaps(model: Model, inputs: Inputs) -> encoders.Outputs:
+    def heatmaps(model: Model, inputs: Inputs) -> encoder.Outputs:
         return {"heatmaps": model(**inputs).heatmaps}
 
     modality = pictures.mapped(with_dataset) if experts > 1 else pictures
     code = _POSES.format(experts=_EXPERTS * (experts > 1), more=", dataset" * (experts > 1))
-    method = encoders.Encoder("forward", modality, heatmaps, ["heatmaps"])
-    return encoders.planned(subject, [method], usage.load(subject) + code)
+    method = encoder.Encoder("forward", modality, heatmaps, ["heatmaps"])
+    return encoder.planned(subject, [method], usage.load(subject) + code)
 
 
 TASK = AutoTask("keypoint-detection", "PoseEstimation", "POSE_ESTIMATION", planned)

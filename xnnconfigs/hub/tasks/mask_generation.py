@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.compat.names import tree_leaves, tree_map_only
-from xnnconfigs.hub import images, stand_ins, usage
-from xnnconfigs.hub.calibration_data import CalibrationData, spread
-from xnnconfigs.hub.plan import (
+from xnnconfigs.hub.data import images, stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import (
     Blueprint,
     Method,
     Model,

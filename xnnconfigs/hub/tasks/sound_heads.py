@@ -1,7 +1,7 @@
 """Sound encoders with a head: a letter for each frame, or a class for the whole."""
 
-from xnnconfigs.hub import encoders
-from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.encoders import encoder
+from xnnconfigs.hub.task import Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _TRANSCRIPT = """
@@ -10,7 +10,7 @@ print(answer)"""
 
 
 def _letters(subject: Subject) -> Blueprint:
-    plan = encoders.whole_model(subject)
+    plan = encoder.whole_model(subject)
     plan.usage += _TRANSCRIPT
     plan.reads_text = False
     return plan
@@ -19,6 +19,6 @@ def _letters(subject: Subject) -> Blueprint:
 TASKS = (
     AutoTask("speech-ctc", "CTC", "CTC", _letters),
     AutoTask(
-        "audio-classification", "AudioClassification", "AUDIO_CLASSIFICATION", encoders.whole_model
+        "audio-classification", "AudioClassification", "AUDIO_CLASSIFICATION", encoder.whole_model
     ),
 )

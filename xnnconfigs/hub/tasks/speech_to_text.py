@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.hub import greedy, seq2seq, stand_ins, usage
-from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import decoding
+from xnnconfigs.hub.data import stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.data.sounds import Listener
+from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
 from xnnconfigs.hub.decoders.decoding import Head
-from xnnconfigs.hub.plan import Blueprint, Subject
-from xnnconfigs.hub.seq2seq import Items, Source
-from xnnconfigs.hub.sounds import Listener
+from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _SHORTEST_SECONDS = 0.1

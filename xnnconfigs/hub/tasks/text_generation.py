@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub import usage
-from xnnconfigs.hub.calibration_data import CalibrationData
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
 from xnnconfigs.hub.decoders.calling import Decoder, Traced, Way
 from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
 from xnnconfigs.hub.decoders.forms import PROBED, differs
-from xnnconfigs.hub.plan import Blueprint, Model, Progress, RealInputs, Run, Subject, tokens
-from xnnconfigs.hub.runner import Question
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.llm_runner import Question
+from xnnconfigs.hub.task import Blueprint, Model, Progress, RealInputs, Run, Subject, tokens
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 

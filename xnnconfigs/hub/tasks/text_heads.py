@@ -2,20 +2,20 @@
 
 from functools import partial
 
-from xnnconfigs.hub import encoder_inputs, encoders
-from xnnconfigs.hub.plan import Blueprint, Subject
+from xnnconfigs.hub.encoders import encoder, modalities
+from xnnconfigs.hub.task import Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 
 def _planned(subject: Subject, types_first: bool, shows_pair: bool = False) -> Blueprint:
     """With `types_first`, `forward` takes the token types. Otherwise `forward_pair` does."""
-    has_types = encoder_inputs.takes_token_types(subject)
-    main = encoders.forward(subject, encoder_inputs.text(subject, None, has_types and types_first))
+    has_types = modalities.takes_token_types(subject)
+    main = encoder.forward(subject, modalities.text(subject, None, has_types and types_first))
     methods = [main]
     if has_types and not types_first:
-        pairs = encoder_inputs.text(subject, has_types=True)
-        methods.append(encoders.Encoder("forward_pair", pairs, main.run, main.outputs))
-    return encoders.planned(subject, methods, methods[-1].usage(subject, shows_pair))
+        pairs = modalities.text(subject, has_types=True)
+        encoder.append(encoder.Encoder("forward_pair", pairs, main.run, main.outputs))
+    return encoder.planned(subject, methods, methods[-1].usage(subject, shows_pair))
 
 
 def _classifier(subject: Subject) -> Blueprint:
@@ -30,7 +30,7 @@ def _reader(subject: Subject) -> Blueprint:
 _tagger = partial(_planned, types_first=False)
 
 TASKS = (
-    AutoTask("fill-mask", "MaskedLM", "MASKED_LM", encoders.whole_model),
+    AutoTask("fill-mask", "MaskedLM", "MASKED_LM", encoder.whole_model),
     AutoTask(
         "text-classification", "SequenceClassification", "SEQUENCE_CLASSIFICATION", _classifier
     ),

@@ -4,10 +4,11 @@ from functools import partial
 
 import torch.nn.functional as F
 
-from xnnconfigs.hub import encoder_inputs, encoders, usage
-from xnnconfigs.hub.encoder_inputs import Inputs
-from xnnconfigs.hub.encoders import Encoder, Outputs
-from xnnconfigs.hub.plan import Blueprint, Model, Subject
+from xnnconfigs.hub.encoders import modalities
+from xnnconfigs.hub.encoders.encoder import Encoder, Outputs
+from xnnconfigs.hub.encoders.modalities import Inputs
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import Blueprint, Model, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _MATCH = """
@@ -30,15 +31,15 @@ def _embedded(tower: str, model: Model, inputs: Inputs) -> Outputs:
 
 def planned(subject: Subject) -> Blueprint:
     model = subject.model
-    words = encoder_inputs.text(subject, model.text_model)
+    words = modalities.text(subject, model.text_model)
     methods = [
         Encoder("text_encoder", words, partial(_embedded, "text")),
-        Encoder("vision_encoder", encoder_inputs.pictures(subject), partial(_embedded, "image")),
+        Encoder("vision_encoder", modalities.pictures(subject), partial(_embedded, "image")),
     ]
     # A tower that reads its last token was trained on texts that fill all of its positions.
     padding = '"max_length"' if hasattr(model.text_model, "head") else "True"
     code = usage.load(subject) + _MATCH.format(padding=padding, pixels=usage.pixels(subject))
-    plan = encoders.planned(subject, methods, code)
+    plan = methods.planned(subject, methods, code)
     if hasattr(model, "logit_scale"):
         plan.constants["get_logit_scale"] = model.logit_scale.exp().item()
     return plan

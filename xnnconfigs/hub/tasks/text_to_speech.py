@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.trials import Trial
+from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.core.errors import CheckError, InputError
-from xnnconfigs.hub import usage
-from xnnconfigs.hub.calibration_data import CalibrationData, spread
-from xnnconfigs.hub.plan import (
+from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.data.stand_ins import SampleTexts
+from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.task import (
     Blueprint,
     Method,
     Model,
@@ -32,7 +33,6 @@ from xnnconfigs.hub.plan import (
     trial,
     twin,
 )
-from xnnconfigs.hub.sample_texts import SampleTexts
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from xnnconfigs.hub import greedy, seq2seq
-from xnnconfigs.hub.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import decoding
-from xnnconfigs.hub.plan import Blueprint, Subject, tokens
-from xnnconfigs.hub.sample_texts import SampleTexts
-from xnnconfigs.hub.seq2seq import Items, Source
+from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.data.stand_ins import SampleTexts
+from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
+from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.task import Blueprint, Subject, tokens
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _TRANSLATE = """\

@@ -9,7 +9,7 @@ from torch.fx import Node
 from xnnconfigs import GraphEditor, Refusal, fx
 from xnnconfigs.analysis import masks, positions
 from xnnconfigs.configs.attention.call import Call, Mask
-from xnnconfigs.configs.attention.weighing import TermOp
+from xnnconfigs.configs.attention.score_mod import TermOp
 
 aten = torch.ops.aten
 _HIDDEN = 1e38  # Finite, so that a row with nothing visible gives no NaN.

@@ -1,0 +1,1 @@
+"""Measures what quantizing has lost."""

@@ -1,0 +1,1 @@
+"""Compares each output of each call with eager PyTorch's."""

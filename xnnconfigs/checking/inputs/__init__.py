@@ -1,0 +1,1 @@
+"""Chooses the calls with which a file is checked."""

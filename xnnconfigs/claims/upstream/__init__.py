@@ -1,0 +1,1 @@
+"""Asks ExecuTorch's own configs and visitors about nodes."""

@@ -1,0 +1,237 @@
+"""Encoder-decoders. The encoder returns cross-attention's keys and values."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.decoders import cache as caches
+from xnnconfigs.hub.decoders import decoding, transposed_keys
+from xnnconfigs.hub.decoders.calling import is_unbounded
+from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
+from xnnconfigs.hub.task import (
+    Blueprint,
+    Method,
+    Model,
+    Progress,
+    RealInputs,
+    Subject,
+    Tensors,
+    tokens,
+    traced,
+)
+from xnnconfigs.runtime.calls import Call
+
+_CAPACITY, _CHUNK = 512, 64
+_SEEN, _UNSEEN, _WRITTEN_TOKENS = 24, 4, 24
+METHODS = "{methods}"
+"""Where the printed code defines `decoder`, and `encode(source)`, which gives its `cross`."""
+_PLAIN_METHODS = """\
+encoder, decoder = program.load_method("encoder"), program.load_method("text_decoder")
+def encode(source):
+    return encoder.execute([source.contiguous()])"""
+_TRANSPOSED_METHODS = f"""\
+encoder, decoder = program.load_method("encoder"), program.load_method("{transposed_keys.DECODER}")
+transpose = program.load_method("{transposed_keys.TRANSPOSE}")
+def encode(source):
+    cross = list(encoder.execute([source.contiguous()]))
+    cross[::2] = transpose.execute(cross[::2])
+    return cross"""
+
+
+@dataclass(frozen=True)
+class Items:
+    """Texts, pictures or sounds for a quantized file."""
+
+    name: str
+    seen: list[Any]
+    unseen: list[Any]
+    input_of: Callable[[Any], torch.Tensor]
+    is_synthetic: bool = False
+    has_calibrated: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the encoder takes."""
+
+    examples: list[torch.Tensor]  # The first is traced, and the last is the longest.
+    items: Callable[[CalibrationData], Items]
+    bounds: dict[int, int] = field(default_factory=dict)
+    least: int = 1
+    honours: tuple[str, ...] = ()
+
+
+def window_of(subject: Subject) -> Window:
+    return Window.of(subject, _CAPACITY, _CHUNK)
+
+
+@dataclass
+class _Encoded(BaseModelOutput):
+    attention_mask = None  # Some speech encoders return one, for their shorter states.
+
+
+def _filled(model: Model, source: torch.Tensor) -> Any:
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    states = _Encoded(last_hidden_state=model.get_encoder()(source)[0])
+    first = torch.zeros(1, 1, dtype=torch.long)
+    caches.logits_of(model, cache, decoder_input_ids=first, encoder_outputs=states)
+    return cache
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The two methods, in eager."""
+
+    width: int  # Of the encoder's states.
+    is_stacked: bool  # The encoder gives one tensor, as ExecuTorch's ASR runner wants.
+    counts: bool = False  # The decoder gets its cache's length as a number.
+    has_transposed_keys: bool = False
+
+    def encode(self, model: Model, source: torch.Tensor) -> Tensors:
+        """Tracing drops the rest of the decoder, since nothing returned depends on it."""
+        cross = caches.tensors_of(_filled(model, source).cross_attention_cache)
+        return (torch.cat(cross),) if self.is_stacked else cross
+
+    def decode(
+        self, model: Model, own: Any, ids: torch.Tensor, *cross: torch.Tensor
+    ) -> torch.Tensor:
+        cross = cross[0].split(1) if self.is_stacked else cross
+        cross = transposed_keys.viewed(cross) if self.has_transposed_keys else cross
+        unread = cross[0].new_zeros(1, cross[0].shape[2], self.width)
+        own = caches.counted(own) if self.counts else own
+        cache = EncoderDecoderCache(own, caches.cache_of(cross))
+        states = _Encoded(last_hidden_state=unread)
+        return caches.logits_of(model, cache, decoder_input_ids=ids, encoder_outputs=states)
+
+
+class _AsrStep(DecoderStep):
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        ids, cross, positions = inputs
+        return super().forward(ids, positions, cross)
+
+
+def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = None) -> Blueprint:
+    """With `asr_head`, the methods have the form that ExecuTorch's ASR runner takes."""
+    model, window, for_asr_runner = subject.model, window_of(subject), asr_head is not None
+    head = asr_head or Head(count=subject.sizes.logits or 1)
+    sources, bounds, least = given.examples, given.bounds, given.least
+    hidden = [model.get_encoder()(source)[0] for source in sources]
+    parts = _Parts(hidden[0].shape[2], for_asr_runner)
+    filled, cross = _filled(model, sources[0]).self_attention_cache, parts.encode(model, sources[0])
+
+    def ordered(inputs: Any) -> Any:
+        return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
+
+    ids = tokens(model, 1, window.capacity)
+    example = ids[:, : window.example], torch.arange(window.example), *cross
+    longest = [{2: hidden[-1].shape[1]} if bounds else {} for _ in cross]
+    step = _AsrStep if for_asr_runner else DecoderStep
+    for way in (parts, replace(parts, counts=True)):
+        module = step(model, way.decode, filled, window, head)
+        decoder = traced(module, ordered(example), ordered([*window.bounds, *longest]))
+        if not any(map(is_unbounded, decoder.graph.nodes)):
+            break
+    programs = {
+        "encoder": traced(Method(model, parts.encode), (sources[0],), [bounds], least),
+        "text_decoder": decoder,
+    }
+    transposes = not (for_asr_runner or bounds) and transposed_keys.pays(cross)
+    if transposes:
+        module = step(model, replace(way, has_transposed_keys=True).decode, filled, window, head)
+        inputs = transposed_keys.Steps().inputs(example)
+        programs[transposed_keys.DECODER] = traced(module, inputs, [*window.bounds, *longest])
+        programs[transposed_keys.TRANSPOSE] = traced(
+            transposed_keys.Transpose(), cross[::2], longest[::2]
+        )
+
+    def reordered(trials: Any) -> Iterator[Trial]:
+        return (replace(t, call=Call(ordered(t.call.inputs), t.call.method)) for t in trials)
+
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+    def run(span: range) -> torch.Tensor:
+        states, new = _Encoded(last_hidden_state=hidden[0]), ids[:, span.start : span.stop]
+        return caches.logits_of(model, cache, decoder_input_ids=new, encoder_outputs=states)
+
+    walk = Reference("text_decoder", head, ids, cross)
+    spans = window.spans(model, filled)
+    trials = list(reordered(walk.walked(spans, cache.self_attention_cache, run)))
+    for source, states in zip(sources, hidden, strict=True):
+        cross, short = parts.encode(model, source), tokens(model, 1, 6, seed=1)
+        logits = _logits(model, states, short)
+        again = Reference("text_decoder", head, short, cross).from_logits(window.chunks(6), logits)
+        label = f"an input of shape {list(source.shape)}"
+        trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
+    if transposes:
+        trials = list(transposed_keys.Steps().trials(trials))
+
+    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
+        found = _real_inputs(model, parts, window, head, given.items(data), progress)
+        steps = [tuple(ordered(call)) for call in found.calibration["text_decoder"]]
+        held_out = [
+            next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
+        ]
+        calls = found.calibration | {"text_decoder": steps}
+        if transposes:
+            calls[transposed_keys.DECODER] = list(map(transposed_keys.Steps().inputs, steps))
+        return replace(found, calibration=calls, held_out=held_out)
+
+    return Blueprint(
+        programs,
+        trials,
+        code.replace(METHODS, _TRANSPOSED_METHODS if transposes else _PLAIN_METHODS),
+        (*decoding.HONOURS, *given.honours),
+        window.constants(model, head),
+        real_inputs,
+        copies_inputs=False,
+        most_tokens=window.capacity,
+        has_alternatives=transposes,
+    )
+
+
+def _logits(model: Model, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    encoded = _Encoded(last_hidden_state=states)
+    return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False).logits
+
+
+def _real_inputs(
+    model: Model,
+    parts: _Parts,
+    window: Window,
+    head: Head,
+    given: Items,
+    progress: Progress,
+) -> RealInputs:
+    name, seen = given.name, spread(given.seen, _SEEN)
+    calls: dict[str, list[Tensors]] = {"encoder": [], "text_decoder": []}
+    found = RealInputs(name, calls, [], given.is_synthetic, given.has_calibrated)
+    items = [*seen, *spread(given.unseen, _UNSEEN)]
+    for number, item in enumerate(items):
+        progress(f"running the model: sample {number + 1} of {len(items)}")
+        source = given.input_of(item)
+        states, cross = model.get_encoder()(source)[0], parts.encode(model, source)
+        ids = _greedy(model, states, min(_WRITTEN_TOKENS, window.capacity))
+        if number < len(seen):
+            found.calibration["encoder"].append((source,))
+            found.calibration["text_decoder"] += window.calibration(ids, *cross)
+            continue
+        found.held_out.append(Trial(name, Call([source], "encoder"), cross, False, True))
+        reference = Reference("text_decoder", head, ids, cross)
+        found.held_out.extend(reference.held_out(_logits(model, states, ids)))
+    return found
+
+
+def _greedy(model: Model, states: torch.Tensor, length: int) -> torch.Tensor:
+    ids, ends = [decoding.start_token(model)], decoding.end_tokens(model)
+    cache, encoded = EncoderDecoderCache(DynamicCache(), DynamicCache()), _Encoded(states)
+    while len(ids) < length and (len(ids) == 1 or ids[-1] not in ends):
+        last = torch.tensor([ids[-1:]])
+        logits = caches.logits_of(model, cache, decoder_input_ids=last, encoder_outputs=encoded)
+        ids.append(int(logits.argmax()))
+    return torch.tensor([ids])

@@ -1,0 +1,1 @@
+"""Exports the models that answer in one call."""

@@ -1,0 +1,194 @@
+"""The inputs of an encoder: made-up ones up to its limits, and real ones."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.hub.data import images, stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.data.sounds import Listener
+from xnnconfigs.hub.data.stand_ins import SampleTexts
+from xnnconfigs.hub.task import Model, Subject, known_positions, noise, tokens, twin
+
+Inputs = dict[str, torch.Tensor]
+_LENGTH, _IMAGES = 512, 4
+_LARGE_IMAGE = 512 * 512
+_SHORTEST_SECONDS, _CHECKED_SECONDS = 0.1, 8
+_SEEN, _UNSEEN = 96, 64
+_ANY_SIDE = 32, 512  # For a dense model that names no size.
+
+
+@dataclass(frozen=True)
+class Real:
+    source: str
+    seen: list[Inputs]
+    unseen: list[Inputs]
+    is_synthetic: bool = False
+
+
+@dataclass(frozen=True)
+class Modality:
+    kind: str  # Of the calibration data that it reads.
+    honours: tuple[str, ...]
+    examples: list[Inputs]  # The first is traced.
+    bounds: dict[int, int]
+    real: Callable[[CalibrationData], Real]
+    constants: dict[str, int] = field(default_factory=dict)
+    least: int = 1
+
+    def mapped(self, change: Callable[[Inputs], Inputs]) -> "Modality":
+        def real(given: CalibrationData) -> Real:
+            found = self.real(given)
+            seen, unseen = ([change(x) for x in part] for part in (found.seen, found.unseen))
+            return replace(found, seen=seen, unseen=unseen)
+
+        return replace(self, examples=[change(x) for x in self.examples], real=real)
+
+
+def of(subject: Subject) -> Modality:
+    by_input: dict[str, Callable[[Subject], Modality]]
+    by_input = {"input_ids": text, "pixel_values": pictures}
+    return by_input.get(subject.model.main_input_name, sound)(subject)
+
+
+def text(subject: Subject, model: Model = None, has_types: bool = False) -> Modality:
+    """`model` is the part that reads text, if that is not the whole."""
+    model, batch = model or subject.model, subject.sizes.batch or 1
+    capacity = subject.sizes.positions(known_positions(model), _LENGTH)
+    capacity = _within_one_mode(subject, model, capacity)
+
+    def made_up(rows: int, length: int) -> Inputs:
+        ids, mask = tokens(model, rows, length), torch.ones(rows, length, dtype=torch.long)
+        mask[-1, max(length - 2, 1) :] = 0
+        end = getattr(model.config, "eos_token_id", None)
+        if model.config.is_encoder_decoder and isinstance(end, int):  # Its head reads that token.
+            ids = ids.masked_fill(ids == end, end + 1).scatter(1, mask.sum(1, True) - 1, end)
+        types = (torch.arange(length) > length // 2).long().repeat(rows, 1)
+        return {"input_ids": ids, "attention_mask": mask} | (
+            {"token_type_ids": types} if has_types else {}
+        )
+
+    def tokenized(passage: str) -> Inputs:
+        found = subject.tokenizer(
+            passage, truncation=True, max_length=capacity, return_tensors="pt"
+        )
+        ids = found.input_ids
+        types = {"token_type_ids": torch.zeros_like(ids)} if has_types else {}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
+
+    def real(given: CalibrationData) -> Real:
+        lines = SampleTexts.of(given, bool(subject.tokenizer))
+        if not subject.tokenizer:
+            texts = [made_up(1, min(capacity, n)) for n in range(12, 20)]
+            return Real(lines.source, [], texts, is_synthetic=True)
+        rows = model.get_input_embeddings().num_embeddings
+        seen, unseen = (
+            [
+                x
+                for x in map(tokenized, part)
+                if x["input_ids"].numel() and x["input_ids"].max() < rows
+            ]
+            for part in (spread(lines.seen, _SEEN), spread(lines.unseen, _UNSEEN))
+        )
+        return Real(lines.source, seen, unseen)
+
+    examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
+    limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
+    return Modality("texts", ("capacity", "batch"), examples, {0: batch, 1: capacity}, real, limits)
+
+
+def takes_token_types(subject: Subject) -> bool:
+    """Whether the model tells the two texts of a pair apart, and its tokenizer does not say no."""
+    model, tokenizer = subject.model, subject.tokenizer
+    is_taken = "token_type_ids" in inspect.signature(model.forward).parameters
+    is_given = not tokenizer or "token_type_ids" in tokenizer.model_input_names
+    return is_taken and is_given and (getattr(model.config, "type_vocab_size", 0) or 0) > 1
+
+
+def _within_one_mode(subject: Subject, model: Model, capacity: int) -> int:
+    """Some models set themselves to another algorithm on a short input. A file holds only one."""
+
+    def changes(length: int) -> dict[str, object]:
+        probe = twin(model)
+        before = _switches(probe)
+        probe(input_ids=tokens(model, 1, length))
+        return {name: now for name, now in _switches(probe).items() if before.get(name, now) != now}
+
+    if model.config.is_encoder_decoder or not (short := changes(7)) or changes(capacity) == short:
+        return capacity
+    low, high = 7, capacity
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if changes(middle) == short else (low, middle)
+    name, value = next(iter(short.items()))
+    reason = f"the model sets its {name} to {value!r} only for up to {low} tokens"
+    if subject.sizes.capacity:
+        raise InputError(
+            f"{reason}, and a file holds one algorithm. Pass --capacity {low} or less."
+        )
+    warn(f"The capacity is {low}, since {reason}.")
+    return low
+
+
+def _switches(model: Model) -> dict[str, object]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, str) and not name.startswith("_")
+    }
+
+
+def pictures(subject: Subject, may_vary: bool = False, usual_batch: int = _IMAGES) -> Modality:
+    """With `may_vary`, a model that names no size takes any."""
+    channels, height, width = images.shape_of(subject)
+    batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else usual_batch)
+
+    def real(given: CalibrationData) -> Real:
+        seen, unseen = given.split("pictures")
+        parts = (
+            spread(seen, _SEEN),
+            spread(unseen, _UNSEEN) or stand_ins.pictures(),
+        )
+        inputs = ([{"pixel_values": images.pixels_of(subject, x)} for x in part] for part in parts)
+        source = "your pictures" if seen else "synthetic pictures"
+        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
+
+    counts = dict.fromkeys((min(batch, 2), 1, batch))
+    examples = [{"pixel_values": images.example(subject, count)} for count in counts]
+    limits = {"get_image_height": height, "get_image_width": width, "get_max_batch_size": batch}
+    honours = ("batch", "image_size")
+    if not may_vary or not images.has_no_size(subject):
+        return Modality("pictures", honours, examples, {0: batch}, real, limits)
+    least, most = _ANY_SIDE
+    shapes = (min(batch, 2), 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
+    examples = [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
+    try:
+        subject.model(**examples[-1])
+    except RuntimeError:  # It takes only multiples of its stride.
+        examples[-1] = {"pixel_values": noise(subject.model, batch, channels, 2 * least, most)}
+    limits |= {"get_image_height": most, "get_image_width": most}
+    return Modality(
+        "pictures", honours, examples, {0: batch, 2: most, 3: most}, real, limits, least
+    )
+
+
+def sound(subject: Subject) -> Modality:
+    listener = Listener(subject)
+    name, bounds = listener.name, listener.bounds
+
+    def real(given: CalibrationData) -> Real:
+        seen, unseen = given.split("sounds")
+        parts = spread(seen, _SEEN), spread(unseen, _UNSEEN) or stand_ins.sounds()
+        inputs = ([{name: listener.input_of(each)} for each in part] for part in parts)
+        source = "your sound" if seen else "synthetic sound"
+        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
+
+    lengths = (0.9, _SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
+    examples = [{name: listener.example(seconds)} for seconds in lengths]
+    least = examples[1][name].shape[min(bounds)] if bounds else 1
+    limits = {"get_sample_rate": listener.rate, "get_max_seconds": listener.seconds}
+    return Modality("sounds", listener.honours, examples, bounds, real, limits, least)

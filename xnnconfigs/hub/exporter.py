@@ -1,0 +1,271 @@
+"""The steps of one export."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir.passes import MemoryPlanningPass
+
+from xnnconfigs.checking import difference
+from xnnconfigs.checking.accuracy.summary import Basis
+from xnnconfigs.checking.verdict import Verdict
+from xnnconfigs.core.config import names
+from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.pipeline import build, run, verify
+from xnnconfigs.pipeline import request as lowering
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.write import Destination, send_weights_out
+from xnnconfigs.quantization.calibration.samples import Samples
+from xnnconfigs.report.model import Report
+from xnnconfigs.runtime import toolchain
+from xnnconfigs.runtime.calls import Call, Files
+from xnnconfigs.runtime.host import Host
+
+try:
+    from transformers import PreTrainedModel
+except ImportError as error:
+    raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
+
+from xnnconfigs.core.process import torch_defaults
+from xnnconfigs.hub.checkpoints import loading, tokenizer_files
+from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint, Processor
+from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.running import llm_runner
+from xnnconfigs.hub.task import (
+    Blueprint,
+    Progress,
+    RealInputs,
+    Sizes,
+    Subject,
+    Task,
+    twin,
+    weights_read,
+)
+from xnnconfigs.hub.tasks import Tasks
+from xnnconfigs.hub.trace_errors import trace_failure
+
+
+@dataclass(frozen=True)
+class Order:
+    """The arguments of `export`."""
+
+    model: str | os.PathLike[str] | torch.nn.Module
+    destination: Destination | None
+    task: str | None
+    sizes: Sizes
+    options: dict[str, Any]
+    trust_remote_code: bool = False
+    revision: str | None = None
+    cpu: str | None = None
+    one_file: bool = False
+    profile: bool = False
+
+
+@dataclass
+class Exported:
+    manager: ExecutorchProgramManager
+    report: Report
+    task: str
+    verdict: Verdict
+    usage: str
+    answer: str = ""
+    files: list[Path] = field(default_factory=list)
+    weights: Path | None = None
+    folder: Path | None = None  # The tokenizer's.
+
+
+@torch_defaults()
+def exported(order: Order, progress: Progress) -> Exported:
+    options = dict(order.options)
+    calibration = options.pop("calibration", None)
+    if order.destination:
+        inputs = getattr(order.model, "name_or_path", order.model), calibration
+        order.destination.check(
+            *(Path(x) for x in inputs if x and isinstance(x, str | os.PathLike))
+        )
+    data = CalibrationData.of(calibration)
+    checked = Options.of(**options)  # A slip is answered before the long work.
+    lowering.require_a_loss(checked)
+    quantizes = checked.is_lossy
+    if calibration is not None and not quantizes:
+        raise InputError("calibration gives samples to quantize, so it needs quantize.")
+    if order.cpu:
+        toolchain.ready(order.cpu)
+    task, subject = _subject(order, Tasks.of(checked.registry), quantizes, progress)
+    progress(f"exporting for {task.name}")
+    plan = _planned(partial(task.planned, subject), task, subject)
+    if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
+        options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
+        options["registry"] = checked.registry
+        checked = Options.of(**options)
+    one_file = partial(_one_file, order, checked, data, progress, task, subject)
+    if not order.destination:
+        return one_file(plan, None, None)
+    with tokenizer_files.saved(subject, plan) as tokenizer:
+        result = one_file(plan, order.destination, tokenizer)
+        result.weights = order.destination.weights
+        result.folder = tokenizer_files.write(tokenizer, order.destination.program)
+    for suffix, planner in {} if order.one_file else plan.companions.items():
+        destination = order.destination.beside(suffix)
+        progress(f"exporting {destination.program.name}")
+        result.files += one_file(_planned(planner, task, subject), destination, None).files
+    return result
+
+
+def _formats_all_layers_alike(quantize: object) -> bool:
+    return isinstance(quantize, str) or (isinstance(quantize, Mapping) and set(quantize) == {"*"})
+
+
+def _subject(
+    order: Order, tasks: Tasks, stays_mapped: bool, progress: Progress
+) -> tuple[Task, Subject]:
+    task = tasks.named(order.task) if order.task else None
+    if isinstance(order.model, PreTrainedModel):
+        model = twin(order.model)
+        checkpoint = Checkpoint(model.name_or_path, order.trust_remote_code, order.revision)
+        classes = [kind.__name__ for kind in type(model).__mro__]
+        loaded: loading.Loaded | None = loading.Loaded(model, task or tasks.fitting(classes))
+    elif isinstance(order.model, str | os.PathLike):
+        progress("loading the model")
+        checkpoint = Checkpoint(os.fspath(order.model), order.trust_remote_code, order.revision)
+        loaded = None
+    else:
+        kind = type(order.model).__name__
+        raise TypeError(f"Expected a name, a folder or a transformers model, not a {kind}.")
+    if order.revision and (not checkpoint.name or Path(checkpoint.name).is_dir()):
+        raise InputError("a revision is one of a model on the hub, and this is not from there")
+    loaded = loaded or loading.load(checkpoint, tasks, task, stays_mapped)
+    processor = checkpoint.processor() if checkpoint.name else Processor()
+    return loaded.task, Subject(
+        loaded.model.eval(),
+        processor.loaded,
+        order.sizes,
+        checkpoint if checkpoint.name else None,
+        loaded.missing_weights,
+        processor.auto_class,
+    )
+
+
+def _planned(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
+    try:
+        with torch.no_grad():
+            plan = planner()
+    except InputError:
+        raise
+    except Exception as error:
+        kind = type(subject.model).__name__
+        raise LoweringError(f"cannot export a {kind}: {trace_failure(error)}") from error
+    if unused := [name for name in subject.sizes.given if name not in plan.honours]:
+        takes = " and ".join(map(_flag, sorted(plan.honours))) or "no sizes"
+        raise InputError(
+            f"{_flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
+        )
+    read = set().union(*map(weights_read, plan.programs.values()))
+    if random := sorted(read.intersection(subject.missing_weights)):
+        raise InputError(
+            f"the checkpoint lacks {len(random)} weights that the outputs depend on, such as "
+            f"{random[0]}, so they would be random. Is it trained for {task.name}? If it is for "
+            "another task, name that with --task."
+        )
+    return plan
+
+
+def _flag(size: str) -> str:
+    return f"--{size.replace('_', '-')}"
+
+
+def _real_inputs(
+    plan: Blueprint, options: Options, data: CalibrationData, progress: Progress
+) -> RealInputs:
+    if plan.real_inputs is None:
+        if data.kinds:
+            raise InputError("this task reads no calibration files. Give its methods' inputs.")
+        measured = [replace(trial, is_checked=False, is_measured=True) for trial in plan.trials]
+        return RealInputs("made-up inputs", {}, measured, is_synthetic=True)
+    is_thorough = options.weighs_errors and options.request.recipe.has_four_bits
+    with torch.no_grad():
+        return plan.real_inputs(data, is_thorough, progress)
+
+
+def _one_file(
+    order: Order,
+    options: Options,
+    data: CalibrationData,
+    progress: Progress,
+    task: Task,
+    subject: Subject,
+    plan: Blueprint,
+    destination: Destination | None,
+    tokenizer: tokenizer_files.Saved | None,
+) -> Exported:
+    real = RealInputs("", {}, [])
+    if data.calls is not None:
+        options = options.with_samples(Samples.of(data.calls))
+    elif options.is_lossy:
+        real, request = _real_inputs(plan, options, data, progress), options.request
+        needs_samples = request.recipe.rounds_inputs or request.has_half_math
+        if needs_samples and any(real.calibration.values()):
+            options = options.with_samples(Samples(real.calibration, holds_out=False))
+    config = ExecutorchBackendConfig()
+    if destination and destination.weights:
+        config = send_weights_out(plan.programs.values())
+    config.memory_planning_pass = MemoryPlanningPass(
+        alloc_graph_input=plan.copies_inputs, share_mutable_buffers=plan.has_alternatives
+    )
+    answers: list[str] = []
+
+    def try_out(files: Files, host: Host) -> None:
+        if plan.question and tokenizer and tokenizer.loads_in_cpp:
+            host.release()
+            progress("asking through ExecuTorch's runner")
+            answers.append(llm_runner.answer(files, tokenizer.alone, plan.question))
+        elif plan.answer:
+            answers.append(plan.answer(_runner(host, files)))
+
+    tolerance = difference.whole_model_tolerance(subject.model.dtype)
+    trials = [*plan.trials, *real.held_out]
+    basis = Basis(real.source, real.is_synthetic, real.has_calibrated)
+    checks = lowering.Checks(
+        reference=lowering.Reference(trials, basis, tolerance), cpu=order.cpu, try_out=try_out
+    )
+    wanted = lowering.Order(plan.programs, options, plan.constants or None, config, checks=checks)
+    result = run.lowered(replace(wanted, destination=destination, progress=progress))
+    verify.require_right(result.verdict)
+    if order.profile:
+        progress("profiling")
+        _profile(wanted, plan, result.report)
+    written = destination.paths if destination else []
+    return Exported(
+        result.manager,
+        result.report,
+        task.name,
+        result.verdict,
+        plan.usage,
+        "".join(answers),
+        written,
+    )
+
+
+def _profile(order: lowering.Order, plan: Blueprint, report: Report) -> None:
+    """On a lowering of its own, since the event tracer needs other debug handles in the file."""
+    from xnnconfigs.pipeline.profile import measure
+
+    start = build.delegated(order, build.prepared(order))
+    calls = {trial.call.method: trial.call for trial in reversed(plan.trials)}
+    finish = partial(build.finished, order, start)
+    measure(report, start.edge, finish, [calls[name] for name in plan.programs])
+
+
+def _runner(host: Host, files: Files) -> Callable[[Call], list[Any]]:
+    def run(call: Call) -> list[Any]:
+        (result,) = host.run(files.program, [call], weights=files.weights, resumes=True)
+        if result.outputs is None:
+            raise LoweringError(f"the file does not run: {result.error}")
+        return result.outputs
+
+    return run

@@ -1,0 +1,55 @@
+"""Lets ExecuTorch's own LLM runner answer from a file, as it would on a phone."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from xnnconfigs.core.errors import CheckError, printable
+from xnnconfigs.runtime.calls import Files
+
+# In a process of its own, since it prints and brings kernels.
+_SCRIPT = """
+import json, os, sys
+replies = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+import executorch.runtime
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+given, pieces = json.load(sys.stdin), []
+settings = GenerationConfig(echo=False, temperature=0.0, **given["settings"])
+try:
+    TextLLMRunner(*given["paths"]).generate(given["prompt"], settings, pieces.append)
+except UnicodeDecodeError:  # A token may hold a part of a character.
+    pass
+print(json.dumps(pieces), file=replies, flush=True)
+os._exit(0)
+"""
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    prompt: str  # The text in its chat template, or after the BOS token.
+    most_tokens: int
+    end_marks: tuple[str, ...]
+
+
+def answer(files: Files, tokenizer: Path, question: Question) -> str:
+    request = {
+        "paths": [str(path) for path in (files.program, tokenizer, files.weights) if path],
+        "prompt": question.prompt,
+        "settings": {"max_new_tokens": question.most_tokens},
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", _SCRIPT],
+        input=json.dumps(request),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        said = " ".join(done.stderr.split())[-300:]
+        raise CheckError(printable(f"ExecuTorch's LLM runner fails on the file: {said}"))
+    text = "".join(piece for piece in json.loads(done.stdout) if piece not in question.end_marks)
+    return f"asked {question.text!r} through ExecuTorch's runner, the file says {text!r}"

@@ -1,0 +1,231 @@
+"""What a task makes of a model: its methods, and the calls that check and calibrate them."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from xnnconfigs.analysis.inputs import user_inputs
+from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.core import marks
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.running.llm_runner import Question
+from xnnconfigs.runtime.calls import Call
+
+if TYPE_CHECKING:  # These need the `hub` extra.
+    from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint
+    from xnnconfigs.hub.data.calibration_data import CalibrationData
+
+Model = Any
+"""A transformers model. Each class has attributes of its own, so no type describes them."""
+Tensors = tuple[torch.Tensor, ...]
+Progress = Callable[[str], object]
+_WRAPPED = "model"
+_LEAST_DYNAMIC = 3  # torch traces sizes from 2 on, so it would fix an axis that ends there.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The user's limits. None leaves one to the task."""
+
+    capacity: int | None = None
+    chunk: int | None = None
+    batch: int | None = None
+    seconds: int | None = None
+    image_size: tuple[int, int] | None = None
+    logits: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self)):
+            given, least = getattr(self, name), 8 if name == "capacity" else 1
+            numbers = given if name == "image_size" and isinstance(given, tuple) else [given]
+            if given is not None and not all(isinstance(n, int) and n >= least for n in numbers):
+                raise InputError(f"{name} must be an integer of at least {least}, not {given}")
+
+    @property
+    def given(self) -> list[str]:
+        return [each.name for each in fields(self) if getattr(self, each.name) is not None]
+
+    def positions(self, most: int | None, usual: int) -> int:
+        """The capacity, for a model that knows `most` positions."""
+        if self.capacity and most and self.capacity > most:
+            raise InputError(f"the model knows {most} positions, so its capacity cannot be more")
+        return self.capacity or min(most or usual, usual)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A transformers model, with its tokenizer or processor if it has one."""
+
+    model: Model
+    processor: Any
+    sizes: Sizes
+    checkpoint: "Checkpoint | None" = None
+    missing_weights: Collection[str] = ()  # Those that the checkpoint lacks, so they are random.
+    processor_class: str = "AutoProcessor"  # The one that loads it.
+
+    @property
+    def tokenizer(self) -> Any:
+        found = getattr(self.processor, "tokenizer", self.processor)
+        return found if hasattr(found, "convert_ids_to_tokens") else None
+
+
+@dataclass(frozen=True)
+class RealInputs:
+    """Real inputs for a quantized file."""
+
+    source: str  # Such as "the model's own text".
+    calibration: dict[str, list[Tensors]]
+    held_out: list[Trial]
+    is_synthetic: bool = False
+    has_calibrated: bool = False  # There were too few to hold some out.
+
+
+Run = Callable[[Call], list[Any]]
+"""Makes a call on the loaded file."""
+
+
+@dataclass
+class Blueprint:
+    """The methods of a file, and the calls that check it."""
+
+    programs: dict[str, ExportedProgram]
+    trials: list[Trial]
+    """They run first, on the file as it is when loaded."""
+    usage: str
+    """Python that runs the file, given `path` and the tokenizer's `folder`."""
+    honours: Collection[str] = ()
+    """The fields of `Sizes` that it has applied. If the user gave another, that is an error."""
+    constants: dict[str, Any] = field(default_factory=dict)
+    real_inputs: Callable[["CalibrationData", bool, Progress], RealInputs] | None = None
+    """It gets the user's data, and whether the quantization needs many samples.
+
+    Without it, a quantized file is measured on the trials.
+    """
+    keeps_float: Collection[str] = ()
+    """Small modules that rounding harms. They stay float unless `quantize` names layers."""
+    copies_inputs: bool = True
+    most_tokens: int | None = None  # The tokenizer that is written truncates to this.
+    reads_text: bool = True  # Whether a phone needs the tokenizer to encode.
+    answer: Callable[[Run], str] | None = None
+    """One short answer of the file, to show."""
+    question: Question | None = None
+    """For ExecuTorch's LLM runner, which gives that answer if it can load the tokenizer."""
+    companions: dict[str, Callable[[], "Blueprint"]] = field(default_factory=dict)
+    """Further files, by the suffix of their names."""
+    has_alternatives: bool = False
+    """A caller uses one of the methods that write a buffer, so they may share its memory."""
+
+
+class Task(Protocol):
+    """What `export` makes of one kind of model. The hook `xnnconfigs_tasks` adds one."""
+
+    @property
+    def name(self) -> str:
+        """What `--task` takes."""
+
+    def fits(self, classes: Collection[str]) -> bool:
+        """Whether it is for a model with these names of classes, bases or Auto classes."""
+
+    def loader(self, config: Any) -> str:
+        """The name of the transformers class that loads a checkpoint with this config."""
+
+    def planned(self, subject: Subject) -> Blueprint:
+        """Traces the model. It raises `InputError` for one that it does not take."""
+
+
+def trial(method: str, inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> Trial:
+    """One call of a method, and what the model gives for it."""
+    label = f"{method} of shape {list(inputs[0].shape)}"
+    return Trial(label, Call(list(inputs), method), list(wanted))
+
+
+class Method(torch.nn.Module):
+    """One call of a model as `forward`."""
+
+    def __init__(
+        self, model: torch.nn.Module, call: Callable[..., Any], head: torch.nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.model, self.head = model, head
+        self.call = call
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.call(self.model, *inputs)
+
+
+def traced(
+    module: torch.nn.Module, inputs: Tensors, most: list[dict[int, int]], least: int = 1
+) -> ExportedProgram:
+    """`most` gives each input's dynamic axes their bounds. A bound of 1 fixes the axis.
+
+    Modules get the paths that they have in the model, since users name them by those.
+    """
+    shapes = tuple(
+        {
+            axis: Dim.DYNAMIC(min=least if axis else 1, max=max(bound, _LEAST_DYNAMIC))
+            for axis, bound in axes.items()
+            if bound > 1
+        }
+        for axes in most
+    )
+    program = torch.export.export(
+        module, tuple(x.clone() for x in inputs), dynamic_shapes=(shapes,)
+    )
+    for node in program.graph.nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = {
+                key: (_unwrapped(path), kind) for key, (path, kind) in stack.items()
+            }
+    return program
+
+
+def reading_pixels(program: ExportedProgram) -> ExportedProgram:
+    """Marks the first input as a processor's pixels, so that rewrites may rely on its range."""
+    marks.BOUNDED_INPUT.put(user_inputs(program)[0], True)
+    return program
+
+
+def _unwrapped(path: str) -> str:
+    return "" if path == _WRAPPED else path.removeprefix(f"{_WRAPPED}.")
+
+
+def weights_read(program: ExportedProgram) -> set[str]:
+    """The names that the model has for the weights and buffers on which something depends."""
+    needed = set()
+    for node in reversed(program.graph.nodes):
+        is_assertion = node.op == "call_function" and node.meta.get("val") is None
+        if node in needed or (node.op != "placeholder" and node.is_impure() and not is_assertion):
+            needed.update(node.all_input_nodes)
+    read = {node.name for node in needed}
+    specs = program.graph_signature.input_specs
+    return {_unwrapped(spec.target) for spec in specs if spec.target and spec.arg.name in read}
+
+
+def tokens(model: Model, batch: int, length: int, seed: int = 0) -> torch.Tensor:
+    """Ordinary ids, the same each time."""
+    most = 3 + min(model.get_input_embeddings().num_embeddings, 1000) // 2
+    return torch.randint(3, most, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def noise(model: Model, *shape: int) -> torch.Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype) * 2 - 1
+
+
+def known_positions(model: Model) -> int | None:
+    config = model.config.get_text_config()
+    names = ("max_target_positions", "max_position_embeddings", "n_positions")
+    most = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    for name, table in model.named_modules():
+        is_table = isinstance(table, torch.nn.Embedding) and table.num_embeddings == most
+        if most and is_table and "position" in name and table.padding_idx is not None:
+            return most - table.padding_idx - 1  # RoBERTa counts from after its padding.
+    return most
+
+
+def twin(model: Model) -> Model:
+    """A copy that shares the weights, so that what is done to it does not reach the model."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

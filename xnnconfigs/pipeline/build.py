@@ -1,0 +1,143 @@
+"""From exported programs to a finished file, step by step."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from executorch.exir import (
+    EdgeCompileConfig,
+    EdgeProgramManager,
+    ExecutorchProgramManager,
+    to_edge_transform_and_lower,
+)
+from rich.filesize import decimal
+from torch.export import ExportedProgram
+
+from xnnconfigs.compat.edge import to_edge_quickly
+from xnnconfigs.compat.names import GuardOnDataDependentSymNode
+from xnnconfigs.compat.segments import file_size, share_constants
+from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.core.process import torch_defaults
+from xnnconfigs.core.refusal import Cause
+from xnnconfigs.pipeline.job import Job, JobPartitioner
+from xnnconfigs.pipeline.memory import settings
+from xnnconfigs.pipeline.memory.writes import write_state_in_place
+from xnnconfigs.pipeline.request import Order
+from xnnconfigs.pipeline.serialize.loading import SEAL_BYTES
+from xnnconfigs.quantization.mixed_precision.budget import Budget
+from xnnconfigs.report import footprint, text
+
+_SIZE_MARGIN = 1.1
+
+
+@dataclass(frozen=True)
+class Prepared:
+    job: Job
+    programs: dict[str, ExportedProgram]
+    keeps_whole: bool  # Some ops must reach a partitioner before they are decomposed.
+
+
+@dataclass(frozen=True)
+class Delegated:
+    job: Job
+    edge: EdgeProgramManager
+
+
+class Built(NamedTuple):
+    manager: ExecutorchProgramManager
+    job: Job
+
+
+def built(order: Order, start: Delegated | None = None) -> Built:
+    """All steps, and again if the file comes out over `max_size`."""
+    max_size, reserved = order.options.request.recipe.max_size, 0
+    while True:
+        start = start or delegated(order, prepared(order, reserved))
+        job, manager = start.job, finished(order, start)
+        size = file_size(manager)
+        if not max_size or size <= max_size:
+            return Built(manager, job)
+        if not job.plan.upgraded_bytes:
+            raise InputError(
+                f"max_size is {decimal(max_size)}, and with these settings the file takes "
+                f"{size:,} bytes."
+            )
+        order.progress("lowering again, since the file came out too large")
+        reserved += round((size - job.plan.estimated_bytes) * _SIZE_MARGIN)
+        start = None
+        del job, manager
+
+
+@torch_defaults()
+def prepared(order: Order, reserved_bytes: int = 0) -> Prepared:
+    """Runs the rewrites on a copy of all methods."""
+    budget = Budget(order.options.request.recipe.max_size, True, reserved_bytes)
+    job = Job(order.options, order.progress, budget)
+    order.publish(job.report)
+    order.progress("rewriting")
+    earlier = order.earlier_partitioners
+    keeps_whole = bool(earlier) or any(map(job.needs_ops_kept_whole, order.programs.values()))
+    may_share = settings.shares_buffers(order.backend_config)
+    programs = job.prepare_together(order.programs, keeps_whole, earlier, may_share)
+    return Prepared(job, programs, keeps_whole)
+
+
+@torch_defaults()
+def delegated(order: Order, start: Prepared) -> Delegated:
+    """Converts to the edge dialect, partitions, and serializes each delegate."""
+    ours, constants = JobPartitioner(start.job), order.constant_methods
+    if start.keeps_whole:
+        order.progress("partitioning and serializing")
+        partitioners = [*order.earlier_partitioners, ours]
+        edge = to_edge_transform_and_lower(
+            start.programs, None, partitioners, constants, edge_config(), order.generate_etrecord
+        )
+        return Delegated(start.job, edge)
+    order.progress("converting to the edge dialect")
+    edge = to_edge_quickly(start.programs, constants, edge_config(), order.generate_etrecord)
+    order.progress("partitioning and serializing")
+    return Delegated(start.job, edge.to_backend(ours))
+
+
+def edge_config() -> EdgeCompileConfig:
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
+@torch_defaults()
+def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
+    """Plans memory, and emits the file."""
+    report, edge = start.job.report, start.edge
+    for leftover in report.leftovers:
+        if leftover.cause is Cause.UNBOUNDED_SIZE:
+            problem = f"{leftover.reason}. {leftover.advice}"
+            raise LoweringError(f"Cannot plan {leftover.op}: {problem}")
+    text.require_kernels(report.leftovers)
+    text.warn_of_missing_kernels(report.leftovers)
+    order.progress("planning memory and writing")
+    methods = {name: edge.exported_program(name) for name in sorted(edge.methods)}
+    _check_shared_state(methods)
+    for method in methods.values():
+        write_state_in_place(method)
+    is_stateful = any(method.graph_signature.buffers_to_mutate for method in methods.values())
+    config = settings.merged(order.backend_config, is_stateful and len(methods) > 1)
+    try:
+        manager = edge.to_executorch(config)
+    except GuardOnDataDependentSymNode as error:
+        raise LoweringError(
+            "Cannot plan a tensor with a dynamic size beside one that depends on the data. "
+            "Promise that the second is at least 2, with torch._check, or fix the first."
+        ) from error
+    share_constants(manager, trailer=SEAL_BYTES)
+    report.footprint = footprint.of(manager)
+    return manager
+
+
+def _check_shared_state(programs: dict[str, ExportedProgram]) -> None:
+    written = {n for p in programs.values() for n in p.graph_signature.buffers_to_mutate.values()}
+    shapes: dict[str, torch.Size] = {}
+    for method, program in programs.items():
+        for name, buffer in program.named_buffers():
+            if name in written and shapes.setdefault(name, buffer.shape) != buffer.shape:
+                raise LoweringError(
+                    f"Method {method!r} gives the shared buffer {name!r} another shape."
+                )

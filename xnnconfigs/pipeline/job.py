@@ -1,0 +1,263 @@
+"""The state of one lowering, from its first rewrite until its delegates are serialized."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis.evaluation import Snapshot
+from xnnconfigs.analysis.program_state import Constants
+from xnnconfigs.checking.checker import Stages
+from xnnconfigs.claims.support import Judge
+from xnnconfigs.compat.kernels import register_quantized_kernels
+from xnnconfigs.compat.names import OpOverload
+from xnnconfigs.core import marks
+from xnnconfigs.core.config import Technique, Upstream
+from xnnconfigs.core.dtypes import HALVES
+from xnnconfigs.core.errors import InputError, LoweringError, printable, unknown
+from xnnconfigs.core.process import torch_defaults
+from xnnconfigs.core.progress import Progress, silent
+from xnnconfigs.pipeline.memory.prefixes import shared_slices
+from xnnconfigs.pipeline.memory.writes import writes_in_place
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.partition.run import Partition, partitioned
+from xnnconfigs.pipeline.prepare.dynamism import DynamicInputs
+from xnnconfigs.pipeline.prepare.functional import functional_copy
+from xnnconfigs.pipeline.prepare.quantizing import Quantizer
+from xnnconfigs.pipeline.prepare.reserving import reserve
+from xnnconfigs.pipeline.prepare.run import Tally, rewritten
+from xnnconfigs.pipeline.prepare.sharing import StateLedger, share_state
+from xnnconfigs.pipeline.prepare.state import require_results_apart
+from xnnconfigs.pipeline.serialize.backend import delegation_spec
+from xnnconfigs.quantization.mixed_precision.budget import NO_BUDGET, Budget
+from xnnconfigs.quantization.plan import Plan
+from xnnconfigs.report import caches, collect, origins, text, weights
+from xnnconfigs.report.model import Report
+from xnnconfigs.report.quantization import fail_on_stray_quantization, warn_of_float8
+from xnnconfigs.report.strict import Strictness
+
+KeptWhole = tuple[list[OpOverload], Callable[[Node], bool] | None]
+
+
+class Job:
+    """Its steps are `prepare` or `prepare_together`, and then `partition` for each method."""
+
+    def __init__(
+        self, options: Options, progress: Progress = silent, budget: Budget = NO_BUDGET
+    ) -> None:
+        self.options = options
+        versions = {plugin.name: plugin.version for plugin in options.registry.plugins}
+        self.report = Report(plugins=versions)
+        self.thresholds: set[int] = set()
+        self._exported: dict[str, Snapshot] = {}
+        self._quantizer = Quantizer(options.request, options.selection, budget, progress)
+        self._strictness = Strictness(options.strict)
+        self._ledger = StateLedger()
+        self._dynamic_inputs = DynamicInputs()
+        self._size_names: set[str] = set()
+        self._module_names: set[str] = set()
+        self._specs: list[DelegationSpec] = []
+
+    @property
+    def plan(self) -> Plan:
+        return self._quantizer.plan
+
+    @property
+    def has_serialized(self) -> bool:
+        return any(spec.backend_id.serialized for spec in self._specs)
+
+    @property
+    def stages(self) -> Stages:
+        """After `prepare_together`."""
+        quantized = self._quantizer.quantized
+        floats = {str(method.name): method.model for method in quantized}
+        return Stages(self._exported, floats, {str(m.name): x for m, x in quantized.items()})
+
+    @property
+    def latest_stages(self) -> Stages:
+        """After `prepare`, for that program alone."""
+        *_, (method, quantized) = self._quantizer.quantized.items()
+        return Stages({"forward": method.model}, {"forward": method.model}, {"forward": quantized})
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        """Whether the programs came quantized already, or in 16 bits."""
+        nodes = (node for method in self._exported.values() for node in method.graph.nodes)
+        narrow = (torch.int8, torch.uint8, *HALVES)
+        stored = (x for method in self._exported.values() for x in method.stored.values())
+        has_narrow = any(getattr(x, "dtype", None) in narrow for x in stored)
+        return has_narrow or any(map(fx.is_quantization, nodes))
+
+    def needs_ops_kept_whole(self, program: ExportedProgram) -> bool:
+        """Whether it holds work for an upstream config, which plain `to_edge` would decompose."""
+        ops = {op for config in self.options.selection.active(Upstream) for op in config.ops}
+        ops.add(torch.ops.quantized_decomposed.dequantize_per_tensor.default)
+        return any(fx.op(node) in ops for node in program.graph.nodes)
+
+    @torch_defaults()
+    def prepare(self, program: ExportedProgram, keep_whole: bool) -> ExportedProgram:
+        """With `keep_whole`, the ops that stock keeps whole stay visible to other partitioners."""
+        return self._rewritten({None: self._copied(program)}, keep_whole)[0]
+
+    def prepare_together(
+        self,
+        programs: Mapping[str, ExportedProgram],
+        keep_whole: bool,
+        earlier: Sequence[Partitioner],
+        may_share_buffers: bool,
+    ) -> dict[str, ExportedProgram]:
+        """Prepares all methods of a file, and leaves `earlier` their part."""
+        request = self.options.request
+        request.samples.check_methods(programs)
+        copies = {name: self._copied(program) for name, program in programs.items()}
+        self._exported = {name: Snapshot.of(copy) for name, copy in copies.items()}
+        for copy in copies.values() if earlier else ():
+            reserve(copy, earlier)
+        share_state(copies, may_share_buffers)
+        results = self._rewritten(copies, keep_whole)
+        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        return dict(zip(copies, results, strict=True))
+
+    @torch_defaults()
+    def ops_to_not_decompose(self, program: ExportedProgram) -> KeptWhole:
+        selection = self.options.selection
+        judge, kept = Judge(selection, program, Constants(program)), selection.kept_whole()
+
+        def is_taken(node: Node) -> bool:
+            return node.graph is program.graph and fx.op(node) in kept and judge.accepts(node)
+
+        present = [n for graph in fx.graphs(program) for n in graph.nodes if n.target in kept]
+        present = [node for node in present if not fx.is_quantization(node)]
+        ops = list(dict.fromkeys(node.target for node in present))
+        # Without a filter, ExecuTorch traces the program once less.
+        return ops, None if all(map(is_taken, present)) else is_taken
+
+    @torch_defaults()
+    def partition(self, program: ExportedProgram, is_in_place: bool) -> PartitionResult:
+        """`is_in_place` says whether our own passes will plan its memory."""
+        options = self.options
+        self._dynamic_inputs.check(program)
+        self._check_request(program)
+        _refuse_while_loops(program)
+        require_results_apart(program)
+        result = partitioned(program, options.selection, options.per_op, options.split_weights)
+        specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
+        self._specs += specs.values()
+
+        spared = self._record_caches(program, result, is_in_place)
+        missing = origins.PLUGINS.keys() - self.report.plugins.keys()
+        records = collect.records(result.stretches, result.denials.get, spared, missing)
+        leftovers = [leftover for record in records for leftover in record.leftovers]
+        self.report.methods.append(records)
+        self.report.fired.update(result.fired)
+        text.publish(self.report)
+        if options.verbose:
+            print(self.report, file=sys.stderr)
+
+        if any(map(fx.is_quantization, result.outside)):
+            fail_on_stray_quantization(leftovers, self.report.near_misses)
+            register_quantized_kernels()
+        if not is_in_place:  # Else `finished` says so.
+            text.warn_of_missing_kernels(leftovers)
+        self._strictness.learn_names(program.graph)
+        self._strictness.enforce(list(filter(collect.runs_at_all, result.outside)), leftovers)
+        return PartitionResult(program, specs)
+
+    def _record_caches(
+        self, program: ExportedProgram, result: Partition, is_in_place: bool
+    ) -> set[Node]:
+        """Returns the nodes that the finished program runs without a copy of their cache."""
+        writes = None
+        if is_in_place:
+            writes = writes_in_place(program, (n for each in result.stretches for n in each.nodes))
+        constants = Constants(program)
+        self.report.caches += caches.records(constants.state, constants.finals, writes)
+        inside = {node for each in result.delegates.values() for node in each.nodes}
+        return {*(writes or ()), *shared_slices(writes or (), inside)}
+
+    def _copied(self, program: ExportedProgram) -> ExportedProgram:
+        _refuse_while_loops(program)
+        self._strictness.learn_names(program.graph)
+        for node in program.graph.nodes:
+            self._size_names.update(map(str, node.meta.get("unbacked_bindings") or ()))
+        if self.options.request.recipe:
+            self._module_names.update(*map(fx.module_names, program.graph.nodes))
+        self._dynamic_inputs.add(program)
+        return functional_copy(program)
+
+    def _rewritten(
+        self, functional: Mapping[Any, ExportedProgram], keep_whole: bool
+    ) -> list[ExportedProgram]:
+        selection, request, tally = self.options.selection, self.options.request, Tally()
+        unshielded = selection.kept_whole() if keep_whole else []
+        for program in functional.values():
+            warn_of_float8(program)
+            self._ledger.before_rewrites(program)
+        results = rewritten(functional, selection, request, self._quantizer, unshielded, tally)
+        for program in results:
+            self._ledger.after_rewrites(program)
+            for call in _calls(program) if self.options.needing_rewrites else ():
+                marks.PREPARED.put(call, True)
+        self.report.fired.update(tally.fired)
+        for config in selection.active(Technique) if not request.samples else ():
+            if config.name in self.options.enabled and not self.report.fired[config.name]:
+                raise InputError(
+                    f"{config.name} has nothing to work on without samples. Give them with "
+                    "calibration= (--calibration)."
+                )
+        self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
+        self.report.weights = weights.records(self.plan, self._quantizer.refused)
+        self.thresholds |= tally.thresholds
+        return results
+
+    def _check_request(self, program: ExportedProgram) -> None:
+        request = self.options.request
+        calls, asked = _calls(program), self.options.needing_rewrites
+        is_prepared = not calls or any(map(marks.PREPARED.of, calls))
+        if asked and not is_prepared:
+            raise InputError(
+                f"{asked[0]} needs a flow that rewrites. Call prepare() on this program first, or "
+                "use xnnconfigs.lower."
+            )
+        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        if request.samples and not any(method.calls for method in self.plan.methods):
+            raise InputError("calibration holds no samples that fit the inputs of any method.")
+        bounds = request.size_bounds
+        if isinstance(bounds, Mapping) and (missing := set(bounds) - self._size_names):
+            known = ", ".join(sorted(self._size_names)) or "none"
+            raise InputError(f"{unknown('size', min(missing), ())} The program's are: {known}.")
+
+
+def _refuse_while_loops(program: ExportedProgram) -> None:
+    for graph in fx.graphs(program):
+        for loop in graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop):
+            raise LoweringError(
+                printable(
+                    f"ExecuTorch cannot run the while_loop at {fx.source_line(loop) or loop}. "
+                )
+                + "Export its body as a method and loop in the app, or write it as a scan over "
+                "the most rounds that it can take."
+            )
+
+
+def _calls(program: ExportedProgram) -> list[Node]:
+    return [node for node in program.graph.nodes if node.op == "call_function"]
+
+
+class JobPartitioner(Partitioner):
+    """Hands ExecuTorch's calls to a job whose programs are prepared, and which we will finish."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> KeptWhole:
+        return self.job.ops_to_not_decompose(ep)
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return self.job.partition(exported_program, is_in_place=True)

@@ -1,0 +1,88 @@
+"""Makes the quantization plan before the `quantize` rewrite, and holds that rewrite to it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from torch.fx import Node
+
+from xnnconfigs import fx
+from xnnconfigs.analysis import inputs
+from xnnconfigs.analysis.evaluation import Snapshot
+from xnnconfigs.claims.claim import Denial
+from xnnconfigs.core.config import Config, Phase, Technique
+from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.refusal import Cause, Refusal
+from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.workspace import Workspace
+from xnnconfigs.quantization.layers import Weights
+from xnnconfigs.quantization.mixed_precision.budget import Budget
+from xnnconfigs.quantization.model import Method, Weight
+from xnnconfigs.quantization.plan import NodePlan, Plan, Rotate
+from xnnconfigs.quantization.planner import Planner
+from xnnconfigs.registry.order import BUILTIN
+from xnnconfigs.registry.selection import Selection
+
+Spaces = Mapping[str | None, Workspace]
+"""By method. Outside `lower`, they come one at a time and have no name."""
+
+
+def follows_plan(config: Config) -> bool:
+    return config.plugin == BUILTIN and config.phase is Phase.QUANTIZE
+
+
+class Quantizer:
+    def __init__(
+        self, request: Request, selection: Selection, budget: Budget, progress: Progress
+    ) -> None:
+        self.plan = Plan()
+        self.quantized: dict[Method, Snapshot] = {}
+        """Each method just after the plan was applied."""
+        self.refused: dict[Weight, str] = {}
+        """Why a weight that the plan rounds has stayed float."""
+        self.layer_names: set[str] = set()
+        self._request = request
+        self._weights = Weights()
+        techniques = sorted(selection.active(Technique), key=lambda c: c.plugin != BUILTIN)
+        self._planner = Planner(request.recipe, techniques, budget, progress)
+        self._methods: dict[Workspace, Method] = {}
+
+    def make_plan(self, spaces: Spaces) -> Counter[str]:
+        """Gives each workspace its part of the plan. Returns the techniques that it used."""
+        self._methods = {space: self._method(name, space) for name, space in spaces.items()}
+        methods = list(self._methods.values())
+        layers = [layer for method in methods for layer in self._weights.layers_of(method)]
+        self.layer_names.update(*(fx.module_names(layer.node) for layer in layers))
+        self.plan = self._planner.extended(self.plan, methods, layers)
+        for space, method in self._methods.items():
+            nodes = self.plan.nodes[method]
+            space.planned = {n: nodes[n.name] for n in space.graph.nodes if n.name in nodes}
+            space.choices = self.plan.choices
+        return Counter(self.plan.used)
+
+    def confirm(self, refusals: Iterable[tuple[Node, Denial]]) -> None:
+        """After the rewrite, with the nodes at which it refused."""
+        refused = dict(refusals)
+        for space, method in self._methods.items():
+            for node in refused.keys() & space.planned.keys():
+                self._leave_float(node, space.planned[node], refused[node].refusal)
+            space.planned, space.choices = {}, {}
+            self.quantized[method] = Snapshot.of(space.program, space.specs)
+        self._methods = {}
+
+    def _method(self, name: str | None, space: Workspace) -> Method:
+        snapshot, example = Snapshot.of(space.program, space.specs), inputs.example(space.program)
+        samples = self._request.samples.split_for(space.program, name, bool(snapshot.updated))
+        return Method(name, snapshot, samples, [example] if example else [])
+
+    def _leave_float(self, node: Node, planned: NodePlan, refusal: Refusal) -> None:
+        name = fx.module_of(node) or node.name
+        problem = f"Cannot quantize the layer {name!r}: {refusal.reason}. {refusal.advice}"
+        if refusal.cause is Cause.SWITCHED_OFF:
+            raise InputError(problem)
+        rotates = any(isinstance(each, Rotate) for each in planned.operands.values())
+        changes_a_basis = planned.gets_new_basis or planned.gets_divided or planned.gives_new_basis
+        if rotates or changes_a_basis or refusal.cause is Cause.UNKNOWN:
+            raise LoweringError(f"{problem} Or name the layer in keep_float.")
+        if planned.layer:
+            self.refused[planned.layer.weight] = refusal.reason

@@ -1,0 +1,71 @@
+"""The one way through: programs and options in; the file, the report and the verdict out."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from xnnconfigs.checking.inputs import draws
+from xnnconfigs.checking.verdict import Outcome, Verdict
+from xnnconfigs.core import heap
+from xnnconfigs.core.process import torch_defaults
+from xnnconfigs.pipeline import build, verify
+from xnnconfigs.pipeline.build import Delegated
+from xnnconfigs.pipeline.prepare.functional import functional_copy
+from xnnconfigs.pipeline.request import Order, Result
+from xnnconfigs.pipeline.write import temporary_files
+from xnnconfigs.runtime import toolchain
+from xnnconfigs.runtime.host import Host
+
+
+class _Withheld(Exception):
+    """Leaves a file that failed unwritten."""
+
+
+@torch_defaults()
+def lowered(order: Order, delegated: Delegated | None = None) -> Result:
+    """A file that fails its check is not written. `verdict.require()` raises then.
+
+    With `delegated`, it goes on from there.
+    """
+    checks, destination = order.checks, order.destination
+    is_checked = bool(checks.effort or checks.reference or order.options.is_lossy)
+    if checks.cpu:
+        order.progress("readying the Arm runtime")
+        toolchain.ready(checks.cpu)
+    with Host() as host:
+        if is_checked and not checks.cpu and not checks.reference:  # A large model needs the room.
+            host.start()
+        manager, job = build.built(order, delegated)
+        report = job.report
+        heap.trim()
+        verdict = Verdict(why_not_measured="no check was asked for")
+        if not is_checked and not destination:
+            return Result(manager, report, verdict)
+        staged = destination.staged(manager) if destination else temporary_files(manager)
+        with suppress(_Withheld), staged as files:
+            if is_checked:
+                verdict = _with_fixed_draws(order, verify.verdict_on(order, job, files, host))
+                verify.record(verdict, job)
+            if verdict.outcome is Outcome.FAILED:
+                raise _Withheld
+            del job, delegated  # They hold the quantized weights, and a runner needs the room.
+            if checks.try_out and verdict.outcome is Outcome.PASSED:
+                heap.collect()
+                checks.try_out(files, host)
+    return Result(manager, report, verdict)
+
+
+def _with_fixed_draws(order: Order, verdict: Verdict) -> Verdict:
+    """The file draws other numbers than eager, so a twin in which they are fixed is checked too."""
+    has_draws = any(map(draws.draws_of, order.programs.values()))
+    if not has_draws or not order.checks.effort or verdict.outcome is not Outcome.PASSED:
+        return verdict
+    order.progress("lowering again, with the random draws fixed")
+    twins = {name: functional_copy(program) for name, program in order.programs.items()}
+    for twin in twins.values():
+        draws.fix_draws(twin)
+    quiet = replace(verify.aside(order), programs=twins, options=order.options.without(()))
+    manager, job = build.built(quiet)
+    with Host() as host, temporary_files(manager) as files:
+        found = verify.verdict_on(quiet, job, files, host)
+    more = [replace(check, label=f"{check.label}, with fixed draws") for check in found.checks]
+    return replace(verdict, checks=verdict.checks + more, culprit=found.culprit)

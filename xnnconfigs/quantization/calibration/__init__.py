@@ -1,0 +1,1 @@
+"""Runs the samples through the model, and gathers statistics of its activations."""

@@ -1,0 +1,1 @@
+"""Decides which weights are quantized, and rounds them."""
