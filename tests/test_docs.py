@@ -68,11 +68,11 @@ def test_the_task_in_the_docs(tmp_path):
         part.save_pretrained(tmp_path / "model")
     options = {"registry": xnnconfigs.Registry([plugin_of("A task")], autoload=False)}
     destination = exporter.Destination(tmp_path / "a.pte")
-    order = exporter.Order(
+    request = exporter.ExportRequest(
         tmp_path / "model", destination, None, exporter.Sizes(capacity=20), options
     )
     names = {"question": "why?", "choices": ["yes", "no"]}
-    exec(summary.script(exporter.exported(order, lambda step: None)), names)
+    exec(summary.script(exporter.export(request, lambda step: None)), names)
     wanted = model(names["ids"].input_ids[None], names["ids"].attention_mask[None]).logits
     torch.testing.assert_close(names["scores"], wanted)
 

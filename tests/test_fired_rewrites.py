@@ -43,8 +43,8 @@ DECODERS = {
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_keeps_its_rewrites(name):
     family, options, wanted = DECODERS[name]
-    order = exporter.Order(
+    request = exporter.ExportRequest(
         FAMILIES[family].built(), None, None, exporter.Sizes(64, logits=3), options
     )
-    fired = exporter.exported(order, lambda step: None).report.fired
+    fired = exporter.export(request, lambda step: None).report.fired
     assert {config: fired[config] for config in wanted} == wanted

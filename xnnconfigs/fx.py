@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
-ORIGINAL_OF_TWIN: dict[object, OpOverload] = {}
+ORIGINAL_OF_OPAQUE: dict[object, OpOverload] = {}
 KEEPS_ELEMENTS = frozenset(
     {
         *(aten.view.default, aten.view_copy.default, aten._unsafe_view.default),
@@ -75,11 +75,11 @@ def op(node: object) -> Any:
     if not isinstance(node, Node) or node.op != "call_function":
         return None
     target = aten_op(node.target)
-    return ORIGINAL_OF_TWIN.get(target, target)
+    return ORIGINAL_OF_OPAQUE.get(target, target)
 
 
-def is_twin(node: Node) -> bool:
-    return aten_op(node.target) in ORIGINAL_OF_TWIN
+def is_opaque(node: Node) -> bool:
+    return aten_op(node.target) in ORIGINAL_OF_OPAQUE
 
 
 def op_name(node: Node) -> str:
@@ -195,7 +195,7 @@ def is_quantization(node: Node) -> bool:
 
 def moves_data(node: Node) -> bool:
     """Whether a call only copies, rearranges or fills."""
-    if is_twin(node):
+    if is_opaque(node):
         return False  # No fallback kernel stands behind it.
     if op(node) in CASTS:
         return dtype(node) == dtype(node.all_input_nodes[0])

@@ -7,7 +7,7 @@ from torch import randn
 from xnnconfigs import Transform
 from xnnconfigs.configs.techniques.gptq import ErrorFeedback
 from xnnconfigs.quantization import formats, rounding
-from xnnconfigs.quantization.calibration.hessian import Moments
+from xnnconfigs.quantization.calibration.hessian import HessianSums
 from xnnconfigs.quantization.calibration.samples import held_out
 from xnnconfigs.quantization.technique import Block
 
@@ -46,27 +46,27 @@ def test_error_feedback_and_drift_reach_across_panels():
     """Each input has a twin 550 columns on, so only a far column can make up for it."""
     half = randn(4000, 550)
     x, weight = torch.cat([half, half + 0.05 * randn(4000, 550)], 1), randn(16, 1100)
-    wanted, moments = 1.2 * x @ weight.T, Moments(1100)
-    moments.add(x, 1.2 * x)
+    wanted, hessians = 1.2 * x @ weight.T, HessianSums(1100)
+    hessians.add(x, 1.2 * x)
 
     def error(drift, wanted):
-        block = Block("w", weight, formats.INT4, moments.hessian, len(x), drift)
+        block = Block("w", weight, formats.INT4, hessians.hessian, len(x), drift)
         return (x @ restored(*ErrorFeedback().round(block)).T - wanted).norm()
 
     scales = Block("w", weight, formats.INT4).scales()
     nearest = restored(rounding.nearest(weight, scales, formats.INT4), scales)
     assert error(None, x @ weight.T) < 0.85 * (x @ (nearest - weight).T).norm()
-    assert error(moments.drift(weight, slice(None), None), wanted) < 0.8 * error(None, wanted)
+    assert error(hessians.drift(weight, slice(None), None), wanted) < 0.8 * error(None, wanted)
 
 
 @pytest.mark.parametrize("outputs", [5, 700])
 def test_moments_are_the_sums_that_a_block_promises(outputs):
-    x, weight, moments = randn(90, 600), randn(outputs, 600), Moments(600)
+    x, weight, hessians = randn(90, 600), randn(outputs, 600), HessianSums(600)
     exact = x + 0.1 * randn(90, 600)
     for part in (slice(0, 30), slice(30, 90)):
-        moments.add(x[part], exact[part])
-    torch.testing.assert_close(moments.hessian, x.T @ x, rtol=1e-4, atol=1e-3)
-    drift = moments.drift(weight, slice(None), None)
+        hessians.add(x[part], exact[part])
+    torch.testing.assert_close(hessians.hessian, x.T @ x, rtol=1e-4, atol=1e-3)
+    drift = hessians.drift(weight, slice(None), None)
     torch.testing.assert_close(drift, ((exact - x) @ weight.T).T @ x, rtol=1e-4, atol=1e-3)
 
 

@@ -12,8 +12,8 @@ from tests.trust import extremes, snippets
 from tests.trust.programs import random_case
 from xnnconfigs.analysis.program_state import stored
 from xnnconfigs.core.config import Rewrite
-from xnnconfigs.pipeline.prepare.run import Tally, apply
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.run import RewriteLog, apply
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.testing import check
 from xnnconfigs.testing.models import fresh
 
@@ -47,9 +47,9 @@ def test_each_rewrite_alone_changes_no_result(seed, makers):
     case = random_case(seed, PER_PROGRAM, makers)
     calls, shapes = [case.inputs, *case.more], case.dynamic and (tuple(case.dynamic),)
     space = workspace(torch.export.export(fresh(case.model), case.inputs, dynamic_shapes=shapes))
-    wanted, tally = outputs(space, calls), Tally()
+    wanted, tally = outputs(space, calls), RewriteLog()
     for config in space.selection.active(Rewrite):
-        apply(config, space, Request(), tally)
+        apply(config, space, RewriteSettings(), tally)
         if tally.fired[config.name]:
             got = outputs(space, calls)
             torch.testing.assert_close(

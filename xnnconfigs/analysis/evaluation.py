@@ -61,9 +61,9 @@ class Snapshot:
         )
 
     @cached_property
-    def facts(self) -> "_Facts":
+    def facts(self) -> "_SnapshotFacts":
         """For the analyses."""
-        return _Facts(self)
+        return _SnapshotFacts(self)
 
     @property
     def results(self) -> list[Any]:
@@ -104,7 +104,7 @@ class Snapshot:
         return Snapshot(graph, self.owner, stored, inputs, {}, {}, list(range(len(results))))
 
 
-class _Facts:
+class _SnapshotFacts:
     def __init__(self, snapshot: Snapshot) -> None:
         state = set(snapshot.updated.values())
         self._constants = {

@@ -22,7 +22,7 @@ _EXACT = 2**22
 
 
 @dataclass(frozen=True)
-class Order:
+class Inequality:
     """`low < high`, or `low <= high`."""
 
     low: Node
@@ -30,7 +30,7 @@ class Order:
     or_equal: bool
 
 
-def order_of(mask: Node) -> Order | None:
+def order_of(mask: Node) -> Inequality | None:
     """For a comparison of two int64 tensors."""
     found = comparison_of(mask)
     if not found or not found.is_order:
@@ -38,7 +38,7 @@ def order_of(mask: Node) -> Order | None:
     low, high = found.left, found.right
     if isinstance(low, Node) and isinstance(high, Node) and low is not high:
         are_int64 = fx.dtype(low) == fx.dtype(high) == torch.int64
-        return Order(low, high, found.holds_if_equal) if are_int64 else None
+        return Inequality(low, high, found.holds_if_equal) if are_int64 else None
     return None
 
 

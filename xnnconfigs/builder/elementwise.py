@@ -16,7 +16,7 @@ from xnnconfigs.builder.layout import Compute
 from xnnconfigs.builder.shapes import Shapes
 from xnnconfigs.builder.value import Operand, Value
 from xnnconfigs.core.dtypes import FLOATS, dtype_refusal
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.core.sizes import Shape, is_dynamic
 
 _MAX = torch.finfo(torch.float32).max
@@ -91,7 +91,7 @@ class Elementwise(Shapes):
         The ops between two of these run in 8 bits, wherever XNNPACK has such kernels.
         """
         self._floats(x)
-        grid, source = Grid(scale, zero_point), self.cast(x, torch.float32).tensor
+        grid, source = QParams(scale, zero_point), self.cast(x, torch.float32).tensor
         result = self._layout.folded(grid.rounded, [source], source.shape)
         if not result:
             rounded = Tensor(source.shape, torch.int8, declaration=declared(grid))

@@ -13,7 +13,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
     XNNQuantParams,
 )
 
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.core.sizes import Shape
 
 
@@ -39,7 +39,7 @@ class Declaration:
 
 
 @cache
-def declared(grid: Grid) -> Declaration:
+def declared(grid: QParams) -> Declaration:
     """An 8-bit activation. Equal grids get the same object, by which nodes are shared."""
     return Declaration(XNNDatatype.xnn_datatype_qint8, PerTensorQuant(grid.scale, grid.zero_point))
 
@@ -61,14 +61,14 @@ class Tensor:
     declaration: Declaration | None = None
 
     @property
-    def grid(self) -> Grid | None:
+    def grid(self) -> QParams | None:
         """For an activation that is statically quantized."""
         given = self.declaration
         if not given or given.datatype != XNNDatatype.xnn_datatype_qint8 or given.data:
             return None
         if not isinstance(given.parameters, PerTensorQuant):
             return None
-        return Grid(given.parameters.scale, given.parameters.zero_point)
+        return QParams(given.parameters.scale, given.parameters.zero_point)
 
     @property
     def is_dynamically_quantized(self) -> bool:

@@ -28,14 +28,14 @@ _MAX_CONCAT = 5
 
 
 @dataclass(frozen=True)
-class _Group:
+class _AxisGroup:
     """Axes before and after a reshape that hold the same elements."""
 
     old: list[int]
     new: list[int]
 
 
-Groups = list[_Group]
+Groups = list[_AxisGroup]
 
 
 def _groups(old: Shape, new: Shape) -> Groups | None:
@@ -46,7 +46,7 @@ def _groups(old: Shape, new: Shape) -> Groups | None:
         runs = ((i, j) for i in range(1, len(olds) + 1) for j in range(1, len(news) + 1))
         for i, j in runs:
             if same(product(old[d] for d in olds[:i]), product(new[d] for d in news[:j])):
-                groups.append(_Group(olds[:i], news[:j]))
+                groups.append(_AxisGroup(olds[:i], news[:j]))
                 olds, news = olds[i:], news[j:]
                 break
         else:

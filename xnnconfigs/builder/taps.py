@@ -15,7 +15,7 @@ _MOST_PEELED = 13
 
 
 @dataclass(frozen=True)
-class Part:
+class FilterPart:
     rows: range
     columns: range
 
@@ -35,12 +35,12 @@ def _cuts(taps: range, most: int) -> Iterator[list[range]]:
 
 
 @cache
-def cheapest_parts(rows: range, columns: range) -> tuple[Part, ...]:
+def cheapest_parts(rows: range, columns: range) -> tuple[FilterPart, ...]:
     if len(rows) * len(columns) <= MOST_TAPS:
-        return (Part(rows, columns),)
+        return (FilterPart(rows, columns),)
     plans = [
-        *([Part(some, columns) for some in cut] for cut in _cuts(rows, _beside(columns))),
-        *([Part(rows, some) for some in cut] for cut in _cuts(columns, _beside(rows))),
+        *([FilterPart(some, columns) for some in cut] for cut in _cuts(rows, _beside(columns))),
+        *([FilterPart(rows, some) for some in cut] for cut in _cuts(columns, _beside(rows))),
     ]
     finished = (
         tuple(small for part in plan for small in cheapest_parts(part.rows, part.columns))

@@ -11,12 +11,12 @@ from xnnconfigs.checking.accuracy import measuring
 from xnnconfigs.checking.accuracy.measuring import Models, Tensors
 from xnnconfigs.checking.accuracy.summary import Accuracy, Basis, Pair
 from xnnconfigs.checking.compare.earlier import EarlierFile
-from xnnconfigs.checking.compare.outputs import Judge
+from xnnconfigs.checking.compare.outputs import OutputComparer
 from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.checking.verdict import Check, Verdict
 from xnnconfigs.core import heap
 from xnnconfigs.runtime import arm
-from xnnconfigs.runtime.calls import Files, Result
+from xnnconfigs.runtime.calls import CallResult, Files
 from xnnconfigs.runtime.host import Host
 
 _LARGE_FILE = 10**8
@@ -44,16 +44,16 @@ class Checker:
     def verdict(self, stages: Stages, files: Files) -> Verdict:
         """A quantized file is held to the quantized model, and its source to the trials."""
         checked = self._checked
-        judge, wanted = self._judge(stages.exported), [trial.wanted for trial in checked]
+        comparer, wanted = self._comparer(stages.exported), [trial.wanted for trial in checked]
         if stages.quantized:  # Eager runs first, so that it never holds memory beside the runtime.
             if (rewritten := Verdict(self.agreement_of(stages.floats))).fault:
                 return rewritten
-            judge = self._judge(stages.quantized)
-            wanted = [*judge.run(checked)]
+            comparer = self._comparer(stages.quantized)
+            wanted = [*comparer.run(checked)]
         results = self._run(files)
         got = [result.outputs for result in results[: len(checked)]]
         got = got[: got.index(None)] if None in got else got  # The state is unknown from there on.
-        checks = judge.checks(checked[: len(got)], got, wanted[: len(got)])
+        checks = comparer.checks(checked[: len(got)], got, wanted[: len(got)])
         verdict = self._with_failures(checks, results)
         if not stages.quantized or any(not check.holds for check in verdict.checks[len(checks) :]):
             return verdict
@@ -73,7 +73,7 @@ class Checker:
         if (verdict := self._with_failures([], results)).checks:
             return verdict
         got = [result.outputs or () for result in results]
-        checks = self._judge(exported).shape_checks(self.trials, got)
+        checks = self._comparer(exported).shape_checks(self.trials, got)
         if Verdict(checks).fault:
             return Verdict(checks)
         checks = EarlierFile(exported, self.trials, got, not self.cpu).checks()
@@ -111,17 +111,17 @@ class Checker:
 
     def agreement_of(self, models: Models) -> list[Check]:
         """Whether these give, in eager, what the trials want."""
-        judge, checked = self._judge(models), self._checked
-        return judge.checks(checked, judge.run(checked), [trial.wanted for trial in checked])
+        comparer, checked = self._comparer(models), self._checked
+        return comparer.checks(checked, comparer.run(checked), [trial.wanted for trial in checked])
 
     @property
     def _checked(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.is_checked]
 
-    def _judge(self, models: Models) -> Judge:
-        return Judge(models, not self.cpu, self.tolerance, self.float_tolerance)
+    def _comparer(self, models: Models) -> OutputComparer:
+        return OutputComparer(models, not self.cpu, self.tolerance, self.float_tolerance)
 
-    def _run(self, files: Files) -> list[Result]:
+    def _run(self, files: Files) -> list[CallResult]:
         """Eager runs before and after it, and a large file shares the memory with neither."""
         calls = [trial.call for trial in self.trials]
         if is_large := files.program.stat().st_size > _LARGE_FILE:  # Freeing takes a moment.
@@ -133,7 +133,7 @@ class Checker:
             self.host.release()
         return results
 
-    def _with_failures(self, checks: list[Check], results: list[Result]) -> Verdict:
+    def _with_failures(self, checks: list[Check], results: list[CallResult]) -> Verdict:
         failed = [
             Check(trial.label, _status_of(result), result.error)
             for trial, result in zip(self.trials, results, strict=False)
@@ -143,5 +143,5 @@ class Checker:
         return Verdict(checks + failed, why_not_measured=lacking)
 
 
-def _status_of(result: Result) -> Literal["crash", "skipped", "error"]:
+def _status_of(result: CallResult) -> Literal["crash", "skipped", "error"]:
     return "crash" if result.crashed else "skipped" if result.is_unavailable else "error"

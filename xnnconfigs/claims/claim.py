@@ -63,7 +63,7 @@ STORED = "xnnconfigs.stored"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredConstant:
     """A constant in the .pte."""
 
     debug_handle: int  # Of its first reader.

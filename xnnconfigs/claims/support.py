@@ -24,7 +24,7 @@ from xnnconfigs.claims.operands import Operands
 from xnnconfigs.claims.precedence import Answer, Turn, decide
 from xnnconfigs.claims.upstream import answers
 from xnnconfigs.claims.upstream.standins import standing_in
-from xnnconfigs.claims.upstream.subgraph import Trials
+from xnnconfigs.claims.upstream.subgraph import TrialSerializer
 from xnnconfigs.core.config import Config, Lowering, Policy, Scope, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
@@ -32,7 +32,7 @@ from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.selection import Selection
 
 
-class Judge:
+class SupportChecker:
     """Answers for the nodes of one program, and changes none of them."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Judge:
         self._constants = constants
         self._policies = selection.active(Policy)
         self._upstream_answers: dict[tuple[Config, Node], Answer] = {}
-        self._trials = Trials(constants.data)
+        self._trials = TrialSerializer(constants.data)
         self.denials: dict[Node, Denial] = {}
         self.swayed: list[str] = []  # A policy's name, each time that it changed a verdict.
 

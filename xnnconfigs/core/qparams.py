@@ -8,14 +8,14 @@ LOWEST, HIGHEST = -128, 127
 
 
 @dataclass(frozen=True)
-class Grid:
+class QParams:
     """The 256 numbers `(value - zero_point) * scale`."""
 
     scale: float
     zero_point: int
 
     @classmethod
-    def between(cls, low: float, high: float) -> "Grid":
+    def between(cls, low: float, high: float) -> "QParams":
         """0 is always on it."""
         low, high = min(low, 0), max(high, 0)
         scale = torch.tensor((high - low) / (HIGHEST - LOWEST) or 1).item()

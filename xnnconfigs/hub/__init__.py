@@ -42,7 +42,7 @@ def export(
     on. `calibration` also takes a file or folder, or a list of paths, texts, PIL images or arrays
     of sound. Other `options`, such as `quantize`, go to the partitioner.
     """
-    from xnnconfigs.hub.exporter import Order, exported
+    from xnnconfigs.hub.exporter import ExportRequest, export
     from xnnconfigs.pipeline.write import Destination
 
     if weights is not None and output is None:
@@ -51,7 +51,7 @@ def export(
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     sizes = Sizes(capacity, chunk, batch, seconds, size, logits)
     destination = Destination(*paths) if paths else None
-    order = Order(
+    request = ExportRequest(
         model, destination, task, sizes, options, trust_remote_code, revision, cpu, one_file
     )
-    return exported(order, progress).manager
+    return export(request, progress).manager

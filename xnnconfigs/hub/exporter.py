@@ -17,8 +17,8 @@ from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.config import names
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.pipeline import build, run, verify
-from xnnconfigs.pipeline import request as lowering
 from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.request import Checks, LoweringRequest, ModelReference, require_a_loss
 from xnnconfigs.pipeline.write import Destination, send_weights_out
 from xnnconfigs.quantization.calibration.samples import Samples
 from xnnconfigs.report.model import Report
@@ -43,7 +43,7 @@ from xnnconfigs.hub.task import (
     Sizes,
     Subject,
     Task,
-    twin,
+    sharing_weights,
     weights_read,
 )
 from xnnconfigs.hub.tasks import Tasks
@@ -51,7 +51,7 @@ from xnnconfigs.hub.trace_errors import trace_failure
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """The arguments of `export`."""
 
     model: str | os.PathLike[str] | torch.nn.Module
@@ -80,40 +80,40 @@ class Exported:
 
 
 @torch_defaults()
-def exported(order: Order, progress: Progress) -> Exported:
-    options = dict(order.options)
+def export(request: ExportRequest, progress: Progress) -> Exported:
+    options = dict(request.options)
     calibration = options.pop("calibration", None)
-    if order.destination:
-        inputs = getattr(order.model, "name_or_path", order.model), calibration
-        order.destination.check(
+    if request.destination:
+        inputs = getattr(request.model, "name_or_path", request.model), calibration
+        request.destination.check(
             *(Path(x) for x in inputs if x and isinstance(x, str | os.PathLike))
         )
     data = CalibrationData.of(calibration)
     checked = Options.of(**options)  # A slip is answered before the long work.
-    lowering.require_a_loss(checked)
+    require_a_loss(checked)
     quantizes = checked.is_lossy
     if calibration is not None and not quantizes:
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
-    if order.cpu:
-        toolchain.ready(order.cpu)
-    task, subject = _subject(order, Tasks.of(checked.registry), quantizes, progress)
+    if request.cpu:
+        toolchain.ready(request.cpu)
+    task, subject = _subject(request, Tasks.of(checked.registry), quantizes, progress)
     progress(f"exporting for {task.name}")
-    plan = _planned(partial(task.planned, subject), task, subject)
+    plan = _make_blueprint(partial(task.planned, subject), task, subject)
     if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
         options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
         options["registry"] = checked.registry
         checked = Options.of(**options)
-    one_file = partial(_one_file, order, checked, data, progress, task, subject)
-    if not order.destination:
+    one_file = partial(_export_file, request, checked, data, progress, task, subject)
+    if not request.destination:
         return one_file(plan, None, None)
     with tokenizer_files.saved(subject, plan) as tokenizer:
-        result = one_file(plan, order.destination, tokenizer)
-        result.weights = order.destination.weights
-        result.folder = tokenizer_files.write(tokenizer, order.destination.program)
-    for suffix, planner in {} if order.one_file else plan.companions.items():
-        destination = order.destination.beside(suffix)
+        result = one_file(plan, request.destination, tokenizer)
+        result.weights = request.destination.weights
+        result.folder = tokenizer_files.write(tokenizer, request.destination.program)
+    for suffix, planner in {} if request.one_file else plan.companions.items():
+        destination = request.destination.beside(suffix)
         progress(f"exporting {destination.program.name}")
-        result.files += one_file(_planned(planner, task, subject), destination, None).files
+        result.files += one_file(_make_blueprint(planner, task, subject), destination, None).files
     return result
 
 
@@ -122,36 +122,38 @@ def _formats_all_layers_alike(quantize: object) -> bool:
 
 
 def _subject(
-    order: Order, tasks: Tasks, stays_mapped: bool, progress: Progress
+    request: ExportRequest, tasks: Tasks, stays_mapped: bool, progress: Progress
 ) -> tuple[Task, Subject]:
-    task = tasks.named(order.task) if order.task else None
-    if isinstance(order.model, PreTrainedModel):
-        model = twin(order.model)
-        checkpoint = Checkpoint(model.name_or_path, order.trust_remote_code, order.revision)
+    task = tasks.named(request.task) if request.task else None
+    if isinstance(request.model, PreTrainedModel):
+        model = sharing_weights(request.model)
+        checkpoint = Checkpoint(model.name_or_path, request.trust_remote_code, request.revision)
         classes = [kind.__name__ for kind in type(model).__mro__]
         loaded: loading.Loaded | None = loading.Loaded(model, task or tasks.fitting(classes))
-    elif isinstance(order.model, str | os.PathLike):
+    elif isinstance(request.model, str | os.PathLike):
         progress("loading the model")
-        checkpoint = Checkpoint(os.fspath(order.model), order.trust_remote_code, order.revision)
+        checkpoint = Checkpoint(
+            os.fspath(request.model), request.trust_remote_code, request.revision
+        )
         loaded = None
     else:
-        kind = type(order.model).__name__
+        kind = type(request.model).__name__
         raise TypeError(f"Expected a name, a folder or a transformers model, not a {kind}.")
-    if order.revision and (not checkpoint.name or Path(checkpoint.name).is_dir()):
+    if request.revision and (not checkpoint.name or Path(checkpoint.name).is_dir()):
         raise InputError("a revision is one of a model on the hub, and this is not from there")
     loaded = loaded or loading.load(checkpoint, tasks, task, stays_mapped)
     processor = checkpoint.processor() if checkpoint.name else Processor()
     return loaded.task, Subject(
         loaded.model.eval(),
         processor.loaded,
-        order.sizes,
+        request.sizes,
         checkpoint if checkpoint.name else None,
         loaded.missing_weights,
         processor.auto_class,
     )
 
 
-def _planned(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
+def _make_blueprint(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
     try:
         with torch.no_grad():
             plan = planner()
@@ -187,13 +189,13 @@ def _real_inputs(
             raise InputError("this task reads no calibration files. Give its methods' inputs.")
         measured = [replace(trial, is_checked=False, is_measured=True) for trial in plan.trials]
         return RealInputs("made-up inputs", {}, measured, is_synthetic=True)
-    is_thorough = options.weighs_errors and options.request.recipe.has_four_bits
+    is_thorough = options.weighs_errors and options.settings.quantization.has_four_bits
     with torch.no_grad():
         return plan.real_inputs(data, is_thorough, progress)
 
 
-def _one_file(
-    order: Order,
+def _export_file(
+    request: ExportRequest,
     options: Options,
     data: CalibrationData,
     progress: Progress,
@@ -207,8 +209,8 @@ def _one_file(
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
     elif options.is_lossy:
-        real, request = _real_inputs(plan, options, data, progress), options.request
-        needs_samples = request.recipe.rounds_inputs or request.has_half_math
+        real, settings = _real_inputs(plan, options, data, progress), options.settings
+        needs_samples = settings.quantization.rounds_inputs or settings.has_half_math
         if needs_samples and any(real.calibration.values()):
             options = options.with_samples(Samples(real.calibration, holds_out=False))
     config = ExecutorchBackendConfig()
@@ -230,13 +232,15 @@ def _one_file(
     tolerance = difference.whole_model_tolerance(subject.model.dtype)
     trials = [*plan.trials, *real.held_out]
     basis = Basis(real.source, real.is_synthetic, real.has_calibrated)
-    checks = lowering.Checks(
-        reference=lowering.Reference(trials, basis, tolerance), cpu=order.cpu, try_out=try_out
+    checks = Checks(
+        reference=ModelReference(trials, basis, tolerance),
+        cpu=request.cpu,
+        try_out=try_out,
     )
-    wanted = lowering.Order(plan.programs, options, plan.constants or None, config, checks=checks)
-    result = run.lowered(replace(wanted, destination=destination, progress=progress))
+    wanted = LoweringRequest(plan.programs, options, plan.constants or None, config, checks=checks)
+    result = run.run(replace(wanted, destination=destination, progress=progress))
     verify.require_right(result.verdict)
-    if order.profile:
+    if request.profile:
         progress("profiling")
         _profile(wanted, plan, result.report)
     written = destination.paths if destination else []
@@ -251,13 +255,13 @@ def _one_file(
     )
 
 
-def _profile(order: lowering.Order, plan: Blueprint, report: Report) -> None:
+def _profile(request: LoweringRequest, plan: Blueprint, report: Report) -> None:
     """On a lowering of its own, since the event tracer needs other debug handles in the file."""
     from xnnconfigs.pipeline.profile import measure
 
-    start = build.delegated(order, build.prepared(order))
+    start = build.delegate(request, build.prepare(request))
     calls = {trial.call.method: trial.call for trial in reversed(plan.trials)}
-    finish = partial(build.finished, order, start)
+    finish = partial(build.finish, request, start)
     measure(report, start.edge, finish, [calls[name] for name in plan.programs])
 
 

@@ -143,7 +143,7 @@ def trial(method: str, inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Te
     return Trial(label, Call(list(inputs), method), list(wanted))
 
 
-class Method(torch.nn.Module):
+class ModelCall(torch.nn.Module):
     """One call of a model as `forward`."""
 
     def __init__(
@@ -157,7 +157,7 @@ class Method(torch.nn.Module):
         return self.call(self.model, *inputs)
 
 
-def traced(
+def trace(
     module: torch.nn.Module, inputs: Tensors, most: list[dict[int, int]], least: int = 1
 ) -> ExportedProgram:
     """`most` gives each input's dynamic axes their bounds. A bound of 1 fixes the axis.
@@ -226,6 +226,6 @@ def known_positions(model: Model) -> int | None:
     return most
 
 
-def twin(model: Model) -> Model:
+def sharing_weights(model: Model) -> Model:
     """A copy that shares the weights, so that what is done to it does not reach the model."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

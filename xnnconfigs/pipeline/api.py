@@ -9,7 +9,7 @@ from executorch.exir.backend.partitioner import Partitioner
 
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.pipeline import run, verify
-from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, order_for
+from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, request_for
 from xnnconfigs.pipeline.request import Programs
 
 
@@ -39,14 +39,14 @@ def lower(
     others_are_ours = any(isinstance(each, ExtendedXnnpackPartitioner) for each in earlier)
     if not isinstance(ours, ExtendedXnnpackPartitioner) or others_are_ours:
         raise TypeError("Pass one ExtendedXnnpackPartitioner, after any other partitioners.")
-    order = replace(
-        order_for(ours, program),
+    request = replace(
+        request_for(ours, program),
         constant_methods=constant_methods,
         backend_config=backend_config,
         earlier_partitioners=earlier,
         generate_etrecord=generate_etrecord,
         progress=progress,
     )
-    result = run.lowered(order)
-    verify.require_right(result.verdict, is_expected=order.options.is_lossy)
+    result = run.run(request)
+    verify.require_right(result.verdict, is_expected=request.options.is_lossy)
     return result.manager

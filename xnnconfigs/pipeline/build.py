@@ -22,7 +22,7 @@ from xnnconfigs.core.refusal import Cause
 from xnnconfigs.pipeline.job import Job, JobPartitioner
 from xnnconfigs.pipeline.memory import settings
 from xnnconfigs.pipeline.memory.writes import write_state_in_place
-from xnnconfigs.pipeline.request import Order
+from xnnconfigs.pipeline.request import LoweringRequest
 from xnnconfigs.pipeline.serialize.loading import SEAL_BYTES
 from xnnconfigs.quantization.mixed_precision.budget import Budget
 from xnnconfigs.report import footprint, text
@@ -43,59 +43,59 @@ class Delegated:
     edge: EdgeProgramManager
 
 
-class Built(NamedTuple):
+class BuiltFile(NamedTuple):
     manager: ExecutorchProgramManager
     job: Job
 
 
-def built(order: Order, start: Delegated | None = None) -> Built:
+def build(request: LoweringRequest, start: Delegated | None = None) -> BuiltFile:
     """All steps, and again if the file comes out over `max_size`."""
-    max_size, reserved = order.options.request.recipe.max_size, 0
+    max_size, reserved = request.options.settings.quantization.max_size, 0
     while True:
-        start = start or delegated(order, prepared(order, reserved))
-        job, manager = start.job, finished(order, start)
+        start = start or delegate(request, prepare(request, reserved))
+        job, manager = start.job, finish(request, start)
         size = file_size(manager)
         if not max_size or size <= max_size:
-            return Built(manager, job)
+            return BuiltFile(manager, job)
         if not job.plan.upgraded_bytes:
             raise InputError(
                 f"max_size is {decimal(max_size)}, and with these settings the file takes "
                 f"{size:,} bytes."
             )
-        order.progress("lowering again, since the file came out too large")
+        request.progress("lowering again, since the file came out too large")
         reserved += round((size - job.plan.estimated_bytes) * _SIZE_MARGIN)
         start = None
         del job, manager
 
 
 @torch_defaults()
-def prepared(order: Order, reserved_bytes: int = 0) -> Prepared:
+def prepare(request: LoweringRequest, reserved_bytes: int = 0) -> Prepared:
     """Runs the rewrites on a copy of all methods."""
-    budget = Budget(order.options.request.recipe.max_size, True, reserved_bytes)
-    job = Job(order.options, order.progress, budget)
-    order.publish(job.report)
-    order.progress("rewriting")
-    earlier = order.earlier_partitioners
-    keeps_whole = bool(earlier) or any(map(job.needs_ops_kept_whole, order.programs.values()))
-    may_share = settings.shares_buffers(order.backend_config)
-    programs = job.prepare_together(order.programs, keeps_whole, earlier, may_share)
+    budget = Budget(request.options.settings.quantization.max_size, True, reserved_bytes)
+    job = Job(request.options, request.progress, budget)
+    request.publish(job.report)
+    request.progress("rewriting")
+    earlier = request.earlier_partitioners
+    keeps_whole = bool(earlier) or any(map(job.needs_ops_kept_whole, request.programs.values()))
+    may_share = settings.shares_buffers(request.backend_config)
+    programs = job.prepare_together(request.programs, keeps_whole, earlier, may_share)
     return Prepared(job, programs, keeps_whole)
 
 
 @torch_defaults()
-def delegated(order: Order, start: Prepared) -> Delegated:
+def delegate(request: LoweringRequest, start: Prepared) -> Delegated:
     """Converts to the edge dialect, partitions, and serializes each delegate."""
-    ours, constants = JobPartitioner(start.job), order.constant_methods
+    ours, constants = JobPartitioner(start.job), request.constant_methods
     if start.keeps_whole:
-        order.progress("partitioning and serializing")
-        partitioners = [*order.earlier_partitioners, ours]
+        request.progress("partitioning and serializing")
+        partitioners = [*request.earlier_partitioners, ours]
         edge = to_edge_transform_and_lower(
-            start.programs, None, partitioners, constants, edge_config(), order.generate_etrecord
+            start.programs, None, partitioners, constants, edge_config(), request.generate_etrecord
         )
         return Delegated(start.job, edge)
-    order.progress("converting to the edge dialect")
-    edge = to_edge_quickly(start.programs, constants, edge_config(), order.generate_etrecord)
-    order.progress("partitioning and serializing")
+    request.progress("converting to the edge dialect")
+    edge = to_edge_quickly(start.programs, constants, edge_config(), request.generate_etrecord)
+    request.progress("partitioning and serializing")
     return Delegated(start.job, edge.to_backend(ours))
 
 
@@ -104,7 +104,7 @@ def edge_config() -> EdgeCompileConfig:
 
 
 @torch_defaults()
-def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
+def finish(request: LoweringRequest, start: Delegated) -> ExecutorchProgramManager:
     """Plans memory, and emits the file."""
     report, edge = start.job.report, start.edge
     for leftover in report.leftovers:
@@ -113,13 +113,13 @@ def finished(order: Order, start: Delegated) -> ExecutorchProgramManager:
             raise LoweringError(f"Cannot plan {leftover.op}: {problem}")
     text.require_kernels(report.leftovers)
     text.warn_of_missing_kernels(report.leftovers)
-    order.progress("planning memory and writing")
+    request.progress("planning memory and writing")
     methods = {name: edge.exported_program(name) for name in sorted(edge.methods)}
     _check_shared_state(methods)
     for method in methods.values():
         write_state_in_place(method)
     is_stateful = any(method.graph_signature.buffers_to_mutate for method in methods.values())
-    config = settings.merged(order.backend_config, is_stateful and len(methods) > 1)
+    config = settings.merged(request.backend_config, is_stateful and len(methods) > 1)
     try:
         manager = edge.to_executorch(config)
     except GuardOnDataDependentSymNode as error:

@@ -13,7 +13,7 @@ from xnnconfigs import fx
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.program_state import Constants
 from xnnconfigs.checking.checker import Stages
-from xnnconfigs.claims.support import Judge
+from xnnconfigs.claims.support import SupportChecker
 from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core import marks
@@ -25,12 +25,12 @@ from xnnconfigs.core.progress import Progress, silent
 from xnnconfigs.pipeline.memory.prefixes import shared_slices
 from xnnconfigs.pipeline.memory.writes import writes_in_place
 from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.partition.run import Partition, partitioned
+from xnnconfigs.pipeline.partition.run import Partition, partition
 from xnnconfigs.pipeline.prepare.dynamism import DynamicInputs
 from xnnconfigs.pipeline.prepare.functional import functional_copy
 from xnnconfigs.pipeline.prepare.quantizing import Quantizer
 from xnnconfigs.pipeline.prepare.reserving import reserve
-from xnnconfigs.pipeline.prepare.run import Tally, rewritten
+from xnnconfigs.pipeline.prepare.run import RewriteLog, run_rewrites
 from xnnconfigs.pipeline.prepare.sharing import StateLedger, share_state
 from xnnconfigs.pipeline.prepare.state import require_results_apart
 from xnnconfigs.pipeline.serialize.backend import delegation_spec
@@ -55,7 +55,7 @@ class Job:
         self.report = Report(plugins=versions)
         self.thresholds: set[int] = set()
         self._exported: dict[str, Snapshot] = {}
-        self._quantizer = Quantizer(options.request, options.selection, budget, progress)
+        self._quantizer = Quantizer(options.settings, options.selection, budget, progress)
         self._strictness = Strictness(options.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()
@@ -112,24 +112,27 @@ class Job:
         may_share_buffers: bool,
     ) -> dict[str, ExportedProgram]:
         """Prepares all methods of a file, and leaves `earlier` their part."""
-        request = self.options.request
-        request.samples.check_methods(programs)
+        settings = self.options.settings
+        settings.samples.check_methods(programs)
         copies = {name: self._copied(program) for name, program in programs.items()}
         self._exported = {name: Snapshot.of(copy) for name, copy in copies.items()}
         for copy in copies.values() if earlier else ():
             reserve(copy, earlier)
         share_state(copies, may_share_buffers)
         results = self._rewritten(copies, keep_whole)
-        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
+        settings.quantization.check_names(self._module_names, self._quantizer.layer_names)
         return dict(zip(copies, results, strict=True))
 
     @torch_defaults()
     def ops_to_not_decompose(self, program: ExportedProgram) -> KeptWhole:
         selection = self.options.selection
-        judge, kept = Judge(selection, program, Constants(program)), selection.kept_whole()
+        support, kept = (
+            SupportChecker(selection, program, Constants(program)),
+            selection.kept_whole(),
+        )
 
         def is_taken(node: Node) -> bool:
-            return node.graph is program.graph and fx.op(node) in kept and judge.accepts(node)
+            return node.graph is program.graph and fx.op(node) in kept and support.accepts(node)
 
         present = [n for graph in fx.graphs(program) for n in graph.nodes if n.target in kept]
         present = [node for node in present if not fx.is_quantization(node)]
@@ -142,10 +145,10 @@ class Job:
         """`is_in_place` says whether our own passes will plan its memory."""
         options = self.options
         self._dynamic_inputs.check(program)
-        self._check_request(program)
+        self._check_settings(program)
         _refuse_while_loops(program)
         require_results_apart(program)
-        result = partitioned(program, options.selection, options.per_op, options.split_weights)
+        result = partition(program, options.selection, options.per_op, options.split_weights)
         specs = {tag: delegation_spec(d.nodes[0], tag) for tag, d in result.delegates.items()}
         self._specs += specs.values()
 
@@ -185,7 +188,7 @@ class Job:
         self._strictness.learn_names(program.graph)
         for node in program.graph.nodes:
             self._size_names.update(map(str, node.meta.get("unbacked_bindings") or ()))
-        if self.options.request.recipe:
+        if self.options.settings.quantization:
             self._module_names.update(*map(fx.module_names, program.graph.nodes))
         self._dynamic_inputs.add(program)
         return functional_copy(program)
@@ -193,18 +196,18 @@ class Job:
     def _rewritten(
         self, functional: Mapping[Any, ExportedProgram], keep_whole: bool
     ) -> list[ExportedProgram]:
-        selection, request, tally = self.options.selection, self.options.request, Tally()
+        selection, settings, tally = self.options.selection, self.options.settings, RewriteLog()
         unshielded = selection.kept_whole() if keep_whole else []
         for program in functional.values():
             warn_of_float8(program)
             self._ledger.before_rewrites(program)
-        results = rewritten(functional, selection, request, self._quantizer, unshielded, tally)
+        results = run_rewrites(functional, selection, settings, self._quantizer, unshielded, tally)
         for program in results:
             self._ledger.after_rewrites(program)
             for call in _calls(program) if self.options.needing_rewrites else ():
                 marks.PREPARED.put(call, True)
         self.report.fired.update(tally.fired)
-        for config in selection.active(Technique) if not request.samples else ():
+        for config in selection.active(Technique) if not settings.samples else ():
             if config.name in self.options.enabled and not self.report.fired[config.name]:
                 raise InputError(
                     f"{config.name} has nothing to work on without samples. Give them with "
@@ -215,8 +218,8 @@ class Job:
         self.thresholds |= tally.thresholds
         return results
 
-    def _check_request(self, program: ExportedProgram) -> None:
-        request = self.options.request
+    def _check_settings(self, program: ExportedProgram) -> None:
+        settings = self.options.settings
         calls, asked = _calls(program), self.options.needing_rewrites
         is_prepared = not calls or any(map(marks.PREPARED.of, calls))
         if asked and not is_prepared:
@@ -224,10 +227,10 @@ class Job:
                 f"{asked[0]} needs a flow that rewrites. Call prepare() on this program first, or "
                 "use xnnconfigs.lower."
             )
-        request.recipe.check_names(self._module_names, self._quantizer.layer_names)
-        if request.samples and not any(method.calls for method in self.plan.methods):
+        settings.quantization.check_names(self._module_names, self._quantizer.layer_names)
+        if settings.samples and not any(method.calls for method in self.plan.methods):
             raise InputError("calibration holds no samples that fit the inputs of any method.")
-        bounds = request.size_bounds
+        bounds = settings.size_bounds
         if isinstance(bounds, Mapping) and (missing := set(bounds) - self._size_names):
             known = ", ".join(sorted(self._size_names)) or "none"
             raise InputError(f"{unknown('size', min(missing), ())} The program's are: {known}.")

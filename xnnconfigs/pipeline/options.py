@@ -14,10 +14,10 @@ from xnnconfigs.core.config import Rewrite, Technique, Upstream, names
 from xnnconfigs.core.errors import InputError, unknown, warn
 from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.pipeline.prepare.quantizing import follows_plan
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.quantization.active_techniques import HALF_MATH, is_among
 from xnnconfigs.quantization.calibration.samples import Calibration, Samples
-from xnnconfigs.quantization.config import Recipe
+from xnnconfigs.quantization.config import QuantizationConfig
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 
@@ -26,7 +26,7 @@ from xnnconfigs.registry.selection import Selection
 class Options:
     registry: Registry
     selection: Selection
-    request: Request
+    settings: RewriteSettings
     enabled: list[str]
     strict: list[str] | bool
     per_op: bool
@@ -58,7 +58,7 @@ class Options:
         registry, enabled = registry or Registry(), names(enable)
         pairs = [config.body for config in registry.configs if isinstance(config, Upstream)]
         _check_names(kwargs, [*(configs or ()), *pairs])
-        recipe = Recipe.of(quantize, names(keep_float), max_size, max_loss)
+        quantization = QuantizationConfig.of(quantize, names(keep_float), max_size, max_loss)
         if configs and not any(issubclass(c, tuple(ALL_PARTITIONER_CONFIGS)) for c in configs):
             warn("configs= replaces all of stock's configs. To add to them, register a plugin.")
         if isinstance(config_precisions, ConfigPrecisionType):
@@ -70,8 +70,12 @@ class Options:
         return cls(
             registry=registry,
             selection=selection,
-            request=Request(
-                size_bounds, recipe, Samples.of(calibration), has_half_math, frozenset(enabled)
+            settings=RewriteSettings(
+                size_bounds,
+                quantization,
+                Samples.of(calibration),
+                has_half_math,
+                frozenset(enabled),
             ),
             enabled=enabled,
             strict=strict if isinstance(strict, bool) else names(strict),
@@ -92,7 +96,7 @@ class Options:
 
     @property
     def is_lossy(self) -> bool:
-        return self.request.is_lossy
+        return self.settings.is_lossy
 
     @property
     def weighs_errors(self) -> bool:
@@ -103,7 +107,7 @@ class Options:
     def needing_rewrites(self) -> list[str]:
         """The given options that only a flow which rewrites can honour."""
         rewrites = {config.name for config in self.selection.active(Rewrite) if not config.default}
-        given = {"quantize": self.request.recipe, "size_bounds": self.request.size_bounds}
+        given = {"quantize": self.settings.quantization, "size_bounds": self.settings.size_bounds}
         rewrites |= {config.name for config in self.selection.active(Technique)}
         enabled = [f"enable=[{name!r}]" for name in self.enabled if name in rewrites]
         return [name for name, value in given.items() if value] + enabled
@@ -113,7 +117,7 @@ class Options:
         return replace(self, selection=selection, enabled=[], strict=False, verbose=False)
 
     def with_samples(self, samples: Samples) -> "Options":
-        return replace(self, request=replace(self.request, samples=samples))
+        return replace(self, settings=replace(self.settings, samples=samples))
 
 
 def _check_names(given: Iterable[str], configs: list[type]) -> None:

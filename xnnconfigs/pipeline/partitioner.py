@@ -14,7 +14,13 @@ from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.pipeline import verify
 from xnnconfigs.pipeline.job import Job
 from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.request import Order, Programs, by_method, require_a_loss, require_program
+from xnnconfigs.pipeline.request import (
+    LoweringRequest,
+    Programs,
+    by_method,
+    require_a_loss,
+    require_program,
+)
 from xnnconfigs.quantization.calibration.samples import Calibration
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.report import collect
@@ -98,15 +104,15 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         job = self._current_job(is_over=bool(self._job.report.methods))
         result = job.prepare(program, keep_whole)
         if self._options.is_lossy and job.plan.methods:
-            order = Order({"forward": program}, self._options)
-            verdict = verify.verdict_without_file(order, job, job.latest_stages)
+            request = LoweringRequest({"forward": program}, self._options)
+            verdict = verify.verdict_without_file(request, job, job.latest_stages)
             verify.record(verdict, job)
             verify.require_right(verdict, is_expected=not verdict.accuracy)
         return result
 
     def _current_job(self, is_over: bool) -> Job:
         """ExecuTorch does not say when a lowering begins, but its steps only go forward."""
-        if self._options.request.recipe.max_size:
+        if self._options.settings.quantization.max_size:
             raise InputError(
                 "max_size needs a flow that sees the finished file. Use xnnconfigs.lower or "
                 "xnnconfigs.recipe."
@@ -117,10 +123,10 @@ class ExtendedXnnpackPartitioner(XnnpackPartitioner):
         return self._job
 
 
-def order_for(partitioner: ExtendedXnnpackPartitioner, programs: Programs) -> Order:
+def request_for(partitioner: ExtendedXnnpackPartitioner, programs: Programs) -> LoweringRequest:
     """With its options. Its `report` becomes that of the lowering."""
 
     def publish(report: Report) -> None:
         partitioner._report = report  # noqa: SLF001
 
-    return Order(by_method(programs), partitioner._options, publish=publish)  # noqa: SLF001
+    return LoweringRequest(by_method(programs), partitioner._options, publish=publish)  # noqa: SLF001

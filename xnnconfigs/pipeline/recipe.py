@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from xnnconfigs.compat import finishing
 from xnnconfigs.pipeline import build, run, verify
 from xnnconfigs.pipeline.job import KeptWhole
-from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, order_for
-from xnnconfigs.pipeline.request import Order
+from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, request_for
+from xnnconfigs.pipeline.request import LoweringRequest
 
 if TYPE_CHECKING:
     from executorch.export import ExportRecipe, QuantizationRecipe
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class _RecipePartitioner(ExtendedXnnpackPartitioner):
     """A recipe shows it all methods first, and lets it finish the file."""
 
-    _order: Order
+    _request: LoweringRequest
     _start: build.Prepared
     _waiting: list[ExportedProgram]
 
@@ -32,14 +32,16 @@ class _RecipePartitioner(ExtendedXnnpackPartitioner):
         backend_config: ExecutorchBackendConfig | None,
     ) -> None:
         earlier = partitioners[: partitioners.index(self)]
-        order = order_for(self, programs)
-        self._order = replace(order, earlier_partitioners=earlier, backend_config=backend_config)
-        self._start = build.prepared(self._order)
+        request = request_for(self, programs)
+        self._request = replace(
+            request, earlier_partitioners=earlier, backend_config=backend_config
+        )
+        self._start = build.prepare(self._request)
         self._waiting = list(self._start.programs.values())
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         program = self._waiting.pop(0)
-        for earlier in self._order.earlier_partitioners:
+        for earlier in self._request.earlier_partitioners:
             program = earlier.transform_for_pre_decomposition(program)
         return program
 
@@ -51,14 +53,14 @@ class _RecipePartitioner(ExtendedXnnpackPartitioner):
 
     def take_over(self, edge: EdgeProgramManager) -> list[object]:
         def finish(config: ExecutorchBackendConfig | None) -> ExecutorchProgramManager:
-            order = replace(
-                self._order,
+            request = replace(
+                self._request,
                 backend_config=config,
                 constant_methods=finishing.constant_methods_of(edge),
                 generate_etrecord=finishing.has_etrecord(edge),
             )
-            result = run.lowered(order, build.Delegated(self._start.job, edge))
-            verify.require_right(result.verdict, is_expected=order.options.is_lossy)
+            result = run.run(request, build.Delegated(self._start.job, edge))
+            verify.require_right(result.verdict, is_expected=request.options.is_lossy)
             return result.manager
 
         finishing.finish_with(edge, finish)

@@ -24,7 +24,7 @@ Programs = ExportedProgram | Mapping[str, ExportedProgram]
 
 
 @dataclass(frozen=True)
-class Reference:
+class ModelReference:
     """Calls whose results come from the model itself, in place of its exported programs."""
 
     trials: list[Trial]
@@ -39,7 +39,7 @@ class Checks:
     effort: Effort | None = None
     """Of the walk to the program's boundaries. None leaves it out."""
     inputs: Mapping[str, list[list[Any]]] = field(default_factory=dict)
-    reference: Reference | None = None
+    reference: ModelReference | None = None
     tolerance: float | None = None
     cpu: str | None = None
     blames: bool = False
@@ -49,7 +49,7 @@ class Checks:
 
 
 @dataclass(frozen=True)
-class Order:
+class LoweringRequest:
     programs: Mapping[str, ExportedProgram]
     options: Options
     constant_methods: dict[str, Any] | None = None
@@ -64,7 +64,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Result:
+class LoweringResult:
     manager: ExecutorchProgramManager
     report: Report
     verdict: Verdict
@@ -86,7 +86,7 @@ def require_a_loss(options: Options) -> None:
     """For a flow that makes the file. `verify` of an earlier one takes these by themselves."""
     if options.is_lossy:
         return
-    if options.request.samples:
+    if options.settings.samples:
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
-    if options.request.recipe.max_loss:
+    if options.settings.quantization.max_loss:
         raise InputError("max_loss limits what quantizing may lose, so it needs quantize.")

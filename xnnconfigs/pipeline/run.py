@@ -10,7 +10,7 @@ from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.pipeline import build, verify
 from xnnconfigs.pipeline.build import Delegated
 from xnnconfigs.pipeline.prepare.functional import functional_copy
-from xnnconfigs.pipeline.request import Order, Result
+from xnnconfigs.pipeline.request import LoweringRequest, LoweringResult
 from xnnconfigs.pipeline.write import temporary_files
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
@@ -21,29 +21,29 @@ class _Withheld(Exception):
 
 
 @torch_defaults()
-def lowered(order: Order, delegated: Delegated | None = None) -> Result:
+def run(request: LoweringRequest, delegated: Delegated | None = None) -> LoweringResult:
     """A file that fails its check is not written. `verdict.require()` raises then.
 
     With `delegated`, it goes on from there.
     """
-    checks, destination = order.checks, order.destination
-    is_checked = bool(checks.effort or checks.reference or order.options.is_lossy)
+    checks, destination = request.checks, request.destination
+    is_checked = bool(checks.effort or checks.reference or request.options.is_lossy)
     if checks.cpu:
-        order.progress("readying the Arm runtime")
+        request.progress("readying the Arm runtime")
         toolchain.ready(checks.cpu)
     with Host() as host:
         if is_checked and not checks.cpu and not checks.reference:  # A large model needs the room.
             host.start()
-        manager, job = build.built(order, delegated)
+        manager, job = build.build(request, delegated)
         report = job.report
         heap.trim()
         verdict = Verdict(why_not_measured="no check was asked for")
         if not is_checked and not destination:
-            return Result(manager, report, verdict)
+            return LoweringResult(manager, report, verdict)
         staged = destination.staged(manager) if destination else temporary_files(manager)
         with suppress(_Withheld), staged as files:
             if is_checked:
-                verdict = _with_fixed_draws(order, verify.verdict_on(order, job, files, host))
+                verdict = _with_fixed_draws(request, verify.verdict_on(request, job, files, host))
                 verify.record(verdict, job)
             if verdict.outcome is Outcome.FAILED:
                 raise _Withheld
@@ -51,20 +51,20 @@ def lowered(order: Order, delegated: Delegated | None = None) -> Result:
             if checks.try_out and verdict.outcome is Outcome.PASSED:
                 heap.collect()
                 checks.try_out(files, host)
-    return Result(manager, report, verdict)
+    return LoweringResult(manager, report, verdict)
 
 
-def _with_fixed_draws(order: Order, verdict: Verdict) -> Verdict:
+def _with_fixed_draws(request: LoweringRequest, verdict: Verdict) -> Verdict:
     """The file draws other numbers than eager, so a twin in which they are fixed is checked too."""
-    has_draws = any(map(draws.draws_of, order.programs.values()))
-    if not has_draws or not order.checks.effort or verdict.outcome is not Outcome.PASSED:
+    has_draws = any(map(draws.draws_of, request.programs.values()))
+    if not has_draws or not request.checks.effort or verdict.outcome is not Outcome.PASSED:
         return verdict
-    order.progress("lowering again, with the random draws fixed")
-    twins = {name: functional_copy(program) for name, program in order.programs.items()}
+    request.progress("lowering again, with the random draws fixed")
+    twins = {name: functional_copy(program) for name, program in request.programs.items()}
     for twin in twins.values():
         draws.fix_draws(twin)
-    quiet = replace(verify.aside(order), programs=twins, options=order.options.without(()))
-    manager, job = build.built(quiet)
+    quiet = replace(verify.aside(request), programs=twins, options=request.options.without(()))
+    manager, job = build.build(quiet)
     with Host() as host, temporary_files(manager) as files:
         found = verify.verdict_on(quiet, job, files, host)
     more = [replace(check, label=f"{check.label}, with fixed draws") for check in found.checks]

@@ -8,7 +8,7 @@ import torch
 
 from xnnconfigs.core.config import Config, Technique
 from xnnconfigs.core.errors import blamed_on
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.basis import Transform
 from xnnconfigs.quantization.technique import Activation, Block
@@ -67,12 +67,12 @@ class Techniques:
         scales = block.scales()
         return rounding.nearest(block.matrix, scales, block.format), scales
 
-    def range(self, activation: Activation) -> Grid | None:
+    def range(self, activation: Activation) -> QParams | None:
         for config, method in reversed(list(self._with("range"))):
             with blamed_on(str(config), f"to give {activation.name} a range"):
                 if (found := method(activation)) is not None:
                     self._used[config.name] += 1
-                    return Grid.between(*map(float, found))
+                    return QParams.between(*map(float, found))
         return None
 
     def fits_half(self, activation: Activation) -> bool:

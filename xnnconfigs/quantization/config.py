@@ -26,7 +26,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantizationConfig:
     rules: tuple[Rule, ...] = ()  # The last that matches a layer wins.
     max_size: int | None = None
     max_loss: float | None = None
@@ -38,7 +38,7 @@ class Recipe:
         keep_float: Collection[str] = (),
         max_size: int | str | None = None,
         max_loss: float | None = None,
-    ) -> "Recipe":
+    ) -> "QuantizationConfig":
         if quantize is None:
             quantize = {} if max_size is None else FORMATS[0]
         formats = quantize if isinstance(quantize, Mapping) else {EVERY_LAYER: quantize}

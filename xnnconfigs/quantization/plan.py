@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.core.widened import plain
 from xnnconfigs.quantization.basis import UNCHANGED, Transform
 from xnnconfigs.quantization.formats import Format
@@ -62,7 +62,7 @@ class Rotate:
     is_undone: bool = False
 
 
-Conversion: TypeAlias = Grid | Rotate
+Conversion: TypeAlias = QParams | Rotate
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class NodePlan:
     """Its readers take its result in the basis that its weight writes."""
     operands: Mapping[int, Conversion] = field(default_factory=dict)
     """By their indices in `operands_of`."""
-    result: Grid | None = None
+    result: QParams | None = None
     factors: torch.Tensor | None = None
     """Its constants are multiplied by these, which scales its result by channel."""
     drops_gain: bool = False

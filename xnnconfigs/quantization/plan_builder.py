@@ -13,7 +13,7 @@ from xnnconfigs.quantization.plan import Choice, Conversion, NodePlan, Plan
 
 
 @dataclass
-class Draft:
+class PlanBuilder:
     earlier: Plan
     """Of the methods before these. Its weights stay as they are, so they are stored once."""
     methods: list[Method]

@@ -84,7 +84,7 @@ class Selection:
     def candidates(self, node: Node) -> list[Config]:
         """The configs for a node's op, switched on or not, in the order of their turns."""
         found = self._candidates.get(target_name(node), [])
-        if fx.is_twin(node):
+        if fx.is_opaque(node):
             found = [config for config in found if isinstance(config, Lowering)]
         if self._weights_stay_outside and fx.op(node) in _WEIGHTED:
             return [config for config in found if config.plugin != BUILTIN]

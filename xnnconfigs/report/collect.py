@@ -47,7 +47,7 @@ def runs_at_all(node: Node) -> bool:
     return any(fx.tensors(reader) or reader.op == "output" for reader in readers)
 
 
-class Run(Protocol):
+class CallRun(Protocol):
     """Calls that run one after another, in one delegate or on fallback kernels."""
 
     nodes: list[Node]
@@ -55,7 +55,7 @@ class Run(Protocol):
 
 
 def records(
-    runs: Sequence[Run],
+    runs: Sequence[CallRun],
     own_denial: Callable[[Node], Denial | None],
     spared: Collection[Node] = (),
     missing_plugins: Collection[str] = (),
@@ -78,7 +78,7 @@ def records(
     return [stretch for stretch in stretches if stretch.nodes]
 
 
-def _stretch(run: Run, leftovers: Mapping[Node, Leftover]) -> Stretch:
+def _stretch(run: CallRun, leftovers: Mapping[Node, Leftover]) -> Stretch:
     nodes = list(filter(runs_at_all, run.nodes))
     own = [leftovers[node] for node in nodes if node in leftovers]
     costs = [estimate(node, True) for node in nodes] if run.delegated else [n.cost_us for n in own]
@@ -90,7 +90,7 @@ def taken_from_earlier_partitioners(program: ExportedProgram) -> list[str]:
     """A note, if another backend has delegates here and our rewrites hid calls from it."""
     children = program.graph_module.children()
     backends = sorted({str(each.backend_id) for each in children if hasattr(each, "backend_id")})
-    ours = (n for n in program.graph.nodes if fx.is_twin(n) or fx.op(n) in DEFINITIONS)
+    ours = (n for n in program.graph.nodes if fx.is_opaque(n) or fx.op(n) in DEFINITIONS)
     hidden = sorted({origin_of(node).function for node in ours})
     if not backends or not hidden:
         return []
@@ -116,7 +116,7 @@ def _can_run(node: Node) -> bool:
     op = fx.op(node)
     if not isinstance(op, OpOverload) or not fx.tensors(node):
         return True
-    return not fx.is_twin(node) and has_kernel(op)
+    return not fx.is_opaque(node) and has_kernel(op)
 
 
 def _leftover(node: Node, denial: Denial, cost: float) -> Leftover:

@@ -14,7 +14,7 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from xnnconfigs.core.dtypes import raw
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
+from xnnconfigs.runtime.calls import POISON, Call, CallResult, crash, place_file
 from xnnconfigs.runtime.toolchain import cpu_named
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
@@ -28,7 +28,7 @@ def run(
     cpu: str,
     cores: int | None = None,
     weights: Path | None = None,
-) -> list[Result]:
+) -> list[CallResult]:
     """Makes the calls in turn on one default `Module`. A crash is the last result."""
     processor, qemu = cpu_named(cpu), toolchain.qemu()
     runner, cores = toolchain.runner(), cores or os.cpu_count() or 1
@@ -111,12 +111,12 @@ def _read(stream: io.BytesIO, count: int = 1) -> tuple[int, ...]:
     return struct.unpack(f"<{count}q", stream.read(8 * count))
 
 
-def _read_result(stream: io.BytesIO, log: str) -> Result:
+def _read_result(stream: io.BytesIO, log: str) -> CallResult:
     error, count = _read(stream, 2)
     if error:
         said = [line.partition("] ")[2] for line in log.splitlines() if line.startswith("E ")]
-        return Result(error=f"error {error:#x}: {'; '.join(said[:3])}")
-    return Result([_read_value(stream) for _ in range(count)])
+        return CallResult(error=f"error {error:#x}: {'; '.join(said[:3])}")
+    return CallResult([_read_value(stream) for _ in range(count)])
 
 
 def _read_value(stream: io.BytesIO) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass
-class Result:
+class CallResult:
     """One call's outputs, or what went wrong."""
 
     outputs: list[Any] | None = None
@@ -35,13 +35,13 @@ def place_file(source: bytes | Path, path: Path) -> None:
         path.write_bytes(source)
 
 
-def crash(exit_code: int, log: str) -> Result:
+def crash(exit_code: int, log: str) -> CallResult:
     if exit_code < 0:
         how = signal.Signals(-exit_code).name
     else:
         last_line = log.strip().rpartition("\n")[2]
         how = f"exit code {exit_code}: {last_line}"
-    return Result(error=f"the runtime crashed with {how}", crashed=True)
+    return CallResult(error=f"the runtime crashed with {how}", crashed=True)
 
 
 POISON = {"MALLOC_PERTURB_": "127", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}

@@ -11,7 +11,7 @@ from typing import Self
 
 import torch
 
-from xnnconfigs.runtime.calls import POISON, Call, Result, crash, place_file
+from xnnconfigs.runtime.calls import POISON, Call, CallResult, crash, place_file
 
 
 class Host:
@@ -42,7 +42,7 @@ class Host:
         etdump: Path | None = None,
         weights: Path | None = None,
         resumes: bool = False,
-    ) -> list[Result]:
+    ) -> list[CallResult]:
         """Makes the calls in turn on one loaded file. A crash is the last result.
 
         With `resumes`, the file of the last run stays loaded, with its state.
@@ -60,7 +60,7 @@ class Host:
             torch.save(request, folder / "request")
             survived = self._serve(name)
             done = (folder / str(number) for number in range(len(calls)))
-            results = [Result(**torch.load(path)) for path in done if path.exists()]
+            results = [CallResult(**torch.load(path)) for path in done if path.exists()]
         if not survived:
             exit_code = self._stop()
             self._log.seek(0)

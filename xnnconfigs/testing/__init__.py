@@ -7,14 +7,14 @@ from xnnconfigs.core.case import Case
 
 if TYPE_CHECKING:
     from xnnconfigs.core.config import Config
-    from xnnconfigs.testing.running import Outcome
+    from xnnconfigs.testing.running import LoweredCase
 
 __all__ = ["Case", "check", "tests_for"]
 
 
 def check(
     case: Case, *, flow: str = "transform_and_lower", cpu: str | None = None, **options: Any
-) -> "Outcome":
+) -> "LoweredCase":
     """Lowers and runs one case, and asserts all that it declares.
 
     `cpu` is "host" or an emulated Arm such as "dotprod", or several with commas. The default is

@@ -9,7 +9,7 @@ import torch
 from xnnconfigs.checking.difference import assert_each_close, returned
 from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.runtime import arm
-from xnnconfigs.runtime.calls import Call, Result
+from xnnconfigs.runtime.calls import Call, CallResult
 from xnnconfigs.runtime.host import Host
 
 HOST = "host"
@@ -26,7 +26,7 @@ def chosen_cpus(cpu: str | None) -> list[str]:
     return [name.strip() for name in names.split(",")]
 
 
-def results_on(cpu: str, buffer: bytes, calls: list[Call]) -> list[Result]:
+def results_on(cpu: str, buffer: bytes, calls: list[Call]) -> list[CallResult]:
     return _host().run(buffer, calls) if cpu == HOST else arm.run(buffer, calls, cpu)
 
 

@@ -19,7 +19,7 @@ from xnnconfigs.core.config import Config
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.pipeline import build
-from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, order_for
+from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, request_for
 from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare
@@ -37,7 +37,7 @@ _PICKS = (
 
 
 @dataclass
-class Outcome:
+class LoweredCase:
     """A lowered case."""
 
     buffer: bytes
@@ -54,15 +54,15 @@ class Outcome:
         return Counter(pte.kind_of(node) for graph in graphs for node in graph.get("xnodes", []))
 
 
-def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> Outcome:
+def lower_in_flow(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> LoweredCase:
     partitioner = ExtendedXnnpackPartitioner(**options)
-    order = order_for(partitioner, program)
+    request = request_for(partitioner, program)
     if flow not in FLOWS:
         raise ValueError(unknown("flow", flow, FLOWS))
     if flow == "transform_and_lower":
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
     elif flow == "lower":
-        start = build.delegated(order, build.prepared(order))
+        start = build.delegate(request, build.prepare(request))
         edge = start.edge
     else:
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
@@ -70,8 +70,8 @@ def lowered(program: ExportedProgram, flow: str, options: Mapping[str, Any]) -> 
     outside = {
         fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
     }
-    manager = build.finished(order, start) if flow == "lower" else edge.to_executorch()
-    return Outcome(manager.buffer, partitioner.report, outside)
+    manager = build.finish(request, start) if flow == "lower" else edge.to_executorch()
+    return LoweredCase(manager.buffer, partitioner.report, outside)
 
 
 def _computes(node: torch.fx.Node) -> bool:
@@ -86,14 +86,14 @@ def _computes(node: torch.fx.Node) -> bool:
 
 def check(
     case: Case, config: Config | None, flow: str, options: Mapping[str, Any], cpu: str | None = None
-) -> Outcome:
+) -> LoweredCase:
     runs = [as_tuple(inputs) for inputs in (case.inputs, *case.more)]
     if case.extreme:
         runs += _extreme_runs(runs[0])
     dynamic = [case.dynamic] if isinstance(case.dynamic, Mapping) else case.dynamic
     shapes = (tuple(dynamic),) if dynamic else None
     program = torch.export.export(fresh(case.model), copy.deepcopy(runs[0]), dynamic_shapes=shapes)
-    outcome = lowered(program, flow, {**case.options, **options})
+    outcome = lower_in_flow(program, flow, {**case.options, **options})
     compare(outcome.buffer, fresh(case.model), runs, cpu)
 
     report = outcome.report

@@ -169,7 +169,7 @@ def export(
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
         from xnnconfigs.hub import summary
-        from xnnconfigs.hub.exporter import Destination, Order, Sizes, exported
+        from xnnconfigs.hub.exporter import Destination, ExportRequest, Sizes, export
 
         sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size), logits)
         is_saved = calibration and calibration.suffix in (".pt", ".pth")
@@ -178,7 +178,7 @@ def export(
             options_of(given) | {"calibration": samples},
             Destination(output, weights),
         )
-        order = Order(
+        request = ExportRequest(
             model,
             destination,
             task,
@@ -190,7 +190,7 @@ def export(
             one_file,
             profile,
         )
-        result = exported(order, say)
+        result = export(request, say)
         if html:
             write_atomically(html, lambda file: file.write(page(model, [result.report]).encode()))
     if as_json:
@@ -229,12 +229,12 @@ def explain(
         if html:
             check_writable(html, model)
         program, options = load(given)
-        from xnnconfigs.tools.explain import Options, explained
+        from xnnconfigs.tools.explain import Options, explain
 
         ours = Options.of(**options) if both or not stock else None
         if not ours and any(value for name, value in options.items() if name != "registry"):
             raise InputError("--stock takes none of our options. To compare with them, use --both.")
-        found = explained(program, ours, both or stock, profile, say)
+        found = explain(program, ours, both or stock, profile, say)
         reports = found.reports
         if html:
             write_atomically(html, lambda file: file.write(page(model.name, reports).encode()))

@@ -13,7 +13,7 @@ from xnnconfigs.core.errors import CheckError, InputError, LoweringError, Strict
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.pipeline import build, run, verify
 from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.request import Order, by_method, require_a_loss
+from xnnconfigs.pipeline.request import LoweringRequest, by_method, require_a_loss
 from xnnconfigs.report.model import Report
 from xnnconfigs.report.quantization import stray_quantization
 from xnnconfigs.runtime.calls import Call
@@ -26,7 +26,7 @@ class Explained:
     failed_gate: StrictError | CheckError | None = None
 
 
-def explained(
+def explain(
     program: ExportedProgram,
     options: Options | None,
     stock: bool,
@@ -44,8 +44,8 @@ def explained(
             found.reports = [report]
 
         try:
-            order = Order(by_method(program), options, progress=say, publish=publish)
-            _lower(order, found, profile, inputs)
+            request = LoweringRequest(by_method(program), options, progress=say, publish=publish)
+            _lower(request, found, profile, inputs)
         except (StrictError, CheckError) as error:
             found.failed_gate = error
     if stock:
@@ -57,10 +57,12 @@ def explained(
     return found
 
 
-def _lower(order: Order, found: Explained, profile: bool, inputs: list[Any] | None) -> None:
+def _lower(
+    request: LoweringRequest, found: Explained, profile: bool, inputs: list[Any] | None
+) -> None:
     """It goes as far as the program allows, since the report says what is in the way."""
     try:
-        start = build.delegated(order, build.prepared(order))
+        start = build.delegate(request, build.prepare(request))
     except LoweringError as error:
         if profile or not stray_quantization(found.reports[0].leftovers):
             raise
@@ -68,13 +70,15 @@ def _lower(order: Order, found: Explained, profile: bool, inputs: list[Any] | No
         return
     report = start.job.report
     if profile:
-        _profile(report, start.edge, partial(build.finished, order, start), inputs, order.progress)
-        if order.options.is_lossy:
-            measured = run.lowered(verify.aside(order))
+        _profile(
+            report, start.edge, partial(build.finish, request, start), inputs, request.progress
+        )
+        if request.options.is_lossy:
+            measured = run.run(verify.aside(request))
             report.check = measured.report.check
             measured.verdict.require()
     elif all(n.has_kernel and n.cause is not Cause.UNBOUNDED_SIZE for n in report.leftovers):
-        run.lowered(order, start).verdict.require()
+        run.run(request, start).verdict.require()
 
 
 def _profile(

@@ -10,7 +10,7 @@ from xnnconfigs.core.files import write_atomically
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.pipeline import run, verify
 from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.request import Checks, Order, by_method, require_a_loss
+from xnnconfigs.pipeline.request import Checks, LoweringRequest, by_method, require_a_loss
 from xnnconfigs.pipeline.write import Destination, send_weights_out
 from xnnconfigs.report import text
 
@@ -27,7 +27,7 @@ def lower_to_files(
     """Returns the lines to print. A file that fails its check is not written."""
     require_a_loss(options)
     destination.check()
-    order = Order(
+    request = LoweringRequest(
         by_method(program),
         options,
         constants or None,
@@ -37,7 +37,7 @@ def lower_to_files(
         destination=destination,
         progress=progress,
     )
-    result = run.lowered(order)
+    result = run.run(request)
     verify.require_right(result.verdict, is_expected=walks or options.is_lossy)
     if etrecord:
         write_atomically(etrecord, result.manager.get_etrecord().save)

@@ -17,7 +17,7 @@ from xnnconfigs.claims.claim import Denial
 from xnnconfigs.claims.lowerings import shape_refusal
 from xnnconfigs.claims.upstream import answers
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.pipeline.partition.delegates import Stretch
+from xnnconfigs.pipeline.partition.delegates import NodeRun
 from xnnconfigs.pipeline.prepare.functional import functional_copy
 from xnnconfigs.registry.targets import target_name
 from xnnconfigs.report import collect
@@ -49,7 +49,7 @@ class _Watched(XnnpackPartitioner):
             units = staged(list(graph.nodes), tagged.values())
             for inside, run in groupby(units, lambda unit: unit.inside and unit):
                 nodes = [n for unit in run for n in unit.nodes if n.op == "call_function"]
-                runs.append(Stretch(nodes, bool(inside)))
+                runs.append(NodeRun(nodes, bool(inside)))
         records = collect.records(runs, lambda node: self._denial(node, exported_program))
         self.report.methods.append(records)
         if not self._serialize:

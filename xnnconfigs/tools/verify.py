@@ -16,7 +16,7 @@ from xnnconfigs.core.errors import InputError, printable, unknown
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.pipeline import run
 from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.request import Checks, Order, Programs, by_method, require_a_loss
+from xnnconfigs.pipeline.request import Checks, LoweringRequest, Programs, by_method, require_a_loss
 from xnnconfigs.pipeline.verify import verdict_on_earlier
 from xnnconfigs.runtime.calls import Files
 from xnnconfigs.tools import files
@@ -101,29 +101,29 @@ def verify(
     largest output. `cpu` runs it on an emulated Arm: "neon", "dotprod", "i8mm" or "sme".
     With `pte`, it checks that file instead, and `weights` names its .ptd.
     """
-    order = Order(by_method(program), Options.of(**options), None, backend_config)
-    given = _by_method(order, inputs)
-    for method, each in order.programs.items():
-        if not (each.example_inputs or given.get(method) or order.options.request.samples):
+    request = LoweringRequest(by_method(program), Options.of(**options), None, backend_config)
+    given = _by_method(request, inputs)
+    for method, each in request.programs.items():
+        if not (each.example_inputs or given.get(method) or request.options.settings.samples):
             raise InputError("the program has no example inputs, so give some")
     checks = Checks(FULL, given, tolerance=tolerance, cpu=cpu, blames=True)
-    order = replace(order, checks=checks, progress=progress)
+    request = replace(request, checks=checks, progress=progress)
     if pte is None:
         if weights is not None:
             raise InputError("weights names the .ptd of an earlier file, so it needs pte.")
-        require_a_loss(order.options)
-        return Verification.of(run.lowered(order).verdict, is_bisected=True)
-    if order.options.strict:
+        require_a_loss(request.options)
+        return Verification.of(run.run(request).verdict, is_bisected=True)
+    if request.options.strict:
         raise InputError("strict is for a new lowering, so use it without pte.")
     earlier = Files(Path(pte), None if weights is None else Path(weights))
     files.check_written(earlier.program, earlier.weights)
-    return Verification.of(verdict_on_earlier(order, earlier), is_bisected=False)
+    return Verification.of(verdict_on_earlier(request, earlier), is_bisected=False)
 
 
 def _by_method(
-    order: Order, inputs: Iterable[Any] | Mapping[str, Iterable[Any]]
+    request: LoweringRequest, inputs: Iterable[Any] | Mapping[str, Iterable[Any]]
 ) -> dict[str, list[list[Any]]]:
-    programs = order.programs
+    programs = request.programs
     if not isinstance(inputs, Mapping):
         calls = list(inputs)
         if calls and len(programs) > 1:

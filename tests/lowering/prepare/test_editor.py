@@ -11,17 +11,17 @@ import xnnconfigs
 from tests.helpers import Net, export, registry, workspace
 from xnnconfigs import Refusal, fx, match, rewrite
 from xnnconfigs.analysis.program_state import stored
-from xnnconfigs.pipeline.prepare.run import Tally, apply
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.run import RewriteLog, apply
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 
 aten = torch.ops.aten
 
 
 def applied(body, program, op=aten.sin.default):
-    space, tally = workspace(program), Tally()
+    space, tally = workspace(program), RewriteLog()
     space.tidy()
     before = str(space.graph)
-    apply(rewrite(op, name="mine")(body), space, Request(), tally)
+    apply(rewrite(op, name="mine")(body), space, RewriteSettings(), tally)
     return space, tally, before
 
 

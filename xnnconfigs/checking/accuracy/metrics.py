@@ -92,7 +92,7 @@ class Powers:
 
 
 @dataclass
-class Tally:
+class RunningQuality:
     """Over the samples seen so far. A decoder's logits are too many to hold in float64."""
 
     meaning: Meaning

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from xnnconfigs.analysis.outputs import Measured
-from xnnconfigs.checking.accuracy.metrics import FAR_OFF, MOST_LOSS, Powers, Quality, Tally
+from xnnconfigs.checking.accuracy.metrics import FAR_OFF, MOST_LOSS, Powers, Quality, RunningQuality
 from xnnconfigs.core.errors import printable
 
 ENOUGH_SAMPLES = 32
@@ -55,11 +55,11 @@ class Accuracy:
     @classmethod
     def of(cls, pairs: Iterable[Pair], basis: Basis, max_loss: float | None) -> "Accuracy | None":
         """None if nothing could be compared."""
-        tallies: dict[tuple[str, Measured], Tally] = {}
+        tallies: dict[tuple[str, Measured], RunningQuality] = {}
         for pair in pairs:
             if pair.got.shape == pair.wanted.shape and pair.wanted.numel():
                 label = pair.tensor.label + f" of {pair.method}" * (pair.method != "forward")
-                new = Tally(pair.tensor.meaning, label)
+                new = RunningQuality(pair.tensor.meaning, label)
                 tallies.setdefault((pair.method, pair.tensor), new).add(pair.got, pair.wanted)
         limits = FAR_OFF if basis.is_example else MOST_LOSS
         found = [q for tally in tallies.values() if (q := tally.quality(max_loss, limits))]

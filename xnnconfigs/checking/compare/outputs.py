@@ -24,7 +24,7 @@ _DRAWN_CALLS, _DRAWN_RUNS, _DRAWN_MARGIN = 3, 12, 8
 
 
 @dataclass(frozen=True)
-class _Output:
+class _ExpectedOutput:
     label: str
     tolerance: float | None
     is_drawn: bool
@@ -36,7 +36,7 @@ class _Output:
 class _Finding:
     """About one output of one call."""
 
-    output: _Output
+    output: _ExpectedOutput
     index: int  # From the end, since a reference may leave out the written inputs.
     got: Any
     difference: Difference
@@ -45,7 +45,7 @@ class _Finding:
 
 
 @dataclass(frozen=True)
-class Judge:
+class OutputComparer:
     methods: Mapping[str, Snapshot]
     """The model that the outputs stand for."""
     shares_state: bool = True
@@ -81,7 +81,7 @@ class Judge:
             for trial, ours in zip(trials, got, strict=True)
         ]
 
-    def _outputs(self, method: Snapshot) -> list[_Output]:
+    def _outputs(self, method: Snapshot) -> list[_ExpectedOutput]:
         rounded, drawn = method.reached_from(_rounds), method.reached_from(is_draw)
         found = []
         for label, node in zip(
@@ -95,7 +95,7 @@ class Judge:
             if pick and pick.source in drawn:
                 pick = None
             has_data_sizes = is_node and bool(fx.data_sizes(node))
-            found.append(_Output(label, tolerance, node in drawn, has_data_sizes, pick))
+            found.append(_ExpectedOutput(label, tolerance, node in drawn, has_data_sizes, pick))
         return found
 
     def _compare_draws(self, trials: Sequence[Trial], findings: list[list[_Finding]]) -> None:
@@ -167,7 +167,7 @@ def _is_open(finding: _Finding) -> bool:
     return bool(finding.output.pick if finding.output.is_drawn else finding.difference.problem)
 
 
-def _finding(output: _Output, index: int, got: Any, wanted: Any) -> _Finding:
+def _finding(output: _ExpectedOutput, index: int, got: Any, wanted: Any) -> _Finding:
     if not output.is_drawn:
         return _Finding(output, index, got, difference_of(got, wanted, output.tolerance))
     found = Difference()
@@ -178,10 +178,12 @@ def _finding(output: _Output, index: int, got: Any, wanted: Any) -> _Finding:
     return _Finding(output, index, got, found, "is a random draw")
 
 
-def _findings(outputs: list[_Output], got: Sequence[Any], wanted: Sequence[Any]) -> list[_Finding]:
+def _findings(
+    outputs: list[_ExpectedOutput], got: Sequence[Any], wanted: Sequence[Any]
+) -> list[_Finding]:
     if len(got) != len(outputs):
         miscount = Difference(1, 1, f"gives {len(got)} outputs, not {len(outputs)}")
-        return [_Finding(_Output("the file", None, False, False, None), 0, None, miscount)]
+        return [_Finding(_ExpectedOutput("the file", None, False, False, None), 0, None, miscount)]
     return [_finding(outputs[at], at, got[at], wanted[at]) for at in range(-len(wanted), 0)]
 
 

@@ -37,7 +37,7 @@ class Trial:
 
 
 @dataclass
-class Trials:
+class TrialBuilder:
     """They run in the order in which they are added, on one loaded file."""
 
     programs: Mapping[str, ExportedProgram]

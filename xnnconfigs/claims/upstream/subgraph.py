@@ -38,7 +38,7 @@ from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.core.sizes import is_dynamic, size_of
 
 
-class Island:
+class Subgraph:
     """The XNNPACK graph that stock makes of some nodes."""
 
     def __init__(
@@ -127,7 +127,7 @@ def fused_quantization(claim: Claim) -> frozenset[Node]:
     return frozenset(node for node in others if is_quant(node) or is_dequant(node))
 
 
-class Trials:
+class TrialSerializer:
     """Serializes upstream claims early, once for each form, to learn which of them raise."""
 
     def __init__(self, constants: Mapping[Node, torch.Tensor]) -> None:
@@ -161,7 +161,7 @@ class Trials:
         sources = (n for node in calls for n in node.all_input_nodes if n in self._constants)
         weights = {node: _real(self._constants[node]) for node in sources}
         try:
-            Island(calls, weights, claim.config.visitor, fused_quantization(claim))
+            Subgraph(calls, weights, claim.config.visitor, fused_quantization(claim))
         except Exception as error:
             while isinstance(error.__cause__, Exception):  # The pass manager wraps it.
                 error = error.__cause__

@@ -23,7 +23,7 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionCall:
     """`softmax(q @ k.mT * scale) @ v`, with k and v as they were before heads were repeated."""
 
     q: Node

@@ -13,7 +13,7 @@ from xnnconfigs import GraphEditor, Refusal, fx, match
 from xnnconfigs.analysis import masks, matmuls
 from xnnconfigs.analysis.axes import reshaped_from
 from xnnconfigs.analysis.constants import scalar
-from xnnconfigs.configs.attention.call import Call, Mask
+from xnnconfigs.configs.attention.call import AttentionCall, Mask
 from xnnconfigs.configs.attention.mask import simplify
 from xnnconfigs.core.dtypes import FLOATS
 
@@ -40,7 +40,7 @@ class _Scores:
         return not (self.cap or self.masks or self.sinks)
 
 
-def parsed(graph: GraphEditor, node: Node) -> Call | None:
+def parsed(graph: GraphEditor, node: Node) -> AttentionCall | None:
     """The attention that ends in this matmul, in the axes of its scores."""
     last = matmuls.operands(node)
     if not last or not _is_matrix(node) or graph.value(last.right) is not None:
@@ -68,7 +68,7 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     for step in weights:
         if factor := _column_factor(step):
             v = _in_float32(graph, aten.mul.Tensor, v, matmuls.transposed(graph, factor))
-    call = Call(scores.q, scores.k, v, scores.scale, tuple(scores.masks), cap=scores.cap)
+    call = AttentionCall(scores.q, scores.k, v, scores.scale, tuple(scores.masks), cap=scores.cap)
     return _in_common_axes(graph, replace(call, sinks=scores.sinks), path)
 
 
@@ -275,7 +275,9 @@ def _less_the_largest(graph: GraphEditor, node: Node, steps: int) -> _Scores | N
     return scores
 
 
-def _in_common_axes(graph: GraphEditor, call: Call, path: list[Node]) -> Call | None:
+def _in_common_axes(
+    graph: GraphEditor, call: AttentionCall, path: list[Node]
+) -> AttentionCall | None:
     """Models that use bmm merge batch and heads for the matmuls, and part them for a mask."""
     leads = {fx.shape(step)[:-2] for step in path if fx.dtype(step) and _is_matrix(step)}
     if len(leads) == 1:

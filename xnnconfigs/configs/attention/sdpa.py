@@ -15,7 +15,7 @@ from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, match, rewrite
 from xnnconfigs.analysis import dtypes, matmuls
 from xnnconfigs.analysis.axes import reshaped_from
 from xnnconfigs.configs.attention import decomposed, lowerings
-from xnnconfigs.configs.attention.call import Call
+from xnnconfigs.configs.attention.call import AttentionCall
 from xnnconfigs.configs.attention.mask import bias, simplify
 from xnnconfigs.configs.samples import varying
 
@@ -26,7 +26,7 @@ _REPEATS = (aten.expand.default, aten.repeat.default)
 _INTERLEAVE = aten.repeat_interleave.self_int
 
 
-def parsed(graph: GraphEditor, node: Node) -> Call | None:
+def parsed(graph: GraphEditor, node: Node) -> AttentionCall | None:
     """The attention that ends in this node, whole or decomposed."""
     call = _from_sdpa(graph, node) if fx.op(node) is SDPA else decomposed.parsed(graph, node)
     if call is None:
@@ -45,12 +45,14 @@ def parsed(graph: GraphEditor, node: Node) -> Call | None:
     return replace(call, k=k, v=v)
 
 
-def _from_sdpa(graph: GraphEditor, node: Node) -> Call:
+def _from_sdpa(graph: GraphEditor, node: Node) -> AttentionCall:
     q, k, v, mask, dropout, is_causal, scale, _ = fx.arguments(node).values()
     if dropout:
         raise Refusal("it has dropout", Cause.ARGUMENT, "Call eval() before exporting.")
     q, scale = _with_fixed_scale(graph, q, scale)
-    return Call(q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_masked_rows=True)
+    return AttentionCall(
+        q, k, v, scale, tuple(simplify.of(graph, mask)), is_causal, zeroes_masked_rows=True
+    )
 
 
 def _heads(x: Node) -> Any:
@@ -99,7 +101,7 @@ def _unrepeated(graph: GraphEditor, x: Node) -> Node:
     return original or graph.call(aten.squeeze.dim, single, -3)
 
 
-def attend(graph: GraphEditor, call: Call) -> Node:
+def attend(graph: GraphEditor, call: AttentionCall) -> Node:
     terms = bias.terms_of(graph, call)
     settings = terms.nodes, terms.steps, float(call.scale), call.cap
     result = graph.fuse(lowerings.tiled_attention, call.q, call.k, call.v, *settings)

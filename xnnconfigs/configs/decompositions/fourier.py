@@ -29,7 +29,7 @@ _SINGLE = (torch.complex64, torch.float32)
 
 
 @dataclass(frozen=True)
-class Step:
+class AxisTransform:
     """A transform along one axis."""
 
     op: OpOverload
@@ -68,20 +68,20 @@ def fourier_transforms(graph: GraphEditor, node: Node) -> Node | None:
     return None if x.target is node.target and x.args[0] is node.args[0] else x
 
 
-def _steps(node: Node) -> list[Step]:
+def _steps(node: Node) -> list[AxisTransform]:
     x, counts, dims, norm = fx.arguments(node).values()
     if fx.op(node) in _ALONG_ONE_AXIS:
-        return [Step(fx.op(node), counts, dims, norm)]
+        return [AxisTransform(fx.op(node), counts, dims, norm)]
     rank = len(fx.shape(x))
     dims = list(dims or range(rank - len(counts or range(rank)), rank))
     counts = [None if count == -1 else count for count in counts or [-1] * len(dims)]
     last, other = _ALONG_SEVERAL[fx.op(node)]
     ops = [*[other] * (len(dims) - 1), last]
-    steps = [Step(*each, norm) for each in zip(ops, counts, dims, strict=True)]
+    steps = [AxisTransform(*each, norm) for each in zip(ops, counts, dims, strict=True)]
     return steps if last is _IRFFT else steps[::-1]
 
 
-def transformed(graph: GraphEditor, x: Node, step: Step) -> Node:
+def transformed(graph: GraphEditor, x: Node, step: AxisTransform) -> Node:
     """Adds one transform, as a matmul if that is short enough."""
     if step.fits_a_matmul(x):
         return _as_matmul(graph, x, step)
@@ -91,7 +91,7 @@ def transformed(graph: GraphEditor, x: Node, step: Step) -> Node:
     raise Refusal(f"{reason} in complex64", Cause.COST)
 
 
-def _on_the_kernel(graph: GraphEditor, x: Node, step: Step) -> Node:
+def _on_the_kernel(graph: GraphEditor, x: Node, step: AxisTransform) -> Node:
     """The kernels work only along the last axis."""
     if step.dim % len(fx.shape(x)) == len(fx.shape(x)) - 1:
         return graph.call(step.op, x, step.count, -1, step.norm)
@@ -102,7 +102,7 @@ def _on_the_kernel(graph: GraphEditor, x: Node, step: Step) -> Node:
     return graph.call(aten.clone.default, result, memory_format=torch.contiguous_format)
 
 
-def _as_matmul(graph: GraphEditor, x: Node, step: Step) -> Node:
+def _as_matmul(graph: GraphEditor, x: Node, step: AxisTransform) -> Node:
     call, units = graph.call, torch.eye(fx.shape(x)[step.dim], dtype=torch.float64)
     parts = [(x, units)]
     if fx.dtype(x) == torch.complex64:

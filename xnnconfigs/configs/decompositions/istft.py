@@ -8,7 +8,7 @@ from torch import Tensor, randn
 from torch.fx import Node
 
 from xnnconfigs import Case, GraphEditor, fx, rewrite
-from xnnconfigs.configs.decompositions.fourier import Step, transformed
+from xnnconfigs.configs.decompositions.fourier import AxisTransform, transformed
 from xnnconfigs.configs.samples import values_only
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def istft(graph: GraphEditor, node: Node) -> Node | None:
     window = named["window"] or graph.constant(torch.ones(named["win_length"] or size))
     spare = size - fx.shape(window)[0]
     window = call(aten.constant_pad_nd.default, window, [spare // 2, spare - spare // 2])
-    step = Step(aten.fft_irfft.default, size, -2, "ortho" if named["normalized"] else None)
+    step = AxisTransform(aten.fft_irfft.default, size, -2, "ortho" if named["normalized"] else None)
     frames = call(aten.transpose.int, transformed(graph, spectra, step), -1, -2)
     count = fx.shape(frames)[-2]
     squares = call(aten.expand.default, call(aten.mul.Tensor, window, window), [count, size])

@@ -21,7 +21,7 @@ _LONGEST_WHOLE, _LONGEST_FOLDED = 400, 512  # A matmul's time grows with the win
 
 
 @dataclass(frozen=True)
-class _Transform:
+class _Framing:
     """Each form of it gives [..., rows, frames]: the real parts, then the imaginary ones."""
 
     signal: Node
@@ -65,25 +65,25 @@ def _transformed(graph: GraphEditor, node: Node) -> Planes | None:
     if size > longest:
         raise Refusal(f"its window is longer than {longest}, where an FFT is faster", Cause.COST)
     bins = size if named["onesided"] is False else size // 2 + 1
-    transform = _Transform(signal, _window(graph, node), named["hop_length"] or size // 4, bins)
+    transform = _Framing(signal, _window(graph, node), named["hop_length"] or size // 4, bins)
     form = _convolved if is_dynamic else _folded if size > _LONGEST_WHOLE else _multiplied
     both = graph.once(("spectrum", node), lambda: form(graph, transform))
     starts = 0, fx.shape(both)[-2] // 2
     return Planes(*(graph.call(aten.slice.Tensor, both, -2, at, at + bins) for at in starts))
 
 
-def _convolved(graph: GraphEditor, t: _Transform) -> Node:
+def _convolved(graph: GraphEditor, t: _Framing) -> Node:
     filters = graph.constant((_basis(t.bins, len(t.window)) * t.window).float()[:, None])
     channel = graph.call(aten.unsqueeze.default, t.signal, -2)
     return graph.call(aten.conv1d.default, channel, filters, None, [t.hop])
 
 
-def _multiplied(graph: GraphEditor, t: _Transform) -> Node:
+def _multiplied(graph: GraphEditor, t: _Framing) -> Node:
     frames = graph.call(aten.unfold.default, t.signal, -1, len(t.window), t.hop)
     return _product(graph, frames, _basis(t.bins, len(t.window)) * t.window)
 
 
-def _folded(graph: GraphEditor, t: _Transform) -> Node:
+def _folded(graph: GraphEditor, t: _Framing) -> Node:
     """Half the work: even bins see the sum of a frame's halves, and odd ones their difference."""
     call, half = graph.call, len(t.window) // 2
     frames = call(aten.unfold.default, t.signal, -1, 2 * half, t.hop)

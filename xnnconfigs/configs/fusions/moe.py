@@ -47,7 +47,7 @@ def joined_rows(b: Builder, parts: Sequence[Value], rows: int) -> Value:
 
 
 @dataclass(frozen=True)
-class _Weights:
+class _ExpertWeights:
     """A stack of constant matrices."""
 
     stack: Node
@@ -84,10 +84,10 @@ def _is_fixed(graph: GraphEditor, node: Node) -> bool:
     return all(fx.is_pure(step) or graph.value(step) is not None for step in steps)
 
 
-def _weights(stack: Node, has_outputs_first: bool) -> _Weights:
+def _weights(stack: Node, has_outputs_first: bool) -> _ExpertWeights:
     if permutation(stack) == (0, 2, 1):
-        return _Weights(stack.all_input_nodes[0], not has_outputs_first)
-    return _Weights(stack, has_outputs_first)
+        return _ExpertWeights(stack.all_input_nodes[0], not has_outputs_first)
+    return _ExpertWeights(stack, has_outputs_first)
 
 
 def _grouped(graph: GraphEditor, node: Node) -> Node:
@@ -122,7 +122,7 @@ def _batched(graph: GraphEditor, node: Node) -> Node | None:
             continue
         if fx.shape(x)[unit] != 1 or fx.shape(x)[0] != fx.shape(picked)[0]:
             raise Refusal("it picks matrices, but not one for each row", Cause.ARGUMENT)
-        weights, call = _Weights(pick.stack, turned.has_outputs_first), graph.call
+        weights, call = _ExpertWeights(pick.stack, turned.has_outputs_first), graph.call
         most, ids = _most_rows(pick.ids, weights.count), pick.ids
         if most is None:  # A negative index counts from the end.
             ids = graph.wrap_index(ids, weights.count)
@@ -135,14 +135,14 @@ def _batched(graph: GraphEditor, node: Node) -> Node | None:
 
 
 @dataclass(frozen=True)
-class _Pick:
+class _ExpertPick:
     """`stack[ids]`."""
 
     stack: Node
     ids: Node
 
 
-def _pick(node: Node) -> _Pick | None:
+def _pick(node: Node) -> _ExpertPick | None:
     if named := match.call(node, aten.index.Tensor):
         ids = named["indices"][0] if len(named["indices"]) == 1 else None
     elif named := match.call(node, aten.index_select.default):
@@ -151,7 +151,7 @@ def _pick(node: Node) -> _Pick | None:
         return None
     if not ids or len(fx.shape(ids)) != 1 or fx.dtype(ids) not in (torch.int64, torch.int32):
         return None
-    return _Pick(named["self"], ids)
+    return _ExpertPick(named["self"], ids)
 
 
 def _members(graph: GraphEditor, ids: Node, count: int) -> Node:
@@ -171,7 +171,7 @@ def _places(graph: GraphEditor, flags: Node, most: int | None) -> Node:
 
 
 def _by_expert(
-    graph: GraphEditor, x: Node, members: Node, weights: _Weights, most: int | None
+    graph: GraphEditor, x: Node, members: Node, weights: _ExpertWeights, most: int | None
 ) -> list[Node]:
     parts = []
     for expert in range(weights.count):

@@ -20,7 +20,7 @@ _INSIDE = (aten.slice.Tensor, aten.reshape.default, aten.mul.Tensor)
 
 
 @dataclass(frozen=True)
-class _Rotation:
+class _RopeCall:
     """What `rope` made of the heads in `whole[..., start:end]`."""
 
     result: Node
@@ -59,7 +59,7 @@ def merged_rope(graph: GraphEditor, node: Node) -> Node | None:
     raise Refusal("not merged with the other RoPE: it rotates by other angles")
 
 
-def _rotation_of(node: Node) -> _Rotation | None:
+def _rotation_of(node: Node) -> _RopeCall | None:
     mean = match.call(node, aten.mean.dim)
     if not mean or mean["dim"] != [-3, -2] or mean["dtype"] or len(fx.shape(node)) < 2:
         return None
@@ -74,7 +74,7 @@ def _rotation_of(node: Node) -> _Rotation | None:
         if part and is_shared and part["dim"] in (-1, len(rows)) and part["step"] == 1:
             is_fixed = all(isinstance(part[name], int) for name in ("start", "end"))
             if is_fixed and part["start"] >= 0 and part["end"] - part["start"] == heads * head_dim:
-                return _Rotation(node, part["self"], part["start"], part["end"], table)
+                return _RopeCall(node, part["self"], part["start"], part["end"], table)
     return None
 
 

@@ -16,7 +16,7 @@ from xnnconfigs import Case, GraphEditor, Refusal, fx, rewrite
 from xnnconfigs.analysis import dtypes
 from xnnconfigs.analysis.axes import permutation
 from xnnconfigs.configs.attention import lowerings, sdpa
-from xnnconfigs.configs.attention.call import Call
+from xnnconfigs.configs.attention.call import AttentionCall
 from xnnconfigs.configs.attention.mask import bias
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache import int8, live_range, slice_pushdown, update
@@ -78,7 +78,7 @@ def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
     return sdpa.as_result(graph, node, result)
 
 
-def _over_span(graph: GraphEditor, call: Call, span: slice_pushdown.Span) -> Node:
+def _over_span(graph: GraphEditor, call: AttentionCall, span: slice_pushdown.Span) -> Node:
     """The masks are already cut to the span, and so are the keys if the model cut them."""
     by_head, keys, values = _can_go_by_head(call), _cache_behind(call.k), _cache_behind(call.v)
     if by_head and not span.start and keys and values and keys.is_plain and values.is_plain:
@@ -90,7 +90,7 @@ def _over_span(graph: GraphEditor, call: Call, span: slice_pushdown.Span) -> Nod
     return _by_head(graph, call, [call.k], [call.v]) if by_head else sdpa.attend(graph, call)
 
 
-def _can_go_by_head(call: Call) -> bool:
+def _can_go_by_head(call: AttentionCall) -> bool:
     q, k, v = (fx.shape(x) for x in (call.q, call.k, call.v))
     if len(q) != 4 or call.is_causal or any(map(fx.is_dynamic, (*q[:2], *k[:2], k[3], v[3]))):
         return False
@@ -129,7 +129,7 @@ def _filled_rows(graph: GraphEditor, cache: Node, length: Node) -> list[Node]:
     ]
 
 
-def _by_head(graph: GraphEditor, call: Call, keys: list[Node], values: list[Node]) -> Node:
+def _by_head(graph: GraphEditor, call: AttentionCall, keys: list[Node], values: list[Node]) -> Node:
     """Tokens go outside heads, as the linears before and after attention have them."""
 
     def turned(x: Node) -> Node:

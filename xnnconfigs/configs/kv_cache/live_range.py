@@ -15,7 +15,7 @@ from torch.fx import Node
 from xnnconfigs import Cause, GraphEditor, Refusal, fx
 from xnnconfigs.analysis import positions
 from xnnconfigs.analysis.limits import Limits, limits_of
-from xnnconfigs.configs.attention.call import Call, Mask
+from xnnconfigs.configs.attention.call import AttentionCall, Mask
 from xnnconfigs.configs.attention.mask import simplify, tables
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.kv_cache.slice_pushdown import Span, cut
@@ -31,7 +31,7 @@ class Shortened:
     masks: tuple[Mask, ...]  # Cut down to the span.
 
 
-def shortened(graph: GraphEditor, call: Call, kept: Iterable[Node]) -> Shortened:
+def shortened(graph: GraphEditor, call: AttentionCall, kept: Iterable[Node]) -> Shortened:
     """The columns that attention must read. They include the positions in `kept`."""
     capacity = fx.shape(call.k)[-2]
     if fx.is_dynamic(capacity):

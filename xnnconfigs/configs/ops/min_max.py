@@ -20,16 +20,16 @@ _LONGEST_DYNAMIC = 4096
 
 
 @dataclass(frozen=True)
-class _Direction:
+class _Extremum:
     better: Callable[[Builder, Value, Value], Value]
     worst: float
 
 
-_UP = _Direction(partial(Builder.maximum, ordinary=True), -math.inf)
-_DOWN = _Direction(partial(Builder.minimum, ordinary=True), math.inf)
+_UP = _Extremum(partial(Builder.maximum, ordinary=True), -math.inf)
+_DOWN = _Extremum(partial(Builder.minimum, ordinary=True), math.inf)
 
 
-def extreme_of(b: Builder, x: Value, dims: Sequence[int], direction: _Direction = _UP) -> Value:
+def extreme_of(b: Builder, x: Value, dims: Sequence[int], direction: _Extremum = _UP) -> Value:
     """Returns the maximum or minimum over some axes, which it keeps."""
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     for dim in dims:

@@ -60,7 +60,7 @@ def _keeps_most(move: Node) -> bool:
 
 
 @dataclass
-class _Channels:
+class _FrameChannels:
     """What a convolution's input channels are: `frame[picked] * scale + offset`."""
 
     picked: torch.Tensor
@@ -85,7 +85,7 @@ def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
     if bias is None or count > _MOST_CHANNELS or weight.dtype != torch.float32:
         return None
     ones = torch.ones(count, dtype=torch.float64)
-    channels = _Channels(torch.arange(count), scale=ones, offset=ones * 0)
+    channels = _FrameChannels(torch.arange(count), scale=ones, offset=ones * 0)
     moves, x, has_folded = [], found.x, False
     while not (fx.op(x) is aten._to_copy.default and _is_bytes(x.args[0])):
         if _take_in(graph, x, axis, channels):
@@ -117,7 +117,7 @@ def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
     return with_weights(graph, node, x, wider, bias)
 
 
-def _take_in(graph: GraphEditor, step: Node, axis: int, channels: _Channels) -> bool:
+def _take_in(graph: GraphEditor, step: Node, axis: int, channels: _FrameChannels) -> bool:
     """Whether the step treats each channel as a whole. If so, `channels` goes one step back."""
     if fx.op(step) not in (*_PICKS, *_ARITHMETIC) or step.args[0] is not step.all_input_nodes[0]:
         return False

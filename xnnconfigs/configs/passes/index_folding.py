@@ -18,14 +18,14 @@ _SHARE_OF_WEIGHTS = 0.1
 
 
 @dataclass
-class _Budget:
+class _Room:
     left: float  # The bytes by which the file may still grow.
 
 
-def _budget(graph: GraphEditor, node: Node) -> _Budget:
+def _budget(graph: GraphEditor, node: Node) -> _Room:
     weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
     stored = sum(weight.nbytes for weight in weights if weight is not None)
-    return _Budget(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
+    return _Room(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.layers import CONVOLUTIONS, LINEARS, convolution_of, linear_of
 from xnnconfigs.builder.filters import int8_filter
 from xnnconfigs.configs.quantized import convolutions
-from xnnconfigs.core.qparams import HIGHEST, LOWEST, Grid
+from xnnconfigs.core.qparams import HIGHEST, LOWEST, QParams
 from xnnconfigs.quantization.rounding import Rounded
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -22,7 +22,7 @@ _MOST_FOLDED = 4096
 
 
 def _fake_quantize(x: Tensor, scale: float, zero_point: int) -> Tensor:
-    return Grid(scale, zero_point).rounded(x)
+    return QParams(scale, zero_point).rounded(x)
 
 
 @composite(_fake_quantize)
@@ -31,7 +31,7 @@ def fake_quantize(b: Builder, x: Value, scale: float, zero_point: int) -> Value:
     return b.fake_quantize(x, scale, zero_point)
 
 
-def rounded(graph: GraphEditor, x: Node, grid: Grid) -> Node:
+def rounded(graph: GraphEditor, x: Node, grid: QParams) -> Node:
     return graph.fuse(fake_quantize, x, grid.scale, grid.zero_point)
 
 
@@ -88,7 +88,7 @@ def _activation(graph: GraphEditor, node: Node) -> Node | None:
         return None
     if (named["quant_min"], named["quant_max"], named["dtype"]) != (LOWEST, HIGHEST, torch.int8):
         return None
-    x, grid = quantize["input"], Grid(named["scale"], named["zero_point"])
+    x, grid = quantize["input"], QParams(named["scale"], named["zero_point"])
     if fx.dtype(x) != torch.float32:
         return None
     # The pairs at a program's ends stay, since ExecuTorch's passes for int8 inputs look for them.

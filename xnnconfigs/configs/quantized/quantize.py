@@ -14,7 +14,7 @@ from xnnconfigs.analysis.streams import gain_of
 from xnnconfigs.configs.quantized import activations, layers
 from xnnconfigs.configs.quantized.rotated import with_rotation
 from xnnconfigs.configs.samples import linear_on_grid
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.pipeline.prepare.editor import plan_at
 from xnnconfigs.quantization.basis import rotated
 from xnnconfigs.quantization.plan import Conversion, NodePlan
@@ -64,7 +64,7 @@ def _convert_operands(graph: GraphEditor, node: Node, planned: NodePlan) -> None
 
 
 def _converted(graph: GraphEditor, x: Node, conversion: Conversion) -> Node:
-    if isinstance(conversion, Grid):
+    if isinstance(conversion, QParams):
         return activations.rounded(graph, x, conversion)
     turn = conversion.transform
     matrices = turn.inverse_rotation if conversion.is_undone else (turn.blocks, turn.across)

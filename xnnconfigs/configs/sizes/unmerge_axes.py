@@ -32,7 +32,7 @@ _SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 
 
 @dataclass(frozen=True)
-class _Split:
+class _AxisSplit:
     """One axis becomes two."""
 
     dim: int
@@ -51,14 +51,14 @@ def _ratio(size: Size, part: Size) -> Size | None:
     return int(above) if above.is_Integer else above
 
 
-def _first_split(old: Sequence[Size], new: Sequence[Size]) -> _Split | None:
+def _first_split(old: Sequence[Size], new: Sequence[Size]) -> _AxisSplit | None:
     """A dynamic axis that a reshape cuts in two."""
     for dim, size in enumerate(old):
         for edge in accumulate(new, mul) if fx.is_dynamic(size) else ():
             outer = _ratio(edge, math.prod(old[:dim]))
             inner = _ratio(size, outer) if outer not in (None, 1) else None
             if inner not in (None, 1):
-                return _Split(dim, outer, inner)
+                return _AxisSplit(dim, outer, inner)
     return None
 
 
@@ -86,10 +86,10 @@ class _Unmerger:
                 return held
         return -1 if fx.is_dynamic(size) else int(size)
 
-    def _split(self, x: Node, split: _Split) -> Node:
+    def _split(self, x: Node, split: _AxisSplit) -> Node:
         return self._graph.once((x, split), lambda: self._pushed(x, split))
 
-    def _pushed(self, x: Node, split: _Split) -> Node:
+    def _pushed(self, x: Node, split: _AxisSplit) -> Node:
         """x with one axis split, computed without ever merging it."""
         call, op, rank = self._graph.call, fx.op(x), len(fx.shape(x))
         if op in _MERGES_AND_SPLITS:
@@ -109,7 +109,7 @@ class _Unmerger:
         reason = f"it splits a dynamic axis of {fx.base_name(x) or 'an input'}, beside another one"
         raise Refusal(reason, Cause.DYNAMIC_SHAPE)
 
-    def _permuted(self, x: Node, order: Sequence[int], split: _Split) -> Node:
+    def _permuted(self, x: Node, order: Sequence[int], split: _AxisSplit) -> Node:
         cut = order[split.dim]
         wider = [dim + (dim > cut) for dim in order]
         wider.insert(split.dim + 1, cut + 1)
@@ -117,7 +117,7 @@ class _Unmerger:
             aten.permute.default, self._split(x, replace(split, dim=cut)), wider
         )
 
-    def _product(self, x: Node, split: _Split) -> Node:
+    def _product(self, x: Node, split: _AxisSplit) -> Node:
         call, named = self._graph.call, fx.arguments(x)
         *term, left, right = (self._operand(n, 3, split) for n in x.args if isinstance(n, Node))
         product = call(aten.matmul.default, left, right)
@@ -127,7 +127,7 @@ class _Unmerger:
             return product
         return call(aten.add.Tensor, product, term[0], alpha=named["beta"])
 
-    def _operand(self, operand: Node, rank: int, split: _Split) -> Node:
+    def _operand(self, operand: Node, rank: int, split: _AxisSplit) -> Node:
         """One that broadcasts against a tensor of this rank."""
         dim = split.dim - rank + len(fx.shape(operand)) if fx.dtype(operand) else -1
         if dim < 0:

@@ -26,7 +26,7 @@ _CLAMPS = {aten.relu.default: (0.0, math.inf), aten.relu6.default: (0.0, 6.0)}
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Upgrade:
     """From a convolution's present form to a faster one."""
 
     node: Node
@@ -89,11 +89,11 @@ def _chosen(graph: GraphEditor, nodes: list[Node], is_forced: bool) -> dict[Node
     options = [(node, cost) for node in nodes for cost in _candidates(graph, node, is_forced)]
     chosen: dict[Node, Cost] = {}
 
-    def step(node: Node, cost: Cost) -> _Step:
+    def step(node: Node, cost: Cost) -> _Upgrade:
         earlier = chosen.get(node)
         added = cost.added_numbers - (earlier.added_numbers if earlier else 0)
         gain = cost.gain - (earlier.gain if earlier else 0)
-        return _Step(node, cost, gain, added * fx.tensors(node)[0].element_size())
+        return _Upgrade(node, cost, gain, added * fx.tensors(node)[0].element_size())
 
     while steps := [s for s in starmap(step, options) if s.gain > 0 and s.added_bytes <= room]:
         best = max(steps, key=lambda each: each.gain / max(each.added_bytes, 1))

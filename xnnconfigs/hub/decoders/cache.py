@@ -93,7 +93,7 @@ class State(torch.nn.ModuleList):
         rings = ring_lengths(filled, ring)
         layers = enumerate(filled.layers)
         super().__init__(
-            _Layer(layer, rings.get(at, capacity), at in rings) for at, layer in layers
+            _LayerState(layer, rings.get(at, capacity), at in rings) for at, layer in layers
         )
         if not list(self.buffers()):
             raise InputError("the model keeps its state in none of transformers' cache layers")
@@ -103,7 +103,7 @@ class State(torch.nn.ModuleList):
         return cache_utils.Cache(layers=[layer(start) for layer in self])
 
 
-class Horizon(torch.nn.Module):
+class RewindGuard(torch.nn.Module):
     """Makes a call fail that goes back to a position whose state is gone."""
 
     reached: torch.Tensor
@@ -115,7 +115,7 @@ class Horizon(torch.nn.Module):
         self.register_buffer("reached", torch.zeros(1, dtype=torch.long), persistent=False)
 
     @classmethod
-    def of(cls, filled: Any, ring: int | None) -> "Horizon | None":
+    def of(cls, filled: Any, ring: int | None) -> "RewindGuard | None":
         if any(_states(layer, kind) for layer in filled.layers for kind in _RECURRENT):
             return cls(0, 0)
         window = longest_window(filled)
@@ -131,7 +131,7 @@ class Horizon(torch.nn.Module):
         return start[0]
 
 
-class _Layer(torch.nn.Module):
+class _LayerState(torch.nn.Module):
     def __init__(self, filled: Any, capacity: int, is_ring: bool) -> None:
         super().__init__()
         self.capacity, self.has_keys, self.is_ring = capacity, _has_keys(filled), is_ring

@@ -9,13 +9,13 @@ from torch.export import ExportedProgram
 
 from xnnconfigs import fx
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.decoders.decoding import Head, Window
-from xnnconfigs.hub.decoders.forms import Form
-from xnnconfigs.hub.task import Subject, tokens, traced
+from xnnconfigs.hub.decoders.decoding import ContextLimits, Head
+from xnnconfigs.hub.decoders.forms import CacheLayout
+from xnnconfigs.hub.task import Subject, tokens, trace
 
 
 @dataclass(frozen=True)
-class Way:
+class CallConvention:
     gives_positions: bool = False
     """For a model that does not count them from its cache."""
     mask_length: int | None = None
@@ -34,14 +34,14 @@ class Way:
         return caches.logits_of(model, cache, **inputs)
 
     @property
-    def on_a_growing_cache(self) -> "Way":
+    def on_a_growing_cache(self) -> "CallConvention":
         return replace(self, mask_length=None, hides_free_rows=False)
 
 
 @dataclass(frozen=True)
-class Traced:
-    way: Way
-    form: Form
+class TracedDecoder:
+    convention: CallConvention
+    form: CacheLayout
     program: ExportedProgram
 
 
@@ -49,42 +49,44 @@ class Traced:
 class Decoder:
     subject: Subject
     filled: Any  # A cache after one call.
-    window: Window
+    limits: ContextLimits
     head: Head
 
-    def traced(self, ids: torch.Tensor, logits: torch.Tensor) -> Traced:
+    def trace(self, ids: torch.Tensor, logits: torch.Tensor) -> TracedDecoder:
         """`logits` are the model's for `ids`, without a cache."""
         errors, unbounded = [], []
-        for way in self._ways(ids, logits):
-            form = self._form(way).with_blocks(ids, logits, self.subject.sizes).with_rings(ids)
-            count = form.window.example
+        for convention in self._conventions(ids, logits):
+            form = (
+                self._form(convention).with_blocks(ids, logits, self.subject.sizes).with_rings(ids)
+            )
+            count = form.limits.example
             example = tokens(form.model, 1, count), torch.arange(count)
             try:
-                program = traced(form.step(self.head), example, form.window.bounds)
+                program = trace(form.step(self.head), example, form.limits.bounds)
             except Exception as error:  # Each model rejects a way with an error of its own.
                 errors.append(error)
                 continue
             if not any(map(is_unbounded, program.graph.nodes)):
-                return Traced(way, form, program)
-            unbounded.append(Traced(way, form, program))
+                return TracedDecoder(convention, form, program)
+            unbounded.append(TracedDecoder(convention, form, program))
         if not unbounded:
             raise errors[0]
         return unbounded[0]  # A rewrite may yet bound that size.
 
-    def _ways(self, ids: torch.Tensor, logits: torch.Tensor) -> Iterator[Way]:
+    def _conventions(self, ids: torch.Tensor, logits: torch.Tensor) -> Iterator[CallConvention]:
         """Those that give these logits come first. Rounding may spoil all, so the rest follow."""
         doubtful = []
-        placed = Way(gives_positions=True)
-        masked = replace(placed, mask_length=self.window.capacity)
-        for way in (Way(), placed, masked, Way(hides_free_rows=True)):
-            if self._form(way).gives(ids, logits, [range(1), range(1, 2)]):
-                yield way
+        placed = CallConvention(gives_positions=True)
+        masked = replace(placed, mask_length=self.limits.capacity)
+        for convention in (CallConvention(), placed, masked, CallConvention(hides_free_rows=True)):
+            if self._form(convention).gives(ids, logits, [range(1), range(1, 2)]):
+                yield convention
             else:
-                doubtful.append(way)
+                doubtful.append(convention)
         yield from doubtful
 
-    def _form(self, way: Way) -> Form:
-        return Form(self.subject.model, way, self.filled, self.window)
+    def _form(self, convention: CallConvention) -> CacheLayout:
+        return CacheLayout(self.subject.model, convention, self.filled, self.limits)
 
 
 def is_unbounded(node: torch.fx.Node) -> bool:

@@ -42,32 +42,34 @@ def end_tokens(model: Any) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Window:
+class ContextLimits:
     capacity: int
     chunk: int
     ring: int | None = None  # The rows of a sliding layer, if it has fewer than the capacity.
 
     @classmethod
-    def of(cls, subject: Subject, capacity: int = _CAPACITY, chunk: int = _CHUNK) -> "Window":
+    def of(
+        cls, subject: Subject, capacity: int = _CAPACITY, chunk: int = _CHUNK
+    ) -> "ContextLimits":
         capacity = subject.sizes.positions(known_positions(subject.model), capacity)
         if (subject.sizes.chunk or 0) > capacity:
             raise InputError(f"a chunk cannot be longer than the capacity of {capacity}")
-        window = cls(capacity, subject.sizes.chunk or min(chunk, capacity))
-        if (subject.sizes.logits or 0) > window.chunk:
-            raise InputError(f"a call has at most {window.chunk} tokens, so raise --chunk too")
+        limits = cls(capacity, subject.sizes.chunk or min(chunk, capacity))
+        if (subject.sizes.logits or 0) > limits.chunk:
+            raise InputError(f"a call has at most {limits.chunk} tokens, so raise --chunk too")
         for limit in _longrope_limits(subject.model):
             reason = "its rotary embedding (longrope) changes for all positions at once"
-            window = window.up_to(limit, reason, subject)
-        return window
+            limits = limits.up_to(limit, reason, subject)
+        return limits
 
-    def up_to(self, limit: int, reason: str, subject: Subject) -> "Window":
+    def up_to(self, limit: int, reason: str, subject: Subject) -> "ContextLimits":
         """For a model that cannot be exported rightly past some position."""
         if self.capacity <= limit:
             return self
         if subject.sizes.capacity:
             raise InputError(f"past {limit} positions, {reason}. Pass --capacity {limit} or less.")
         warn(f"The capacity is {limit}, since past that, {reason}.")
-        return Window(limit, min(self.chunk, limit))
+        return ContextLimits(limit, min(self.chunk, limit))
 
     @property
     def example(self) -> int:
@@ -176,17 +178,17 @@ class DecoderStep(torch.nn.Module):
         model: torch.nn.Module,
         run: Callable[..., torch.Tensor],
         filled: Any,
-        window: Window,
+        limits: ContextLimits,
         head: Head,
     ) -> None:
         super().__init__()
-        self.model, self.run, self.capacity, self.head = model, run, window.capacity, head
-        self.caches = caches.State(filled, window.capacity, window.ring)
-        self.horizon = caches.Horizon.of(filled, window.ring)
+        self.model, self.run, self.capacity, self.head = model, run, limits.capacity, head
+        self.caches = caches.State(filled, limits.capacity, limits.ring)
+        self.rewind_guard = caches.RewindGuard.of(filled, limits.ring)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         x, positions, *rest = inputs
-        start = self.horizon(positions, x.shape[1]) if self.horizon else positions[0]
+        start = self.rewind_guard(positions, x.shape[1]) if self.rewind_guard else positions[0]
         end = self.head.end_token
         if end is None:
             return self.head.last(self.run(self.model, self.caches(start), x, *rest), start)
@@ -199,7 +201,7 @@ class DecoderStep(torch.nn.Module):
 
 
 @dataclass(frozen=True)
-class Reference:
+class TrialMaker:
     """Turns eager's logits into trials of one method."""
 
     method: str

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xnnconfigs.compat.names import scan
-from xnnconfigs.hub.task import Model, twin
+from xnnconfigs.hub.task import Model, sharing_weights
 
 
 def in_blocks(model: Model, chunk: int) -> Model | None:
@@ -24,7 +24,7 @@ def in_blocks(model: Model, chunk: int) -> Model | None:
         "mamba2_scan_forward": _mamba2,
         "mamba_scan_forward": _mamba,
     }
-    copy, is_changed = twin(model), False
+    copy, is_changed = sharing_weights(model), False
     for module in copy.modules():
         forward = inspect.unwrap(type(module).forward)
         if not kernels.keys().isdisjoint(forward.__code__.co_names):

@@ -13,17 +13,17 @@ from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, transposed_keys
 from xnnconfigs.hub.decoders.calling import is_unbounded
-from xnnconfigs.hub.decoders.decoding import DecoderStep, Head, Reference, Window
+from xnnconfigs.hub.decoders.decoding import ContextLimits, DecoderStep, Head, TrialMaker
 from xnnconfigs.hub.task import (
     Blueprint,
-    Method,
     Model,
+    ModelCall,
     Progress,
     RealInputs,
     Subject,
     Tensors,
     tokens,
-    traced,
+    trace,
 )
 from xnnconfigs.runtime.calls import Call
 
@@ -67,8 +67,8 @@ class Source:
     honours: tuple[str, ...] = ()
 
 
-def window_of(subject: Subject) -> Window:
-    return Window.of(subject, _CAPACITY, _CHUNK)
+def window_of(subject: Subject) -> ContextLimits:
+    return ContextLimits.of(subject, _CAPACITY, _CHUNK)
 
 
 @dataclass
@@ -85,7 +85,7 @@ def _filled(model: Model, source: torch.Tensor) -> Any:
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _Halves:
     """The two methods, in eager."""
 
     width: int  # Of the encoder's states.
@@ -118,35 +118,37 @@ class _AsrStep(DecoderStep):
 
 def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = None) -> Blueprint:
     """With `asr_head`, the methods have the form that ExecuTorch's ASR runner takes."""
-    model, window, for_asr_runner = subject.model, window_of(subject), asr_head is not None
+    model, limits, for_asr_runner = subject.model, window_of(subject), asr_head is not None
     head = asr_head or Head(count=subject.sizes.logits or 1)
     sources, bounds, least = given.examples, given.bounds, given.least
     hidden = [model.get_encoder()(source)[0] for source in sources]
-    parts = _Parts(hidden[0].shape[2], for_asr_runner)
+    parts = _Halves(hidden[0].shape[2], for_asr_runner)
     filled, cross = _filled(model, sources[0]).self_attention_cache, parts.encode(model, sources[0])
 
     def ordered(inputs: Any) -> Any:
         return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
 
-    ids = tokens(model, 1, window.capacity)
-    example = ids[:, : window.example], torch.arange(window.example), *cross
+    ids = tokens(model, 1, limits.capacity)
+    example = ids[:, : limits.example], torch.arange(limits.example), *cross
     longest = [{2: hidden[-1].shape[1]} if bounds else {} for _ in cross]
     step = _AsrStep if for_asr_runner else DecoderStep
-    for way in (parts, replace(parts, counts=True)):
-        module = step(model, way.decode, filled, window, head)
-        decoder = traced(module, ordered(example), ordered([*window.bounds, *longest]))
+    for convention in (parts, replace(parts, counts=True)):
+        module = step(model, convention.decode, filled, limits, head)
+        decoder = trace(module, ordered(example), ordered([*limits.bounds, *longest]))
         if not any(map(is_unbounded, decoder.graph.nodes)):
             break
     programs = {
-        "encoder": traced(Method(model, parts.encode), (sources[0],), [bounds], least),
+        "encoder": trace(ModelCall(model, parts.encode), (sources[0],), [bounds], least),
         "text_decoder": decoder,
     }
     transposes = not (for_asr_runner or bounds) and transposed_keys.pays(cross)
     if transposes:
-        module = step(model, replace(way, has_transposed_keys=True).decode, filled, window, head)
+        module = step(
+            model, replace(convention, has_transposed_keys=True).decode, filled, limits, head
+        )
         inputs = transposed_keys.Steps().inputs(example)
-        programs[transposed_keys.DECODER] = traced(module, inputs, [*window.bounds, *longest])
-        programs[transposed_keys.TRANSPOSE] = traced(
+        programs[transposed_keys.DECODER] = trace(module, inputs, [*limits.bounds, *longest])
+        programs[transposed_keys.TRANSPOSE] = trace(
             transposed_keys.Transpose(), cross[::2], longest[::2]
         )
 
@@ -159,20 +161,20 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         states, new = _Encoded(last_hidden_state=hidden[0]), ids[:, span.start : span.stop]
         return caches.logits_of(model, cache, decoder_input_ids=new, encoder_outputs=states)
 
-    walk = Reference("text_decoder", head, ids, cross)
-    spans = window.spans(model, filled)
+    walk = TrialMaker("text_decoder", head, ids, cross)
+    spans = limits.spans(model, filled)
     trials = list(reordered(walk.walked(spans, cache.self_attention_cache, run)))
     for source, states in zip(sources, hidden, strict=True):
         cross, short = parts.encode(model, source), tokens(model, 1, 6, seed=1)
         logits = _logits(model, states, short)
-        again = Reference("text_decoder", head, short, cross).from_logits(window.chunks(6), logits)
+        again = TrialMaker("text_decoder", head, short, cross).from_logits(limits.chunks(6), logits)
         label = f"an input of shape {list(source.shape)}"
         trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
     if transposes:
         trials = list(transposed_keys.Steps().trials(trials))
 
     def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
-        found = _real_inputs(model, parts, window, head, given.items(data), progress)
+        found = _real_inputs(model, parts, limits, head, given.items(data), progress)
         steps = [tuple(ordered(call)) for call in found.calibration["text_decoder"]]
         held_out = [
             next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
@@ -187,10 +189,10 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
         trials,
         code.replace(METHODS, _TRANSPOSED_METHODS if transposes else _PLAIN_METHODS),
         (*decoding.HONOURS, *given.honours),
-        window.constants(model, head),
+        limits.constants(model, head),
         real_inputs,
         copies_inputs=False,
-        most_tokens=window.capacity,
+        most_tokens=limits.capacity,
         has_alternatives=transposes,
     )
 
@@ -202,8 +204,8 @@ def _logits(model: Model, states: torch.Tensor, ids: torch.Tensor) -> torch.Tens
 
 def _real_inputs(
     model: Model,
-    parts: _Parts,
-    window: Window,
+    parts: _Halves,
+    limits: ContextLimits,
     head: Head,
     given: Items,
     progress: Progress,
@@ -216,13 +218,13 @@ def _real_inputs(
         progress(f"running the model: sample {number + 1} of {len(items)}")
         source = given.input_of(item)
         states, cross = model.get_encoder()(source)[0], parts.encode(model, source)
-        ids = _greedy(model, states, min(_WRITTEN_TOKENS, window.capacity))
+        ids = _greedy(model, states, min(_WRITTEN_TOKENS, limits.capacity))
         if number < len(seen):
             found.calibration["encoder"].append((source,))
-            found.calibration["text_decoder"] += window.calibration(ids, *cross)
+            found.calibration["text_decoder"] += limits.calibration(ids, *cross)
             continue
         found.held_out.append(Trial(name, Call([source], "encoder"), cross, False, True))
-        reference = Reference("text_decoder", head, ids, cross)
+        reference = TrialMaker("text_decoder", head, ids, cross)
         found.held_out.extend(reference.held_out(_logits(model, states, ids)))
     return found
 

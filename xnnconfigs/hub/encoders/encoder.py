@@ -16,14 +16,14 @@ from xnnconfigs.hub.encoders.modalities import Inputs, Modality
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
-    Method,
     Model,
+    ModelCall,
     Progress,
     RealInputs,
     Subject,
     Tensors,
     reading_pixels,
-    traced,
+    trace,
     trial,
 )
 
@@ -77,7 +77,7 @@ def _tensors(model: Model, inputs: Inputs) -> Outputs:
 def whole_model(subject: Subject, modality: Modality | None = None) -> Blueprint:
     """A file whose one method is the model's `forward`."""
     method = forward(subject, modality or modalities.of(subject))
-    return planned(subject, [method], method.usage(subject))
+    return blueprint_of(subject, [method], method.usage(subject))
 
 
 def forward(subject: Subject, modality: Modality) -> Encoder:
@@ -112,17 +112,20 @@ def _poisoned(subject: Subject) -> Iterator[None]:
             weight.data = data
 
 
-def planned(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
+def blueprint_of(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
     model, programs, trials = subject.model, {}, []
     limits: dict[str, int] = {}
     for each in encoders:
         modality = each.modality
         trials += [each.trial(model, example) for example in modality.examples]
-        inputs, method = tuple(modality.examples[0].values()), Method(model, each.call, each.head)
+        inputs, method = (
+            tuple(modality.examples[0].values()),
+            ModelCall(model, each.call, each.head),
+        )
         bounds = [
             {axis: n for axis, n in modality.bounds.items() if axis < x.dim()} for x in inputs
         ]
-        programs[each.name] = traced(method, inputs, bounds, modality.least)
+        programs[each.name] = trace(method, inputs, bounds, modality.least)
         if modality.kind == "pictures":
             reading_pixels(programs[each.name])
         limits = modality.constants | limits

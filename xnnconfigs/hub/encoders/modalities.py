@@ -11,7 +11,7 @@ from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.data.sounds import Listener
 from xnnconfigs.hub.data.stand_ins import SampleTexts
-from xnnconfigs.hub.task import Model, Subject, known_positions, noise, tokens, twin
+from xnnconfigs.hub.task import Model, Subject, known_positions, noise, sharing_weights, tokens
 
 Inputs = dict[str, torch.Tensor]
 _LENGTH, _IMAGES = 512, 4
@@ -112,7 +112,7 @@ def _within_one_mode(subject: Subject, model: Model, capacity: int) -> int:
     """Some models set themselves to another algorithm on a short input. A file holds only one."""
 
     def changes(length: int) -> dict[str, object]:
-        probe = twin(model)
+        probe = sharing_weights(model)
         before = _switches(probe)
         probe(input_ids=tokens(model, 1, length))
         return {name: now for name, now in _switches(probe).items() if before.get(name, now) != now}

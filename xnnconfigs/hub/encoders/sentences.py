@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xnnconfigs.checking.inputs.trials import Trial
-from xnnconfigs.hub.encoders.encoder import Encoder, Outputs
+from xnnconfigs.hub.encoders.encoder import Encoder, Outputs, blueprint_of
 from xnnconfigs.hub.encoders.modalities import Inputs
 from xnnconfigs.hub.task import Blueprint, Model, Subject, trial
 
@@ -51,7 +51,7 @@ class SentenceHead:
         methods = [self._method(name, main, prompt) for name, prompt in prompts.items()]
         reads_text = main.inputs[0] == "input_ids"
         code = methods[0].usage(subject, before=self._preparation() * reads_text)
-        plan = methods.planned(subject, [main, *methods], code)
+        plan = blueprint_of(subject, [main, *methods], code)
         plan.most_tokens = min(plan.most_tokens or 0, self.whole.max_seq_length or 2**31) or None
         if reads_text and getattr(subject.tokenizer, "pad_token", None):  # `encode` needs one.
             found = (self._encoded(subject, name, prompt) for name, prompt in prompts.items())

@@ -15,23 +15,23 @@ from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
-from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
+from xnnconfigs.hub.decoders.decoding import ContextLimits, Head, TrialMaker
 from xnnconfigs.hub.decoders.embeddings import Channels
-from xnnconfigs.hub.decoders.forms import PROBED, Form
+from xnnconfigs.hub.decoders.forms import PROBED, CacheLayout
 from xnnconfigs.hub.encoders import towers
 from xnnconfigs.hub.encoders.towers import Tower
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
-    Method,
     Model,
+    ModelCall,
     Progress,
     RealInputs,
     Subject,
     Tensors,
     reading_pixels,
     tokens,
-    traced,
+    trace,
 )
 from xnnconfigs.hub.tasks import text_generation
 from xnnconfigs.hub.tasks.auto import AutoTask
@@ -92,11 +92,11 @@ def planned(subject: Subject) -> Blueprint:
 
 def _planned(given: Subject) -> Blueprint:
     tower, subject = towers.fitted(given)
-    model, window, head = subject.model, Window.of(subject), Head.of(subject)
+    model, limits, head = subject.model, ContextLimits.of(subject), Head.of(subject)
     slots, marker = subject.sizes.batch or _IMAGES, model.config.image_token_id
     examples = images.example(subject, min(slots, 2))
     image = examples[:1].clone()
-    text, filled = tokens(model, 1, window.capacity), caches.growing_cache(model)
+    text, filled = tokens(model, 1, limits.capacity), caches.growing_cache(model)
     text += text == marker
     caches.logits_of(model, filled, input_ids=text[:, :3])
     count = tower.features(model, image).shape[1]
@@ -104,36 +104,36 @@ def _planned(given: Subject) -> Blueprint:
     ids = text.clone()
     ids[:, index.start : index.stop] = marker
     prompt = {"input_ids": ids[:, :length], **tower.arguments(image)}
-    if length > window.capacity:
+    if length > limits.capacity:
         raise InputError(f"an image has {count} tokens: raise the capacity, or lower its size")
-    channels = replace(Channels.of(model, window.capacity), token_types=_token_types(model, prompt))
+    channels = replace(Channels.of(model, limits.capacity), token_types=_token_types(model, prompt))
     parts = _Parts(tower, channels)
     embeddings, logits = parts.embed(model, text), model(text[:, :PROBED], use_cache=False).logits
-    sizes = replace(subject.sizes, chunk=subject.sizes.chunk or min(max(count, 2), window.chunk))
-    form = Form(model, parts.decode, filled, window).with_blocks(embeddings, logits, sizes)
+    sizes = replace(subject.sizes, chunk=subject.sizes.chunk or min(max(count, 2), limits.chunk))
+    form = CacheLayout(model, parts.decode, filled, limits).with_blocks(embeddings, logits, sizes)
     form = form.with_rings(embeddings)
-    window = form.window
-    if count > window.chunk:
+    limits = form.limits
+    if count > limits.chunk:
         raise InputError(f"an image has {count} tokens: raise the chunk, or lower its size")
     embeddings[:, index.start : index.stop] = features = parts.see(model, image)
 
-    some = text[:, -window.example :]
-    example = embeddings[:, : window.example], torch.arange(window.example)
+    some = text[:, -limits.example :]
+    example = embeddings[:, : limits.example], torch.arange(limits.example)
     programs = {
         "vision_encoder": _vision_encoder(subject, parts, examples, slots),
-        "token_embedding": traced(Method(model, parts.embed), (some,), window.bounds[:1]),
-        "text_decoder": traced(form.step(head), example, window.bounds),
+        "token_embedding": trace(ModelCall(model, parts.embed), (some,), limits.bounds[:1]),
+        "text_decoder": trace(form.step(head), example, limits.bounds),
     }
     cache = form.reference_cache(model)
-    reference = Reference("text_decoder", head, embeddings, rings=form.rings)
+    reference = TrialMaker("text_decoder", head, embeddings, rings=form.rings)
     if channels.token_types:
         prompt[channels.token_types] = (ids[:, :length] == marker).long()
-    later = [range(max(span.start, length), span.stop) for span in window.spans(model, filled)]
+    later = [range(max(span.start, length), span.stop) for span in limits.spans(model, filled)]
     trials = [
         Trial("an image", Call([image], "vision_encoder"), [features]),
         Trial("some tokens", Call([some], "token_embedding"), [parts.embed(model, some)]),
         *reference.from_logits(
-            [*window.chunks(index.start), index, *window.chunks(length, index.stop)],
+            [*limits.chunks(index.start), index, *limits.chunks(length, index.stop)],
             caches.logits_of(model, cache, **prompt),
         ),
         *reference.walked(
@@ -148,9 +148,9 @@ def _planned(given: Subject) -> Blueprint:
         trials,
         _usage(subject, list(image.shape)),
         (*decoding.HONOURS, "batch", "image_size"),
-        window.constants(model, head),
-        partial(_real_inputs, subject, parts, window, head),
-        most_tokens=window.capacity,
+        limits.constants(model, head),
+        partial(_real_inputs, subject, parts, limits, head),
+        most_tokens=limits.capacity,
     )
 
 
@@ -158,13 +158,13 @@ def _vision_encoder(
     subject: Subject, parts: _Parts, examples: torch.Tensor, slots: int
 ) -> ExportedProgram:
     """A model that loops over its images in Python takes one in each call."""
-    method = Method(subject.model, parts.see)
+    method = ModelCall(subject.model, parts.see)
     try:
-        return reading_pixels(traced(method, (examples,), [{0: slots}]))
+        return reading_pixels(trace(method, (examples,), [{0: slots}]))
     except RuntimeError:
         if subject.sizes.batch:
             raise
-        return reading_pixels(traced(method, (examples[:1],), [{}]))
+        return reading_pixels(trace(method, (examples[:1],), [{}]))
 
 
 def _token_types(model: Model, prompt: dict[str, torch.Tensor]) -> str | None:
@@ -203,7 +203,7 @@ def _usage(subject: Subject, shape: list[int]) -> str:
 def _real_inputs(
     subject: Subject,
     parts: _Parts,
-    window: Window,
+    limits: ContextLimits,
     head: Head,
     data: CalibrationData,
     is_thorough: bool,
@@ -212,7 +212,7 @@ def _real_inputs(
     """Without the user's pictures, the vision encoder is checked, and is not calibrated."""
     data.require("texts", "pictures")
     model, banned = subject.model, (subject.model.config.image_token_id,)
-    texts = sampling.texts_for(subject, data, window.capacity, is_thorough, progress, banned)
+    texts = sampling.texts_for(subject, data, limits.capacity, is_thorough, progress, banned)
     seen, unseen = data.split("pictures")
     pixels = [images.pixels_of(subject, picture) for picture in seen[:_CALIBRATED_IMAGES]]
     embeddings = [parts.embed(model, ids) for ids in texts.seen]
@@ -224,11 +224,11 @@ def _real_inputs(
         wanted = [parts.see(model, *call.inputs)]
         held_out.append(Trial("a picture", call, wanted, False, True, [Meaning.EMBEDDING]))
     for ids in texts.held_out:
-        reference = Reference("text_decoder", head, parts.embed(model, ids[None]))
+        reference = TrialMaker("text_decoder", head, parts.embed(model, ids[None]))
         held_out += reference.held_out(model(input_ids=ids[None], use_cache=False).logits)
     calibration: dict[str, list[Tensors]] = {
         "vision_encoder": [(image,) for image in pixels],
-        "text_decoder": window.calibration(embeddings),
+        "text_decoder": limits.calibration(embeddings),
     }
     return RealInputs(texts.source + " and your pictures" * bool(seen), calibration, held_out)
 

@@ -36,7 +36,7 @@ def planned(subject: Subject) -> Blueprint:
     modality = pictures.mapped(with_dataset) if experts > 1 else pictures
     code = _POSES.format(experts=_EXPERTS * (experts > 1), more=", dataset" * (experts > 1))
     method = encoder.Encoder("forward", modality, heatmaps, ["heatmaps"])
-    return encoder.planned(subject, [method], usage.load(subject) + code)
+    return encoder.blueprint_of(subject, [method], usage.load(subject) + code)
 
 
 TASK = AutoTask("keypoint-detection", "PoseEstimation", "POSE_ESTIMATION", planned)

@@ -14,14 +14,14 @@ from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
-    Method,
     Model,
+    ModelCall,
     Progress,
     RealInputs,
     Subject,
     Tensors,
     reading_pixels,
-    traced,
+    trace,
     trial,
 )
 from xnnconfigs.hub.tasks.auto import AutoTask
@@ -42,7 +42,7 @@ mask = masks[0, scores.argmax()]"""
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _Segmenter:
     """The two methods, in eager. Features of several scales travel as one row."""
 
     like: Any  # What the model's `get_image_embeddings` returns.
@@ -75,7 +75,7 @@ def _clicks(pixels: torch.Tensor, count: int, seed: int = 0) -> Tensors:
 
 def planned(subject: Subject) -> Blueprint:
     model, pixels = subject.model, images.example(subject, 1)
-    parts, most = _Parts(model.get_image_embeddings(pixels)), subject.sizes.capacity or _POINTS
+    parts, most = _Segmenter(model.get_image_embeddings(pixels)), subject.sizes.capacity or _POINTS
     features, (points, labels) = parts.encode(model, pixels), _clicks(pixels, 3)
     whole = model(pixel_values=pixels, input_points=points, input_labels=labels)
     trials = [
@@ -83,10 +83,10 @@ def planned(subject: Subject) -> Blueprint:
         trial("mask_decoder", [features, points, labels], _results(whole)),
         *(_clicked(model, parts, features, _clicks(pixels, count)) for count in (1, most)),
     ]
-    decoder, bounds = Method(model, parts.decode), [{}, {2: most}, {2: most}]
+    decoder, bounds = ModelCall(model, parts.decode), [{}, {2: most}, {2: most}]
     programs = {
-        "vision_encoder": reading_pixels(traced(Method(model, parts.encode), (pixels,), [{}])),
-        "mask_decoder": traced(decoder, (features, points, labels), bounds),
+        "vision_encoder": reading_pixels(trace(ModelCall(model, parts.encode), (pixels,), [{}])),
+        "mask_decoder": trace(decoder, (features, points, labels), bounds),
     }
 
     def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
@@ -98,11 +98,11 @@ def planned(subject: Subject) -> Blueprint:
     return Blueprint(programs, trials, code, ["capacity"], limits, real_inputs, ["mask_decoder"])
 
 
-def _clicked(model: Model, parts: _Parts, features: torch.Tensor, clicks: Tensors) -> Trial:
+def _clicked(model: Model, parts: _Segmenter, features: torch.Tensor, clicks: Tensors) -> Trial:
     return trial("mask_decoder", [features, *clicks], parts.decode(model, features, *clicks))
 
 
-def _real_inputs(subject: Subject, parts: _Parts, data: CalibrationData) -> RealInputs:
+def _real_inputs(subject: Subject, parts: _Segmenter, data: CalibrationData) -> RealInputs:
     data.require("pictures")
     model, (seen, unseen) = subject.model, data.split("pictures")
     calls: dict[str, list[Tensors]] = {"vision_encoder": [], "mask_decoder": []}

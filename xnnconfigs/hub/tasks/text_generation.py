@@ -11,8 +11,8 @@ from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
-from xnnconfigs.hub.decoders.calling import Decoder, Traced, Way
-from xnnconfigs.hub.decoders.decoding import Head, Reference, Window
+from xnnconfigs.hub.decoders.calling import CallConvention, Decoder, TracedDecoder
+from xnnconfigs.hub.decoders.decoding import ContextLimits, Head, TrialMaker
 from xnnconfigs.hub.decoders.forms import PROBED, differs
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.running.llm_runner import Question
@@ -21,7 +21,7 @@ from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
-_by_cache = Way()
+_by_cache = CallConvention()
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
 _RUNNER = f"""\
 import transformers
@@ -41,34 +41,34 @@ answer = "".join(pieces)"""
 def planned(subject: Subject) -> Blueprint:
     model, head = subject.model, Head.of(subject)
     filled = _filled_cache(model)
-    window = _within_masked_windows(subject, Window.of(subject), filled)
+    limits = _within_masked_windows(subject, ContextLimits.of(subject), filled)
     other = tokens(model, 1, PROBED, seed=1)
     logits = model(other, use_cache=False).logits
-    found = Decoder(subject, filled, window, head).traced(other, logits)
-    window = found.form.window
-    again = Reference("forward", head, other).from_logits(window.chunks(PROBED), logits)
+    found = Decoder(subject, filled, limits, head).trace(other, logits)
+    limits = found.form.limits
+    again = TrialMaker("forward", head, other).from_logits(limits.chunks(PROBED), logits)
     return Blueprint(
         {"forward": found.program},
         [*_walk(model, found, head), *again],
         _usage(subject.tokenizer),
         decoding.HONOURS,
-        window.constants(model, head),
-        partial(_real_inputs, subject, window, head),
-        most_tokens=window.capacity,
-        answer=partial(_answer, subject, window) if subject.tokenizer else None,
-        question=_question(subject, window) if subject.tokenizer else None,
+        limits.constants(model, head),
+        partial(_real_inputs, subject, limits, head),
+        most_tokens=limits.capacity,
+        answer=partial(_answer, subject, limits) if subject.tokenizer else None,
+        question=_question(subject, limits) if subject.tokenizer else None,
     )
 
 
-def _walk(model: Model, found: Traced, head: Head) -> Iterator[Trial]:
-    form, ids = found.form, tokens(model, 1, found.form.window.capacity)
-    reference = Reference("forward", head, ids, rings=form.rings)
+def _walk(model: Model, found: TracedDecoder, head: Head) -> Iterator[Trial]:
+    form, ids = found.form, tokens(model, 1, found.form.limits.capacity)
+    reference = TrialMaker("forward", head, ids, rings=form.rings)
     if caches.is_recurrent(form.filled):  # With a cache, some of those read only single tokens.
-        spans = form.window.unbroken_spans(model)
+        spans = form.limits.unbroken_spans(model)
         return reference.from_logits(spans, model(ids[:, : spans[-1].stop], use_cache=False).logits)
-    cache, eager = form.reference_cache(model), found.way.on_a_growing_cache
+    cache, eager = form.reference_cache(model), found.convention.on_a_growing_cache
     return reference.walked(
-        form.window.spans(model, form.filled),
+        form.limits.spans(model, form.filled),
         cache,
         lambda span: eager(model, cache, ids[:, span.start : span.stop]),
     )
@@ -88,10 +88,10 @@ def _filled_cache(model: Model) -> Any:
     return filled
 
 
-def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Window:
+def _within_masked_windows(subject: Subject, limits: ContextLimits, filled: Any) -> ContextLimits:
     """Some models leave their sliding window to a cache that drops old keys. Ours keeps them."""
     model, ids = subject.model, tokens(subject.model, 1, 3)
-    for size in sorted(size for size in caches.windows(filled) if size < window.capacity):
+    for size in sorted(size for size in caches.windows(filled) if size < limits.capacity):
         results = []
         for cache in (caches.growing_cache(model), caches.without_windows(model)):
             _by_cache(model, cache, ids[:, :2])
@@ -99,55 +99,55 @@ def _within_masked_windows(subject: Subject, window: Window, filled: Any) -> Win
             results.append(_by_cache(model, cache, ids[:, 2:]))
         if differs(model, *results):
             reason = "the model leaves its sliding window to its cache, and does not mask it"
-            return window.up_to(size, reason, subject)
-    return window
+            return limits.up_to(size, reason, subject)
+    return limits
 
 
 def _real_inputs(
     subject: Subject,
-    window: Window,
+    limits: ContextLimits,
     head: Head,
     data: CalibrationData,
     is_thorough: bool,
     progress: Progress,
 ) -> RealInputs:
     data.require("texts")
-    texts = sampling.texts_for(subject, data, window.capacity, is_thorough, progress)
+    texts = sampling.texts_for(subject, data, limits.capacity, is_thorough, progress)
     logits = subject.model(torch.stack(texts.held_out), use_cache=False).logits
     held_out = [
         trial
         for ids, each in zip(texts.held_out, logits, strict=True)
-        for trial in Reference("forward", head, ids[None]).held_out(each[None])
+        for trial in TrialMaker("forward", head, ids[None]).held_out(each[None])
     ]
-    calls = window.calibration(texts.seen)
+    calls = limits.calibration(texts.seen)
     if not is_thorough:  # With a chunk of 1, each token reads all the weights.
         calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
     return RealInputs(texts.source, {"forward": calls}, held_out)
 
 
-def _question(subject: Subject, window: Window) -> Question | None:
+def _question(subject: Subject, limits: ContextLimits) -> Question | None:
     """None if the file is too small for it."""
     tokenizer, prompt = subject.tokenizer, _bos(subject.tokenizer) + _OPENING
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": _QUESTION}]
         prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     ids = tokenizer(prompt).input_ids
-    room = min(window.capacity - len(ids) - 1, _ANSWER_TOKENS)
+    room = min(limits.capacity - len(ids) - 1, _ANSWER_TOKENS)
     if room < 1 or len(tokenizer) > subject.model.get_input_embeddings().num_embeddings:
         return None
     text = _QUESTION if tokenizer.chat_template else _OPENING
     return Question(text, prompt, room, tuple(tokenizer.all_special_tokens))
 
 
-def _answer(subject: Subject, window: Window, run: Run) -> str:
+def _answer(subject: Subject, limits: ContextLimits, run: Run) -> str:
     tokenizer, ends = subject.tokenizer, decoding.end_tokens(subject.model)
     question = _QUESTION if tokenizer.chat_template else _OPENING
-    prompt = sampling.chat_prompt(tokenizer, question)[-window.capacity // 2 :]
+    prompt = sampling.chat_prompt(tokenizer, question)[-limits.capacity // 2 :]
     if not prompt or max(prompt) >= subject.model.get_input_embeddings().num_embeddings:
         return ""
     ids, done = list(prompt), 0
-    while len(ids) < min(len(prompt) + _ANSWER_TOKENS, window.capacity):
-        for span in window.chunks(len(ids), done):
+    while len(ids) < min(len(prompt) + _ANSWER_TOKENS, limits.capacity):
+        for span in limits.chunks(len(ids), done):
             (logits,) = run(Call(decoding.step_inputs(torch.tensor([ids]), span)))
         if (token := int(logits[0, -1].argmax())) in ends:
             break

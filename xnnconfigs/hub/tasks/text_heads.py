@@ -14,8 +14,8 @@ def _planned(subject: Subject, types_first: bool, shows_pair: bool = False) -> B
     methods = [main]
     if has_types and not types_first:
         pairs = modalities.text(subject, has_types=True)
-        encoder.append(encoder.Encoder("forward_pair", pairs, main.run, main.outputs))
-    return encoder.planned(subject, methods, methods[-1].usage(subject, shows_pair))
+        methods.append(encoder.Encoder("forward_pair", pairs, main.run, main.outputs))
+    return encoder.blueprint_of(subject, methods, methods[-1].usage(subject, shows_pair))
 
 
 def _classifier(subject: Subject) -> Blueprint:

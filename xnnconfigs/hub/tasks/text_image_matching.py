@@ -5,7 +5,7 @@ from functools import partial
 import torch.nn.functional as F
 
 from xnnconfigs.hub.encoders import modalities
-from xnnconfigs.hub.encoders.encoder import Encoder, Outputs
+from xnnconfigs.hub.encoders.encoder import Encoder, Outputs, blueprint_of
 from xnnconfigs.hub.encoders.modalities import Inputs
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import Blueprint, Model, Subject
@@ -39,7 +39,7 @@ def planned(subject: Subject) -> Blueprint:
     # A tower that reads its last token was trained on texts that fill all of its positions.
     padding = '"max_length"' if hasattr(model.text_model, "head") else "True"
     code = usage.load(subject) + _MATCH.format(padding=padding, pixels=usage.pixels(subject))
-    plan = methods.planned(subject, methods, code)
+    plan = blueprint_of(subject, methods, code)
     if hasattr(model, "logit_scale"):
         plan.constants["get_logit_scale"] = model.logit_scale.exp().item()
     return plan

@@ -22,16 +22,16 @@ from xnnconfigs.hub.data.stand_ins import SampleTexts
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
-    Method,
     Model,
+    ModelCall,
     Progress,
     RealInputs,
     Run,
     Subject,
     Tensors,
-    traced,
+    sharing_weights,
+    trace,
     trial,
-    twin,
 )
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
@@ -103,7 +103,7 @@ class _Voice:
 
     def quiet_call(self, model: Model, ids: torch.Tensor) -> Trial | None:
         """Without noise. None if the sound is longer than the file's."""
-        number, quiet = model.config.num_speakers - 1, twin(model)
+        number, quiet = model.config.num_speakers - 1, sharing_weights(model)
         quiet.noise_scale = quiet.noise_scale_duration = 0.0
         wanted = quiet(ids, speaker_id=number if self.has_speakers else None)
         if wanted.spectrogram.shape[-1] > self.frames:
@@ -128,8 +128,8 @@ def planned(subject: Subject) -> Blueprint:
     ids, rest = texts[0], trials[0].call.inputs[1:]
     bounds: list[dict[int, int]] = [{1: capacity}, *[{}] * len(rest)]
     programs = {
-        "forward": traced(Method(model, voice.forward), (ids, *rest[1:]), bounds[:-1]),
-        "speak": traced(Method(model, voice.speak), (ids, *rest), bounds),
+        "forward": trace(ModelCall(model, voice.forward), (ids, *rest[1:]), bounds[:-1]),
+        "speak": trace(ModelCall(model, voice.speak), (ids, *rest), bounds),
     }
     if not any(settings[:2]):
         trials += [replace(t, call=Call([t.call.inputs[0], *rest[1:]])) for t in trials]

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from xnnconfigs import fx
 from xnnconfigs.analysis.stages import Unit, staged
 from xnnconfigs.claims.claim import Claim, Denial
-from xnnconfigs.claims.support import Judge
+from xnnconfigs.claims.support import SupportChecker
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.refusal import Cause, Refusal
 from xnnconfigs.pipeline.partition.loading import cut_for_loading
@@ -23,45 +23,49 @@ _KNOT = Refusal(
 
 
 @dataclass
-class Stretch:
+class NodeRun:
     """Calls that run one after another, in one delegate or on fallback kernels."""
 
     nodes: list[Node]
     delegated: bool
 
 
-def stretches(
-    graph: Graph, claims: list[Claim], judge: Judge, per_op: bool, weights: Collection[Node]
-) -> list[Stretch]:
+def group_into_runs(
+    graph: Graph,
+    claims: list[Claim],
+    support: SupportChecker,
+    per_op: bool,
+    weights: Collection[Node],
+) -> list[NodeRun]:
     """A delegate is cut if it holds a lot of `weights`."""
     nodes = list(graph.nodes)
     groups = merged([n for n in claim.nodes if n.op == "call_function"] for claim in claims)
     while True:
         units = staged(nodes, groups)
         _sink_moves(units)
-        refused = {} if per_op else _refused_by_policy(units, judge)
+        refused = {} if per_op else _refused_by_policy(units, support)
         if not refused:
             break
-        judge.denials |= refused
+        support.denials |= refused
         groups = [group for group in groups if group[0] not in refused]
 
     cut_for_loading(units, weights)
     inside = {node for unit in units if unit.inside for node in unit.nodes}
     for claim in claims:
         if claim.node not in inside:
-            judge.denials.setdefault(claim.node, Denial(claim.config.name, _KNOT))
+            support.denials.setdefault(claim.node, Denial(claim.config.name, _KNOT))
     runs: dict[tuple[int, bool, int], list[Node]] = defaultdict(list)
     for index, unit in enumerate(units):
         calls = [node for node in unit.nodes if node.op == "call_function"]
         runs[unit.stage, unit.inside, index if per_op and unit.inside else 0] += calls
-    return [Stretch(runs[key], key[1]) for key in sorted(runs) if runs[key]]
+    return [NodeRun(runs[key], key[1]) for key in sorted(runs) if runs[key]]
 
 
-def _refused_by_policy(units: list[Unit], judge: Judge) -> dict[Node, Denial]:
+def _refused_by_policy(units: list[Unit], support: SupportChecker) -> dict[Node, Denial]:
     refused: dict[Node, Denial] = {}
     for piece in _pieces(units):
         members = [node for unit in piece for node in unit.nodes]
-        if denial := judge.by_policy("delegate", members, None):
+        if denial := support.by_policy("delegate", members, None):
             refused |= dict.fromkeys(members, denial)
     return refused
 

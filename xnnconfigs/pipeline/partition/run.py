@@ -9,9 +9,9 @@ from torch.fx import Node
 from xnnconfigs import fx
 from xnnconfigs.analysis.program_state import Constants, drop_gradients
 from xnnconfigs.claims.claim import Denial
-from xnnconfigs.claims.support import Judge
+from xnnconfigs.claims.support import SupportChecker
 from xnnconfigs.pipeline.partition import tags
-from xnnconfigs.pipeline.partition.delegates import Stretch, stretches
+from xnnconfigs.pipeline.partition.delegates import NodeRun, group_into_runs
 from xnnconfigs.registry.selection import Selection
 
 
@@ -19,8 +19,8 @@ from xnnconfigs.registry.selection import Selection
 class Partition:
     """One method, cut into stretches."""
 
-    stretches: list[Stretch] = field(default_factory=list)
-    delegates: dict[str, Stretch] = field(default_factory=dict)  # By their tags.
+    stretches: list[NodeRun] = field(default_factory=list)
+    delegates: dict[str, NodeRun] = field(default_factory=dict)  # By their tags.
     denials: dict[Node, Denial] = field(default_factory=dict)
     fired: Counter[str] = field(default_factory=Counter)
 
@@ -29,18 +29,18 @@ class Partition:
         return [node for each in self.stretches if not each.delegated for node in each.nodes]
 
 
-def partitioned(
+def partition(
     program: ExportedProgram, selection: Selection, per_op: bool, split_weights: bool
 ) -> Partition:
     constants = Constants(program)
     constants.note_small_contents()
-    judge = Judge(selection, program, constants)
+    support = SupportChecker(selection, program, constants)
     weights = constants.data if split_weights else {}
-    result = Partition(denials=judge.denials)
+    result = Partition(denials=support.denials)
     for graph in fx.graphs(program):
-        claims = judge.claims(graph)
+        claims = support.claims(graph)
         claim_of = {node: claim for claim in reversed(claims) for node in claim.nodes}
-        found = stretches(graph, claims, judge, per_op, weights)
+        found = group_into_runs(graph, claims, support, per_op, weights)
         result.stretches += found
         for stretch in found:
             if stretch.delegated:
@@ -56,5 +56,5 @@ def partitioned(
     if constants.state:
         drop_gradients(program.graph)
     tags.keep_initial_state(program, constants)
-    result.fired.update(judge.swayed)
+    result.fired.update(support.swayed)
     return result

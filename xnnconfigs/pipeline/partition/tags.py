@@ -15,7 +15,7 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.config import Upstream
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.sizes import Size, data_symbols, dynamic_count, shrinks_with, size_of
-from xnnconfigs.pipeline.partition.delegates import Stretch
+from xnnconfigs.pipeline.partition.delegates import NodeRun
 
 
 def tag_delegate(
@@ -55,7 +55,7 @@ def keep_initial_state(program: ExportedProgram, constants: Constants) -> None:
 
 
 def let_planner_order_strides(
-    graph: Graph, outside: list[Node], delegates: Iterable[Stretch]
+    graph: Graph, outside: list[Node], delegates: Iterable[NodeRun]
 ) -> None:
     """Memory planning cannot order the strides of a tensor whose inner size may be 0.
 

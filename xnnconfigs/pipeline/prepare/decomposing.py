@@ -17,7 +17,7 @@ from xnnconfigs.compat.kernels import has_kernel
 from xnnconfigs.compat.names import FakeTensorMode, OpOverload, all_decompositions
 from xnnconfigs.core import marks
 from xnnconfigs.core.composite import DEFINITIONS
-from xnnconfigs.pipeline.prepare.opaque_ops import default_decompositions, twin_of
+from xnnconfigs.pipeline.prepare.opaque_ops import default_decompositions, opaque_form
 from xnnconfigs.pipeline.prepare.workspace import Workspace
 
 Table = dict[OpOverload, Callable[..., Any]]
@@ -39,18 +39,18 @@ def for_missing_kernels(space: Workspace) -> Table:
     extra: Table = {}
     taken = []
     for node in filter(_is_suspect, space.graph.nodes):
-        if space.judge.accepts(node):
+        if space.support.accepts(node):
             taken.append(node)
         elif fx.op(node).__name__.startswith(_CHECKED) and not marks.RESERVED.of(node):
-            node.target = twin_of(fx.op(node))  # So that the report can name it.
+            node.target = opaque_form(fx.op(node))  # So that the report can name it.
         else:
             extra |= _further_decompositions(node)
     if not extra:
         return {}
     kept = set(space.selection.kept_whole())
     for node in taken:
-        if fx.op(node) in extra and space.judge.lowering_for(node):
-            node.target = twin_of(fx.op(node))
+        if fx.op(node) in extra and space.support.lowering_for(node):
+            node.target = opaque_form(fx.op(node))
     table = default_decompositions() | extra
     return {op: decomposition for op, decomposition in table.items() if op not in kept}
 
@@ -59,7 +59,7 @@ def _is_suspect(node: Node) -> bool:
     op = fx.op(node)
     if not isinstance(op, OpOverload) or not fx.tensors(node):
         return False
-    if fx.is_twin(node) or fx.is_quantization(node) or fx.moves_data(node):
+    if fx.is_opaque(node) or fx.is_quantization(node) or fx.moves_data(node):
         return False
     return op in default_decompositions() or not has_kernel(op)
 

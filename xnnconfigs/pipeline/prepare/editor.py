@@ -17,7 +17,7 @@ from xnnconfigs.compat.names import assert_scalar, tree_leaves
 from xnnconfigs.core import marks
 from xnnconfigs.core.composite import DEFINITIONS, Composite
 from xnnconfigs.core.sizes import Size, size_of
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
 from xnnconfigs.quantization.plan import Choice, NodePlan
 
@@ -32,9 +32,9 @@ class GraphEditor:
     If a rewrite refuses, what it did through these methods is undone.
     """
 
-    def __init__(self, workspace: Workspace, request: Request) -> None:
+    def __init__(self, workspace: Workspace, settings: RewriteSettings) -> None:
         self._space = workspace
-        self._request = request
+        self._settings = settings
 
     def call(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Adds a call to an ATen op, or to an `operator` function on sizes.
@@ -159,7 +159,7 @@ class GraphEditor:
 
     def require_lowered(self, node: Node) -> Node:
         """Returns a new node, or raises the Refusal that would keep it outside the delegate."""
-        verdict = self._space.judge.lowering_for(node)
+        verdict = self._space.support.lowering_for(node)
         if not verdict:
             raise ValueError(f"no lowering handles {node.target}")
         if isinstance(verdict, Denial):
@@ -212,14 +212,14 @@ class GraphEditor:
 
     def size_bound(self, name: str, proven: int | None) -> int | None:
         """The user's bound for a data-dependent size. One number bounds all that have none."""
-        bounds = self._request.size_bounds
+        bounds = self._settings.size_bounds
         if isinstance(bounds, Mapping):
             return bounds.get(name)
         return None if proven else bounds
 
     def requested_quantization(self, node: Node) -> str | None:
         """The format that `quantize` and `keep_float` give the modules around this node."""
-        return self._request.recipe.format_of(node)
+        return self._settings.quantization.format_of(node)
 
     def is_state(self, node: Node) -> bool:
         """Whether a node is a buffer or input that the program writes."""
@@ -268,11 +268,11 @@ class GraphEditor:
     @property
     def is_lossy(self) -> bool:
         """Whether `quantize` or `half_math` applies to this graph."""
-        return self._request.is_lossy
+        return self._settings.is_lossy
 
     def is_enabled(self, name: str) -> bool:
         """Whether the user has named a config in `enable`, even if it is on by default."""
-        return name in self._request.enabled
+        return name in self._settings.enabled
 
     def explain_state(self, state: Node, reason: str) -> None:
         """Gives the report the reason why all of a cache is read. A Refusal leaves it."""

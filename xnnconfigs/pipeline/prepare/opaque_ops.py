@@ -25,7 +25,7 @@ def default_decompositions() -> dict[OpOverload, Callable[..., Any]]:
 
 
 @cache
-def needs_twin(op: object) -> bool:
+def needs_opaque_form(op: object) -> bool:
     if not isinstance(op, OpOverload) or op in _RENAMED:
         return False
     aliases = any(result.alias_info for result in schema_of(op).returns)
@@ -37,11 +37,11 @@ def needs_twin(op: object) -> bool:
 
 
 @cache
-def twin_of(op: OpOverload) -> OpOverload:
+def opaque_form(op: OpOverload) -> OpOverload:
     name = str(op).replace(".", "_")
     schema = str(schema_of(op))
     _LIBRARY.define(name + schema[schema.index("(") :])
     _LIBRARY.impl(name, op, "CompositeExplicitAutograd")
     twin = getattr(torch.ops.xnnconfigs, name).default
-    fx.ORIGINAL_OF_TWIN[twin] = op
+    fx.ORIGINAL_OF_OPAQUE[twin] = op
     return twin

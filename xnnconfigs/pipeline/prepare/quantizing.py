@@ -13,7 +13,7 @@ from xnnconfigs.core.config import Config, Phase, Technique
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
 from xnnconfigs.quantization.layers import Weights
 from xnnconfigs.quantization.mixed_precision.budget import Budget
@@ -33,7 +33,7 @@ def follows_plan(config: Config) -> bool:
 
 class Quantizer:
     def __init__(
-        self, request: Request, selection: Selection, budget: Budget, progress: Progress
+        self, settings: RewriteSettings, selection: Selection, budget: Budget, progress: Progress
     ) -> None:
         self.plan = Plan()
         self.quantized: dict[Method, Snapshot] = {}
@@ -41,10 +41,10 @@ class Quantizer:
         self.refused: dict[Weight, str] = {}
         """Why a weight that the plan rounds has stayed float."""
         self.layer_names: set[str] = set()
-        self._request = request
+        self._settings = settings
         self._weights = Weights()
         techniques = sorted(selection.active(Technique), key=lambda c: c.plugin != BUILTIN)
-        self._planner = Planner(request.recipe, techniques, budget, progress)
+        self._planner = Planner(settings.quantization, techniques, budget, progress)
         self._methods: dict[Workspace, Method] = {}
 
     def make_plan(self, spaces: Spaces) -> Counter[str]:
@@ -72,7 +72,7 @@ class Quantizer:
 
     def _method(self, name: str | None, space: Workspace) -> Method:
         snapshot, example = Snapshot.of(space.program, space.specs), inputs.example(space.program)
-        samples = self._request.samples.split_for(space.program, name, bool(snapshot.updated))
+        samples = self._settings.samples.split_for(space.program, name, bool(snapshot.updated))
         return Method(name, snapshot, samples, [example] if example else [])
 
     def _leave_float(self, node: Node, planned: NodePlan, refusal: Refusal) -> None:

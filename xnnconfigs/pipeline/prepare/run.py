@@ -21,9 +21,9 @@ from xnnconfigs.core.widened import plain
 from xnnconfigs.pipeline.prepare import decomposing, state
 from xnnconfigs.pipeline.prepare.dynamism import with_results_apart
 from xnnconfigs.pipeline.prepare.editor import GraphEditor
-from xnnconfigs.pipeline.prepare.opaque_ops import needs_twin, twin_of
+from xnnconfigs.pipeline.prepare.opaque_ops import needs_opaque_form, opaque_form
 from xnnconfigs.pipeline.prepare.quantizing import Quantizer, follows_plan
-from xnnconfigs.pipeline.prepare.settings import Request
+from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
 from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.selection import Selection
@@ -35,7 +35,7 @@ _QUANTIZED_UPSTREAM = (aten.linear.default, aten.max_pool2d.default, aten.elu.de
 
 
 @dataclass
-class Tally:
+class RewriteLog:
     """What the rewrites did, and where they refused."""
 
     fired: Counter[str] = field(default_factory=Counter)
@@ -43,13 +43,13 @@ class Tally:
     thresholds: set[int] = field(default_factory=set)
 
 
-def rewritten(
+def run_rewrites(
     programs: Mapping[str | None, ExportedProgram],
     selection: Selection,
-    request: Request,
+    settings: RewriteSettings,
     quantizer: Quantizer,
     unshielded: Collection[OpOverload],
-    tally: Tally,
+    tally: RewriteLog,
 ) -> list[ExportedProgram]:
     """Changes the functional programs. The ops in `unshielded` keep their ATen names.
 
@@ -61,11 +61,11 @@ def rewritten(
     if len(spaces) > 1:
         _mark_shared_filters(spaces.values())
     for config in selection.active(Rewrite):
-        is_planned = request.is_lossy and follows_plan(config)
+        is_planned = settings.is_lossy and follows_plan(config)
         if is_planned:
             tally.fired += quantizer.make_plan(spaces)
         for space in spaces.values():
-            apply(config, space, request, tally)
+            apply(config, space, settings, tally)
         if is_planned:
             quantizer.confirm(m for m in tally.near_misses if m[1].config == config.name)
     tally.thresholds.update(*(space.thresholds for space in spaces.values()))
@@ -108,9 +108,9 @@ def normalize(space: Workspace) -> None:
     drop_gradients(space.graph)
 
 
-def apply(config: Rewrite, space: Workspace, request: Request, tally: Tally) -> None:
+def apply(config: Rewrite, space: Workspace, settings: RewriteSettings, tally: RewriteLog) -> None:
     """Runs one rewrite over the whole graph."""
-    graph = GraphEditor(space, request)
+    graph = GraphEditor(space, settings)
     for node in list(space.graph.nodes):
         if node not in space.planned and not _is_offered(config, space, node):
             continue
@@ -146,13 +146,13 @@ def _gives_way(config: Rewrite, space: Workspace, node: Node) -> bool:
         return False
     if follows_plan(config) or any(map(fx.is_quantization, node.all_input_nodes)):
         return False
-    first, verdict = space.selection.candidates(node)[0], space.judge.lowering_for(node)
+    first, verdict = space.selection.candidates(node)[0], space.support.lowering_for(node)
     is_taken = isinstance(verdict, Claim) and verdict.config.plugin != BUILTIN
     return is_taken or isinstance(first, Upstream)
 
 
 def _attempt(
-    config: Rewrite, space: Workspace, graph: GraphEditor, node: Node, tally: Tally
+    config: Rewrite, space: Workspace, graph: GraphEditor, node: Node, tally: RewriteLog
 ) -> Refusal | None:
     try:
         with space.attempt(node):
@@ -207,10 +207,10 @@ def _shield(space: Workspace, unshielded: Collection[OpOverload]) -> None:
     for node in space.graph.nodes:
         op = fx.op(node)
         quantized = op in _QUANTIZED_UPSTREAM and any(map(fx.is_quantization, node.all_input_nodes))
-        if quantized or marks.RESERVED.of(node) or not needs_twin(op):
+        if quantized or marks.RESERVED.of(node) or not needs_opaque_form(op):
             continue
-        verdict = space.judge.lowering_for(node)
+        verdict = space.support.lowering_for(node)
         if isinstance(verdict, Denial):
             remember_denial(node, verdict)
         elif isinstance(verdict, Claim) and op not in unshielded:
-            node.target = twin_of(op)
+            node.target = opaque_form(op)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.sizes import LARGEST, SizeBounds
 from xnnconfigs.quantization.calibration.samples import Samples
-from xnnconfigs.quantization.config import Recipe
+from xnnconfigs.quantization.config import QuantizationConfig
 
 
 @dataclass(frozen=True)
-class Request:
+class RewriteSettings:
     size_bounds: SizeBounds = None
-    recipe: Recipe = field(default_factory=Recipe)
+    quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
     samples: Samples = field(default_factory=lambda: Samples.of(None))
     has_half_math: bool = False
     enabled: frozenset[str] = frozenset()  # The configs that the user has named in `enable`.
@@ -20,7 +20,7 @@ class Request:
     @property
     def is_lossy(self) -> bool:
         """Whether the file trades accuracy for speed or size, and so must be measured."""
-        return bool(self.recipe) or self.has_half_math
+        return bool(self.quantization) or self.has_half_math
 
     def __post_init__(self) -> None:
         given = self.size_bounds

@@ -24,7 +24,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import fx
 from xnnconfigs.analysis.graph import is_result
 from xnnconfigs.analysis.program_state import Constants, note_contents
-from xnnconfigs.claims.support import Judge
+from xnnconfigs.claims.support import SupportChecker
 from xnnconfigs.compat.names import (
     FakeTensorMode,
     assert_scalar,
@@ -51,7 +51,7 @@ class Workspace:
         self.selection = selection
         self.constants = Constants(program)
         self.constants.note_small_contents()
-        self.judge = Judge(selection, program, self.constants)
+        self.support = SupportChecker(selection, program, self.constants)
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         self.anchor: Node = self.graph.output_node()

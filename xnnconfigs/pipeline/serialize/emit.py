@@ -17,7 +17,7 @@ from xnnconfigs.builder.value import value_of
 from xnnconfigs.claims import lowerings
 from xnnconfigs.claims.claim import STEP, Step
 from xnnconfigs.claims.operands import Operands
-from xnnconfigs.claims.upstream.subgraph import Island
+from xnnconfigs.claims.upstream.subgraph import Subgraph
 from xnnconfigs.compat.names import NamedDataStore
 from xnnconfigs.core.config import Lowering, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
@@ -92,8 +92,10 @@ class _Emitter:
         self._layout.graph.debug_handle = node.meta.get("debug_handle", 0)
         if isinstance(config, Upstream):
             with blamed_on(str(config), f"to serialize {', '.join(map(fx.op_name, run[:8]))}"):
-                island = Island(run, self._constants, config.visitor)
-                self._values |= Splice(island, self._builder, self._layout).results(self._operands)
+                subgraph = Subgraph(run, self._constants, config.visitor)
+                self._values |= Splice(subgraph, self._builder, self._layout).results(
+                    self._operands
+                )
         elif self._steps[node].leads:
             results = lowerings.apply(config, self._builder, node, self._operands)
             if isinstance(results, Refusal):

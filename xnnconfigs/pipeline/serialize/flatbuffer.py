@@ -14,7 +14,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 from executorch.backends.xnnpack.utils import xnnpack_constants as xnn
 
 from xnnconfigs.builder.graph import Op, Tensor, ops_behind
-from xnnconfigs.claims.claim import Stored
+from xnnconfigs.claims.claim import StoredConstant
 from xnnconfigs.compat.names import NamedDataStore
 from xnnconfigs.compat.segments import spilled
 from xnnconfigs.core.sizes import Ranges, Size, is_dynamic
@@ -35,7 +35,7 @@ class Externals:
 @dataclass(frozen=True)
 class Blob:
     data: bytes
-    stored: dict[str, Stored]
+    stored: dict[str, StoredConstant]
 
 
 def write(
@@ -69,7 +69,7 @@ class _Writer:
         self._inlined: dict[bytes, int] = {}
         self._reader = 0
         self.has_unpacked_constants = False
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredConstant] = {}
         self.inline_data = bytearray()
         empty = schema.ConstantDataOffset(0, 0)
         self.graph = schema.XNNGraph("0", [], [], externals.count, [], [], [empty])
@@ -155,7 +155,7 @@ class _Writer:
         key = hashlib.sha256(raw)
         key.update((owner.external_file or "").encode())
         if not owner.external_file:
-            self.stored.setdefault(key.hexdigest(), Stored(self._reader, len(raw)))
+            self.stored.setdefault(key.hexdigest(), StoredConstant(self._reader, len(raw)))
         if packed and self._inlines_weights:
             if key.digest() not in self._inlined:
                 self._inlined[key.digest()] = len(self.inline_data)

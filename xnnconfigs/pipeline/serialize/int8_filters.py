@@ -10,7 +10,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import (
 
 from xnnconfigs.builder.graph import Declaration, Op, Quantization, Tensor
 from xnnconfigs.core.dtypes import raw
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 
 _IMAGE_AXES = 3
 _LARGEST_BIAS = 2**30
@@ -47,7 +47,7 @@ def in_8_bits(weight: Tensor, flat: bool) -> Tensor:
     )
 
 
-def static_parameters(op: Op, before: Grid, after: Grid) -> list[Tensor | None]:
+def static_parameters(op: Op, before: QParams, after: QParams) -> list[Tensor | None]:
     """The filter and bias for an 8-bit input and result. Empty if XNNPACK cannot take them."""
     weight, bias = op.inputs[1:3]
     if not weight or weight.data is None or weight.steps is None:

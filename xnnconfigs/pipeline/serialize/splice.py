@@ -13,37 +13,37 @@ from xnnconfigs.builder.graph import Declaration, Tensor
 from xnnconfigs.builder.layout import Layout
 from xnnconfigs.builder.value import value_of
 from xnnconfigs.claims.operands import Operands
-from xnnconfigs.claims.upstream.subgraph import Island
+from xnnconfigs.claims.upstream.subgraph import Subgraph
 from xnnconfigs.pipeline.serialize.schema import DATATYPES, NO_ID, id_fields
 
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items() if dtype.is_floating_point}
 
 
 class Splice:
-    def __init__(self, island: Island, builder: Builder, layout: Layout) -> None:
-        self._island = island
+    def __init__(self, subgraph: Subgraph, builder: Builder, layout: Layout) -> None:
+        self._subgraph = subgraph
         self._builder = builder
         self._layout = layout
         self._values: dict[int, Value] = {}
 
     def results(self, operands: Operands) -> dict[Node, Value]:
         """The value of each node that is read outside the island."""
-        island, builder = self._island, self._builder
-        for index in island.graph.input_ids:
-            source = island.inputs[self._external_id(index)]
+        subgraph, builder = self._subgraph, self._builder
+        for index in subgraph.graph.input_ids:
+            source = subgraph.inputs[self._external_id(index)]
             value = operands.value(builder, source)
             if fx.dtype(source) == torch.bfloat16:  # Lowerings hand it on in float32.
                 value = builder.cast(value, torch.bfloat16)
             self._values[index] = value if value.ndim else builder.reshape(value, (1,))
             if value.dtype == torch.int8 and not value.tensor.declaration:
                 value.tensor.declaration = self._tensor(index).declaration
-        for xnode in island.graph.xnodes:
+        for xnode in subgraph.graph.xnodes:
             self._copy(xnode)
         results = {}
-        for index in island.graph.output_ids:
-            position = self._external_id(index) - len(island.inputs)
-            node, value = island.outputs[position], self._values[index]
-            if island.channels_last[position]:
+        for index in subgraph.graph.output_ids:
+            position = self._external_id(index) - len(subgraph.inputs)
+            node, value = subgraph.outputs[position], self._values[index]
+            if subgraph.channels_last[position]:
                 value = builder.permute(value, (0, 3, 1, 2))
             if fx.shape(node):
                 value.relabel(fx.shape(node))
@@ -77,7 +77,9 @@ class Splice:
         attributes = {f.name: getattr(node, f.name) for f in fields(node) if "_id" not in f.name}
         graph.debug_handle = xnode.debug_handle
         graph.connect(kind, inputs, made, attributes, clamp)
-        if written[0] in self._island.batched:  # With no images, a convolution reports wrong sizes.
+        if (
+            written[0] in self._subgraph.batched
+        ):  # With no images, a convolution reports wrong sizes.
             result, shape = replace(made[0]), [0, *made[0].shape[1:]]
             graph.connect("StaticReshape", made, [result], {"num_dims": 4, "new_shape": shape})
             made = [result]
@@ -90,10 +92,10 @@ class Splice:
         return self._values.get(index)
 
     def _external_id(self, index: int) -> int:
-        return get_tensor_value(self._island.graph.xvalues[index]).external_id
+        return get_tensor_value(self._subgraph.graph.xvalues[index]).external_id
 
     def _tensor(self, index: int) -> Tensor:
-        value = self._island.graph.xvalues[index]
+        value = self._subgraph.graph.xvalues[index]
         plain = get_tensor_value(value)
         tensor = Tensor(tuple(plain.dims), _DTYPES.get(plain.datatype, torch.int8))
         if not plain.constant_buffer_idx and plain.datatype in _DTYPES:
@@ -108,6 +110,6 @@ class Splice:
         """A constant's bytes, and the .ptd file that they are to go to."""
         if index <= 0:
             return None, None
-        key, store = self._island.graph.constant_data[index].named_key, self._island.store
+        key, store = self._subgraph.graph.constant_data[index].named_key, self._subgraph.store
         file = next((name for name, keys in store.external_data.items() if key in keys), None)
         return bytes(store.buffers[store.key_to_buffer_idx[key]]), file

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 
 from xnnconfigs.builder.graph import Op, Tensor, declared, ops_behind
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.pipeline.serialize.int8_filters import static_parameters
 
 _WEIGHTED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "FullyConnected")
@@ -27,7 +27,7 @@ _ELEMENTWISE = (
     *(*_BINARY, "Div", "Clamp", "Sigmoid", "Tanh", "Gelu", "ApproxGelu", "Hardswish", "ELU"),
     *("LeakyReLU", "Negate", "Abs", "Square", "Exp", "Sin", "Cos", "Floor", "Ceiling"),
 )
-_GATES = {"Sigmoid": Grid.between(0, 1), "Tanh": Grid(1 / 127, 0)}
+_GATES = {"Sigmoid": QParams.between(0, 1), "Tanh": QParams(1 / 127, 0)}
 _LONGEST_CHAIN = 7  # XNNPACK joins up to 10 nodes into one lookup table, with their Converts.
 _DEEPEST = 32
 _LEAST_RATIO = {"Add": 2**-10, "Subtract": 2**-10, "Multiply": 2**-16}
@@ -72,10 +72,10 @@ class _Fuser:
         grid = grids.pop() if len(grids) == 1 else None
         return self._moving(op, sources, grid) if grid else None
 
-    def _quantized(self, tensor: Tensor, grid: Grid, depth: int) -> Tensor:
+    def _quantized(self, tensor: Tensor, grid: QParams, depth: int) -> Tensor:
         return self._fused(tensor, grid, depth + 1) or self._converted(tensor, grid)
 
-    def _fused(self, tensor: Tensor, grid: Grid, depth: int) -> Tensor | None:
+    def _fused(self, tensor: Tensor, grid: QParams, depth: int) -> Tensor | None:
         """The tensor on this grid, from 8-bit nodes. None if a Convert of it is the best."""
         op = tensor.producer
         if exact := self._exact.get(tensor):
@@ -105,7 +105,7 @@ class _Fuser:
         return self._like(op, [x], grid) if resizes or op.kind == "GlobalAvgPooling2d" else None
 
     def _binary(
-        self, op: Op, operands: list[Tensor | None], grid: Grid, depth: int
+        self, op: Op, operands: list[Tensor | None], grid: QParams, depth: int
     ) -> Tensor | None:
         for index, tensor in enumerate(op.inputs):
             # `x * sigmoid(x)` is one lookup table only if its two factors have 8 bits.
@@ -136,18 +136,18 @@ class _Fuser:
             result = self._like(op, [t if t and _is_number(t) else result for t in op.inputs], None)
         return result
 
-    def _moving(self, op: Op, sources: Sequence[Tensor | None], grid: Grid) -> Tensor:
+    def _moving(self, op: Op, sources: Sequence[Tensor | None], grid: QParams) -> Tensor:
         ones = op.inputs[1] if op.kind == "Multiply" else None
         if ones:
             data = bytes([1]) * torch.Size(ones.shape).numel()
-            unit = replace(declared(Grid(1.0, 0)), data=data)
+            unit = replace(declared(QParams(1.0, 0)), data=data)
             sources = [*sources, Tensor(ones.shape, torch.int8, declaration=unit)]
         return self._like(op, sources, grid)
 
-    def _converted(self, tensor: Tensor, grid: Grid | None = None) -> Tensor:
+    def _converted(self, tensor: Tensor, grid: QParams | None = None) -> Tensor:
         return self._like(Op("Convert", [], [tensor], {}, 0, self._debug_handle), [tensor], grid)
 
-    def _like(self, op: Op, inputs: Sequence[Tensor | None], grid: Grid | None) -> Tensor:
+    def _like(self, op: Op, inputs: Sequence[Tensor | None], grid: QParams | None) -> Tensor:
         """The same node on other operands. Without a grid, its result is float."""
         result = Tensor(op.outputs[0].shape, torch.int8 if grid else torch.float32)
         result.declaration = declared(grid) if grid else None

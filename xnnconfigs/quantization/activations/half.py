@@ -17,9 +17,9 @@ from xnnconfigs.quantization.active_techniques import Techniques
 from xnnconfigs.quantization.calibration.evaluation import QuickEvaluator, each_call
 from xnnconfigs.quantization.layers import row_blocks
 from xnnconfigs.quantization.mixed_precision import sensitivity
-from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, Source
+from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, NoiseSource
 from xnnconfigs.quantization.model import Kind, Layer, Method
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 from xnnconfigs.quantization.technique import Activation
 from xnnconfigs.quantization.weights import signal_processing
 
@@ -43,20 +43,20 @@ _LEAST_NUMBER, _LARGEST_NUMBER = 1e-4, 1e4
 
 
 def plan_half(
-    draft: Draft, max_loss: float | None, techniques: Techniques, progress: Progress
+    builder: PlanBuilder, max_loss: float | None, techniques: Techniques, progress: Progress
 ) -> None:
-    for method in draft.methods:
+    for method in builder.methods:
         layers = [
             layer.node
-            for layer in draft.layers_of(method)
-            if not draft.choices[layer.weight].is_integer and _may_be_half(layer)
+            for layer in builder.layers_of(method)
+            if not builder.choices[layer.weight].is_integer and _may_be_half(layer)
         ]
-        members = _members(draft, method, layers, set())
+        members = _members(builder, method, layers, set())
         if members:
-            wide = _unfit(method, members, techniques, progress)
-            wide |= _harmful(method, members - wide, layers, max_loss, progress)
-            for node in _members(draft, method, layers, wide):
-                draft.plan_node(node, is_half=True)
+            kept_float = _unfit(method, members, techniques, progress)
+            kept_float |= _harmful(method, members - kept_float, layers, max_loss, progress)
+            for node in _members(builder, method, layers, kept_float):
+                builder.plan_node(node, is_half=True)
 
 
 def _may_be_half(layer: Layer) -> bool:
@@ -71,14 +71,18 @@ def _floats(node: Node) -> list[Node]:
     return [x for x in operands_of(node) if fx.dtype(x) and fx.tensors(x)[0].is_floating_point()]
 
 
-def _members(draft: Draft, method: Method, layers: list[Node], wide: set[Node]) -> set[Node]:
+def _members(
+    builder: PlanBuilder, method: Method, layers: list[Node], kept_float: set[Node]
+) -> set[Node]:
     """The layers, and each op that lies on a way from one to another. Others would add casts."""
     able = [
         node
         for node in method.model.graph.nodes
         if node in layers or _may_lie_between(node)
-        if node not in wide and wide.isdisjoint(_floats(node)) and not marks.RESERVED.of(node)
-        if node not in draft.nodes
+        if node not in kept_float
+        and kept_float.isdisjoint(_floats(node))
+        and not marks.RESERVED.of(node)
+        if node not in builder.nodes
     ]
     after = set(layers).intersection(able)
     before = set(after)
@@ -146,13 +150,13 @@ def _harmful(
 
     tensors = members.union(*map(_floats, members))
     computed = sorted(node for node in tensors if method.facts.value(node) is None)
-    sources = [Source(node, node, partial(effect, node)) for node in computed]
+    sources = [NoiseSource(node, node, partial(effect, node)) for node in computed]
     sizes = outputs.vocabularies([method.model])
     calls = method.calls[:8] or method.example
     losses = sensitivity.losses(method, sources, calls, sizes, progress)
-    left, wide = sum(losses.values()), set()
+    left, kept_float = sum(losses.values()), set()
     for node in sorted(losses, key=lambda node: -losses[node]):
         if left > (max_loss / 2 if max_loss else _BUDGET):
-            wide.add(node)
+            kept_float.add(node)
             left -= losses[node]
-    return wide
+    return kept_float

@@ -48,33 +48,33 @@ class Placement:
     """The rounded tensors. Those of a group share a grid, so that joining them is a copy."""
 
 
-def placed(facts: Facts, candidates: Collection[Node], wide: Collection[Node]) -> Placement:
+def place(facts: Facts, candidates: Collection[Node], kept_float: Collection[Node]) -> Placement:
     """`candidates` are convolutions, and the tensors in `wide` stay float."""
     nodes = next(iter(candidates)).graph.nodes if candidates else ()
     roles = {
         node: role
         for node in nodes
-        if (role := _role(facts, node, candidates)) and node not in wide
-        if not any(operand in wide for operand in _operands(node, role))
+        if (role := _role(facts, node, candidates)) and node not in kept_float
+        if not any(operand in kept_float for operand in _operands(node, role))
     }
     members = _between_convolutions(roles)
     found = Placement({node for node, role in members.items() if role is _Role.CONVOLUTION})
-    grids: dict[Node, Node] = {}  # For each member, a rounded tensor whose grid it has.
+    qparams: dict[Node, Node] = {}  # For each member, a rounded tensor whose grid it has.
     shared: list[list[Node]] = []
     for node, role in members.items():
         operands = _operands(node, role)
         for operand in (operand for operand in operands if operand not in members):
             found.entries.setdefault(operand, []).append(node)
             shared.append([operand])
-        sources = [grids.get(operand, operand) for operand in operands]
+        sources = [qparams.get(operand, operand) for operand in operands]
         if role is _Role.MOVE:
-            grids[node] = sources[0]
+            qparams[node] = sources[0]
             shared.append(sources)
         elif not _is_rounded_later(node, members):
             found.results.append(node)
             shared.append([node, *sources] if role is _Role.RESIZE else [node])
         if role is not _Role.POOL and not node.users.keys() <= members.keys():
-            found.exits.add(grids.get(node, node))
+            found.exits.add(qparams.get(node, node))
     found.groups = [sorted(group) for group in merged(shared)]
     return found
 

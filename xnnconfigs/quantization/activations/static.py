@@ -14,19 +14,19 @@ from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.builder.taps import MOST_TAPS
 from xnnconfigs.core.progress import Progress
-from xnnconfigs.core.qparams import Grid
+from xnnconfigs.core.qparams import QParams
 from xnnconfigs.quantization import rounding
-from xnnconfigs.quantization.activations.placement import Placement, placed
+from xnnconfigs.quantization.activations.placement import Placement, place
 from xnnconfigs.quantization.active_techniques import Techniques
 from xnnconfigs.quantization.calibration.evaluation import QuickEvaluator, each_call
 from xnnconfigs.quantization.calibration.samples import Calls
-from xnnconfigs.quantization.config import Recipe
+from xnnconfigs.quantization.config import QuantizationConfig
 from xnnconfigs.quantization.formats import INT8
 from xnnconfigs.quantization.mixed_precision import sensitivity
-from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, Source
+from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, NoiseSource
 from xnnconfigs.quantization.model import Layer, Method, Weight
 from xnnconfigs.quantization.plan import Choice
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 from xnnconfigs.quantization.technique import Activation
 from xnnconfigs.quantization.weights import fake_quant
 from xnnconfigs.quantization.weights.eligibility import TOO_LOSSY, choice_for
@@ -48,33 +48,35 @@ _FAINT_CONTRAST = 0.25
 _LEFT_BY_FEEDBACK = 0.1  # Of the loss of rounding a filter to the nearest.
 
 
-def plan_static(draft: Draft, recipe: Recipe, techniques: Techniques, progress: Progress) -> None:
-    asked = {layer for layer in draft.layers if recipe.format_of(layer.node) == "int8"}
+def plan_static(
+    builder: PlanBuilder, config: QuantizationConfig, techniques: Techniques, progress: Progress
+) -> None:
+    asked = {layer for layer in builder.layers if config.format_of(layer.node) == "int8"}
     candidates = {layer for layer in asked if _may_be_static(layer)}
-    open_weights = [w for w in draft.open_weights if not candidates.isdisjoint(w.layers)]
-    formats = {weight: choice.format for weight, choice in draft.choices.items()}
-    formats |= {weight: choice_for(weight, recipe, candidates).format for weight in open_weights}
+    open_weights = [w for w in builder.open_weights if not candidates.isdisjoint(w.layers)]
+    formats = {weight: choice.format for weight, choice in builder.choices.items()}
+    formats |= {weight: choice_for(weight, config, candidates).format for weight in open_weights}
     static: set[Layer] = set()
     lost: set[Layer] = set()
     floats: set[Weight] = set()
-    for method in draft.methods:
+    for method in builder.methods:
         layers = [
-            x for x in draft.layers_of(method) if x in candidates and formats[x.weight] is INT8
+            x for x in builder.layers_of(method) if x in candidates and formats[x.weight] is INT8
         ]
         if not layers:
             continue
         planner = _MethodPlanner(method, layers, techniques, progress)
-        first = placed(method.facts, [layer.node for layer in layers], ())
-        found, grids, harmful = planner.planned(first, recipe.max_loss)
+        first = place(method.facts, [layer.node for layer in layers], ())
+        found, qparams, harmful = planner.planned(first, config.max_loss)
         static |= {layer for layer in layers if layer.node in found.convolutions}
         lost |= {x for x in layers if x.node in first.convolutions - found.convolutions}
         floats |= harmful
-        _plan_nodes(draft, found, grids)
+        _plan_nodes(builder, found, qparams)
     for weight in open_weights:
         was_static = not lost.isdisjoint(weight.layers)
-        draft.choices[weight] = choice_for(weight, recipe, static, was_static)
+        builder.choices[weight] = choice_for(weight, config, static, was_static)
         if weight in floats and static.isdisjoint(weight.layers):
-            draft.choices[weight] = Choice(why_float=TOO_LOSSY, is_kept_in_float=True)
+            builder.choices[weight] = Choice(why_float=TOO_LOSSY, is_kept_in_float=True)
 
 
 def _may_be_static(layer: Layer) -> bool:
@@ -90,14 +92,14 @@ def _may_be_static(layer: Layer) -> bool:
     return has_pixels and has_fixed_bias and not is_lowered_as_sum and not is_transposed_volume
 
 
-def _plan_nodes(draft: Draft, found: Placement, grids: Mapping[Node, Grid]) -> None:
+def _plan_nodes(builder: PlanBuilder, found: Placement, qparams: Mapping[Node, QParams]) -> None:
     for node in found.convolutions:
-        draft.plan_node(node, is_static=True)
+        builder.plan_node(node, is_static=True)
     for node in found.results:
-        draft.plan_node(node, result=grids[node])
+        builder.plan_node(node, result=qparams[node])
     for node, readers in found.entries.items():
         for reader in readers:
-            draft.convert(node, reader, grids[node])
+            builder.convert(node, reader, qparams[node])
 
 
 @dataclass(frozen=True)
@@ -109,27 +111,29 @@ class _MethodPlanner:
 
     def planned(
         self, first: Placement, max_loss: float | None
-    ) -> tuple[Placement, dict[Node, Grid], set[Weight]]:
+    ) -> tuple[Placement, dict[Node, QParams], set[Weight]]:
         """With the grids, and the weights that 8 bits would harm."""
-        grids = self._grids(first)
+        qparams = self._qparams(first)
         if not first.groups:
-            return first, grids, set()
-        unranged = {node for group in first.groups for node in group} - grids.keys()
-        harmful = self._harmful(first, grids, max_loss)
+            return first, qparams, set()
+        unranged = {node for group in first.groups for node in group} - qparams.keys()
+        harmful = self._harmful(first, qparams, max_loss)
         weights = {each for each in harmful if isinstance(each, Weight)}
-        wide = unranged | {each for each in harmful if isinstance(each, Node)}
-        wide |= {source for node in wide for source in _rounded_with(node, first)}
+        kept_float = unranged | {each for each in harmful if isinstance(each, Node)}
+        kept_float |= {source for node in kept_float for source in _rounded_with(node, first)}
         candidates = [layer.node for layer in self.layers if layer.weight not in weights]
         found = first
-        while wide or weights:
-            found = placed(self.method.facts, candidates, wide)
-            grids = self._grids(found)
-            if not (unranged := {node for group in found.groups for node in group} - grids.keys()):
+        while kept_float or weights:
+            found = place(self.method.facts, candidates, kept_float)
+            qparams = self._qparams(found)
+            if not (
+                unranged := {node for group in found.groups for node in group} - qparams.keys()
+            ):
                 break
-            wide |= unranged
-        return found, grids, weights
+            kept_float |= unranged
+        return found, qparams, weights
 
-    def _grids(self, found: Placement) -> dict[Node, Grid]:
+    def _qparams(self, found: Placement) -> dict[Node, QParams]:
         activations = [Activation("static", fx.module_of(g[0]) or g[0].name) for g in found.groups]
         pairs = list(zip(found.groups, activations, strict=True))
         watched = {node: activation for group, activation in pairs for node in group}
@@ -144,28 +148,28 @@ class _MethodPlanner:
         evaluator = QuickEvaluator(self.method.model, observe, watched)
         for _ in each_call(self.method.calls if watched else [], evaluator, self.progress):
             pass
-        grids: dict[Node, Grid] = {}
+        qparams: dict[Node, QParams] = {}
         for number, (group, activation) in enumerate(pairs, 1):
             self.progress(f"choosing ranges: tensor {number} of {len(pairs)}")
             if grid := self.techniques.range(activation):
-                grids |= dict.fromkeys(group, grid)
-        return grids
+                qparams |= dict.fromkeys(group, grid)
+        return qparams
 
     def _harmful(
-        self, found: Placement, grids: Mapping[Node, Grid], max_loss: float | None
+        self, found: Placement, qparams: Mapping[Node, QParams], max_loss: float | None
     ) -> set[Node | Weight]:
         """The tensors that 8 bits ruin, and as few more as the budget asks for, the worst first."""
         by_channel: dict[Node, torch.Tensor] = {}
 
         def rounding_effect(node: Node, values: Mapping[Node, Any], x: torch.Tensor) -> Effect:
             told = _telling_part(node, x)
-            error = (grids[node].rounded(told) - told).nan_to_num(0, 0, 0)
+            error = (qparams[node].rounded(told) - told).nan_to_num(0, 0, 0)
             if node in found.exits and x.dim() > 1:
                 powers = torch.stack([error, told]).square().movedim(2, 1).flatten(2).sum(2)
                 by_channel[node] = by_channel.get(node, 0) + powers
             return sensitivity.effect_of(error, is_by_row=False)
 
-        sources = [Source(node, node, partial(rounding_effect, node)) for node in grids]
+        sources = [NoiseSource(node, node, partial(rounding_effect, node)) for node in qparams]
         sources += [self._weight_source(x) for x in self.layers if x.node in found.convolutions]
         model = self.method.model
         sizes = outputs.vocabularies([model])
@@ -177,19 +181,19 @@ class _MethodPlanner:
         if max_loss:
             budget = max_loss * _SHARE_OF_MAX_LOSS * (2 if has_logits else 1)
         # A head may hold boxes beside scores, whose error is small only next to the boxes.
-        wide: set[Node | Weight] = {
+        kept_float: set[Node | Weight] = {
             node
             for node, (noise, signal) in by_channel.items()
             if (noise > _MOST_CHANNEL_NOISE * signal).float().mean() > 0.1 and not has_logits
         }
-        left = sum(loss for key, loss in losses.items() if key not in wide)
+        left = sum(loss for key, loss in losses.items() if key not in kept_float)
         for key in sorted(losses, key=lambda key: -losses[key]):
-            if key not in wide and (left > budget or losses[key] > _MOST_SHARE * budget):
-                wide.add(key)
+            if key not in kept_float and (left > budget or losses[key] > _MOST_SHARE * budget):
+                kept_float.add(key)
                 left -= losses[key]
-        return wide
+        return kept_float
 
-    def _weight_source(self, layer: Layer) -> Source:
+    def _weight_source(self, layer: Layer) -> NoiseSource:
         found, matrix = convolution_of(layer.node), layer.weight.matrix.float()
         assert found
         scales = rounding.best_scales(matrix, INT8, None)
@@ -201,7 +205,7 @@ class _MethodPlanner:
             error = fake_quant.convolved(found, values[layer.x], change).reshape(result.shape)
             return sensitivity.effect_of(error, is_by_row=False)
 
-        return Source(layer.weight, layer.node, effect)
+        return NoiseSource(layer.weight, layer.node, effect)
 
 
 def _with_faint_copies(calls: Calls) -> Calls:

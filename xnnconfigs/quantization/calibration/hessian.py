@@ -10,7 +10,7 @@ _MOST_LENGTH = 8  # Times that of the median row. One massive token would drown 
 _STRIPE = 512
 
 
-class Moments:
+class HessianSums:
     def __init__(self, columns: int) -> None:
         self.count = 0
         self._sum = torch.zeros(columns, columns)

@@ -14,7 +14,7 @@ from xnnconfigs.core.errors import InputError
 from xnnconfigs.quantization.formats import Format
 from xnnconfigs.quantization.model import Kind, Layer, Weight
 from xnnconfigs.quantization.plan import Choice
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 
 # The program's own share of a file, fitted to decoders, encoders and CNNs.
 _FILE_BYTES, _NODE_BYTES, _CACHE_HEAD_BYTES = 3000, 450, 5000
@@ -34,21 +34,21 @@ class Budget:
     reserved_bytes: int = 0
     """Set aside beyond the estimate, after a file has come out too large."""
 
-    def require_fit(self, draft: Draft) -> None:
+    def require_fit(self, builder: PlanBuilder) -> None:
         """Asked before the long work. It counts only the weights, so all that fits passes."""
-        least = sum(self._bytes(w, c, _smallest(c)) for w, c in draft.choices.items())
+        least = sum(self._bytes(w, c, _smallest(c)) for w, c in builder.choices.items())
         if self.max_size and least > self.max_size:
             raise InputError(
                 f"max_size is {decimal(self.max_size)}, and with these settings the weights alone "
                 f"take {decimal(least)}."
             )
 
-    def spend(self, draft: Draft, losses: Losses) -> None:
+    def spend(self, builder: PlanBuilder, losses: Losses) -> None:
         """By default it is what the weights take in their present formats: groups of 32."""
-        usual = self._file_bytes(draft)
+        usual = self._file_bytes(builder)
         for weight in losses:
-            draft.choose(weight, format=_smallest(draft.choices[weight]))
-        least = self._file_bytes(draft)
+            builder.choose(weight, format=_smallest(builder.choices[weight]))
+        least = self._file_bytes(builder)
         most = int(self.max_size * (1 - _SPARE)) - self.reserved_bytes if self.max_size else usual
         price, left = _TIME_PRICE if most <= usual else _TIME_PRICE_FOR_ACCURACY, most - least
         weights = list(losses)
@@ -57,39 +57,44 @@ class Budget:
             _, number, step = heapq.heappop(offers)
             weight = weights[number]
             if step >= 0:
-                wider = draft.choices[weight].alternatives[step]
-                if (more := self._growth(draft, weight, wider)) <= left:
-                    draft.choose(weight, format=wider)
+                wider = builder.choices[weight].alternatives[step]
+                if (more := self._growth(builder, weight, wider)) <= left:
+                    builder.choose(weight, format=wider)
                     left -= more
-            gains = self._gains(draft, weight, losses[weight], left, price)
+            gains = self._gains(builder, weight, losses[weight], left, price)
             if gains:
                 best = max(gains, key=gains.__getitem__)
                 heapq.heappush(offers, (-gains[best], number, best))
-        draft.estimated_bytes = most - left
-        draft.upgraded_bytes = draft.estimated_bytes - least
+        builder.estimated_bytes = most - left
+        builder.upgraded_bytes = builder.estimated_bytes - least
 
     def _gains(
-        self, draft: Draft, weight: Weight, losses: Mapping[Format, float], left: int, price: float
+        self,
+        builder: PlanBuilder,
+        weight: Weight,
+        losses: Mapping[Format, float],
+        left: int,
+        price: float,
     ) -> dict[int, float]:
         """By byte, for each of its alternatives that loses less and fits."""
-        choice, gains = draft.choices[weight], {}
+        choice, gains = builder.choices[weight], {}
         assert choice.format
         work = weight.matrix.numel() * max(map(_share_of_rows, weight.layers))
         for index, wider in enumerate(choice.alternatives):
-            more, gain = self._growth(draft, weight, wider), losses[choice.format] - losses[wider]
+            more, gain = self._growth(builder, weight, wider), losses[choice.format] - losses[wider]
             if gain > 0 and more <= left:
                 slower = max(wider.cost - choice.format.cost, 0)
                 gains[index] = gain / max(more + price * slower * work, 1)
         return gains
 
-    def _growth(self, draft: Draft, weight: Weight, wider: Format) -> int:
-        choice = draft.choices[weight]
+    def _growth(self, builder: PlanBuilder, weight: Weight, wider: Format) -> int:
+        choice = builder.choices[weight]
         return self._bytes(weight, choice, wider) - self._bytes(weight, choice, choice.format)
 
-    def _file_bytes(self, draft: Draft) -> int:
-        size = _FILE_BYTES + sum(self._bytes(w, c, c.format) for w, c in draft.choices.items())
-        for method in draft.methods:
-            model, counted = method.model, {layer.source for layer in draft.layers_of(method)}
+    def _file_bytes(self, builder: PlanBuilder) -> int:
+        size = _FILE_BYTES + sum(self._bytes(w, c, c.format) for w, c in builder.choices.items())
+        for method in builder.methods:
+            model, counted = method.model, {layer.source for layer in builder.layers_of(method)}
             for node, data in model.stored.items():
                 if not isinstance(data, torch.Tensor) or node in counted:
                     continue

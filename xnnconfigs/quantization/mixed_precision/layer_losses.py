@@ -15,10 +15,10 @@ from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.formats import Format
 from xnnconfigs.quantization.mixed_precision import sensitivity
 from xnnconfigs.quantization.mixed_precision.budget import Losses
-from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, Source
+from xnnconfigs.quantization.mixed_precision.sensitivity import Effect, NoiseSource
 from xnnconfigs.quantization.model import Kind, Layer, Weight
 from xnnconfigs.quantization.plan import Choice, Plan
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 from xnnconfigs.quantization.weights import fake_quant
 
 _SAMPLED_ROWS = 128
@@ -29,24 +29,24 @@ _BLAMED_CALLS = 4
 
 
 def foreseen_losses(
-    draft: Draft, weights: list[Weight], has_feedback: bool, progress: Progress
+    builder: PlanBuilder, weights: list[Weight], has_feedback: bool, progress: Progress
 ) -> Losses:
     """Rounding errors count as white noise, whose variance goes by the format."""
     powers, shares = {}, {}
     for weight in weights:
-        powers[weight], shares[weight] = _noise(weight, draft.choices[weight])
+        powers[weight], shares[weight] = _noise(weight, builder.choices[weight])
     rows = int(_WORK / sum(weight.matrix.numel() for weight in weights))
     rows = min(max(rows, _LEAST_ROWS), _MOST_ROWS)
-    sizes = outputs.vocabularies(method.model for method in draft.methods)
+    sizes = outputs.vocabularies(method.model for method in builder.methods)
     total: dict[Weight, float] = defaultdict(float)
-    for method in draft.methods:
+    for method in builder.methods:
         sources = [
-            Source(
+            NoiseSource(
                 w,
                 layer.node,
-                partial(_noise_effect, layer, draft.choices[w], powers[w], has_feedback),
+                partial(_noise_effect, layer, builder.choices[w], powers[w], has_feedback),
             )
-            for layer in draft.layers_of(method)
+            for layer in builder.layers_of(method)
             if (w := layer.weight) in powers
         ]
         calls = method.calls or method.example
@@ -122,7 +122,7 @@ def losses_in(plan: Plan, progress: Progress) -> dict[Weight, float]:
     total: dict[Weight, float] = defaultdict(float)
     for method, nodes in plan.nodes.items():
         sources = [
-            Source(
+            NoiseSource(
                 layer.weight,
                 layer.node,
                 partial(_effect, layer, plan.choices[layer.weight], each.is_static),

@@ -30,7 +30,7 @@ Effect = Callable[[torch.Tensor], float]
 
 
 @dataclass(frozen=True)
-class Source:
+class NoiseSource:
     """Of an error in one node's result."""
 
     key: Hashable
@@ -52,7 +52,7 @@ def effect_of(error: torch.Tensor, is_by_row: bool) -> Effect:
 
 def losses(
     method: Method,
-    sources: Sequence[Source],
+    sources: Sequence[NoiseSource],
     calls: Calls,
     vocabularies: set[int],
     progress: Progress,
@@ -74,7 +74,9 @@ def losses(
 
 
 class _Probe:
-    def __init__(self, method: Method, sources: Sequence[Source], vocabularies: set[int]) -> None:
+    def __init__(
+        self, method: Method, sources: Sequence[NoiseSource], vocabularies: set[int]
+    ) -> None:
         self.losses: dict[Hashable, float] = defaultdict(float)
         self._sources = defaultdict(list)
         for source in sources:

@@ -19,7 +19,7 @@ from xnnconfigs.quantization.basis import Transform
 from xnnconfigs.quantization.calibration.evaluation import QuickEvaluator, each_call
 from xnnconfigs.quantization.calibration.statistics import Statistics
 from xnnconfigs.quantization.model import Kind, Layer, Method, Weight
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 from xnnconfigs.quantization.technique import Activation, Reader
 from xnnconfigs.quantization.transforms import smoothing
 
@@ -28,7 +28,7 @@ _ENOUGH_ROWS = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SharedInput:
     """Weights whose linears share their inputs, as a layer's queries, keys and values do."""
 
     weights: list[Weight]
@@ -45,15 +45,17 @@ class Group:
         return transform.of_rows(transform.of_rows(self.statistics.mean_squares))
 
 
-def observed_groups(draft: Draft, techniques: Techniques, progress: Progress) -> list[Group]:
+def observed_groups(
+    builder: PlanBuilder, techniques: Techniques, progress: Progress
+) -> list[SharedInput]:
     """Without samples, a method's example serves."""
     readers = defaultdict(list)
-    for weight in draft.open_weights:
-        if draft.choices[weight].is_integer and not weight.has(Kind.CONVOLUTION):
+    for weight in builder.open_weights:
+        if builder.choices[weight].is_integer and not weight.has(Kind.CONVOLUTION):
             for layer in (each for each in weight.layers if each.kind is Kind.LINEAR):
                 readers[layer.x].append(weight)
-    groups = [_group(draft, weights) for weights in merged(readers.values())]
-    for method in draft.methods:
+    groups = [_group(builder, weights) for weights in merged(readers.values())]
+    for method in builder.methods:
         watched = {
             layer.x: group
             for group in groups
@@ -65,10 +67,10 @@ def observed_groups(draft: Draft, techniques: Techniques, progress: Progress) ->
     return [group for group in groups if group.statistics.count]
 
 
-def _group(draft: Draft, weights: list[Weight]) -> Group:
+def _group(builder: PlanBuilder, weights: list[Weight]) -> SharedInput:
     layers = [each for weight in weights for each in weight.layers if each.kind is Kind.LINEAR]
     channels = weights[0].matrix.shape[1]
-    choices = {weight: draft.choices[weight] for weight in weights}
+    choices = {weight: builder.choices[weight] for weight in weights}
     statistics = Statistics(channels)
     activation = Activation(
         "input",
@@ -83,11 +85,11 @@ def _group(draft: Draft, weights: list[Weight]) -> Group:
         ],
         _statistics=statistics,
     )
-    return Group(weights, layers, statistics, activation)
+    return SharedInput(weights, layers, statistics, activation)
 
 
 def _observe(
-    method: Method, watched: Mapping[Node, Group], techniques: Techniques, progress: Progress
+    method: Method, watched: Mapping[Node, SharedInput], techniques: Techniques, progress: Progress
 ) -> None:
     def observe(node: Node, values: Mapping[Node, Any], result: Any) -> Any:
         if group := watched.get(node):
@@ -108,10 +110,10 @@ def _observe(
 
 
 def plan_transforms(
-    draft: Draft, groups: list[Group], techniques: Techniques, progress: Progress
+    builder: PlanBuilder, groups: list[SharedInput], techniques: Techniques, progress: Progress
 ) -> None:
     """For the inputs that no rotated stream gives."""
-    layers = {layer.node: layer for layer in draft.layers}
+    layers = {layer.node: layer for layer in builder.layers}
     before_massive = {
         layers[node].weight
         for group in groups
@@ -120,40 +122,40 @@ def plan_transforms(
         for node in behind(layer.x, lambda n: n.all_input_nodes if is_elementwise(n) else ())
         if node in layers
     }
-    open_weights = set(draft.open_weights)
+    open_weights = set(builder.open_weights)
     scalable = {
         node: layer
         for node, layer in layers.items()
-        if layer.weight in open_weights and draft.choices[layer.weight].is_integer
-        if not draft.choices[layer.weight].after
+        if layer.weight in open_weights and builder.choices[layer.weight].is_integer
+        if not builder.choices[layer.weight].after
     }
     for number, group in enumerate(groups, 1):
         progress(f"choosing transforms: input {number} of {len(groups)}")
-        if any(draft.choices[weight].before for weight in group.weights):
+        if any(builder.choices[weight].before for weight in group.weights):
             continue
         by_input = defaultdict(list)
         for layer in group.layers:
             by_input[layer.x].append(layer)
         targets = [smoothing.target_for(readers, scalable) for readers in by_input.values()]
         activation = group.activation
-        activation.scaling_is_free = all(_is_free(draft, target) for target in targets)
+        activation.scaling_is_free = all(_is_free(builder, target) for target in targets)
         activation.feeds_a_massive_row = not before_massive.isdisjoint(group.weights)
         transform = techniques.transform(activation)
         for weight in group.weights:
-            draft.choose(weight, before=transform)
+            builder.choose(weight, before=transform)
         is_folded = transform.divisors is not None and not transform.has_float_channels
         if is_folded and activation.scaling_is_free:
-            _fold_divisors(draft, transform, group.layers, [t for t in targets if t], scalable)
+            _fold_divisors(builder, transform, group.layers, [t for t in targets if t], scalable)
 
 
-def _is_free(draft: Draft, target: Node | None) -> bool:
-    planned = draft.nodes.get(target) if target else None
+def _is_free(builder: PlanBuilder, target: Node | None) -> bool:
+    planned = builder.nodes.get(target) if target else None
     is_taken = planned is not None and (planned.drops_gain or planned.gives_new_basis)
     return target is not None and not is_taken and fx.dtype(target) == torch.float32
 
 
 def _fold_divisors(
-    draft: Draft,
+    builder: PlanBuilder,
     transform: Transform,
     readers: list[Layer],
     targets: list[Node],
@@ -161,9 +163,9 @@ def _fold_divisors(
 ) -> None:
     for target in targets:
         if target in scalable:
-            draft.choose(scalable[target].weight, after=Transform(transform.divisors))
-            draft.plan_node(target, gives_new_basis=True)
+            builder.choose(scalable[target].weight, after=Transform(transform.divisors))
+            builder.plan_node(target, gives_new_basis=True)
         else:
-            draft.plan_node(target, factors=transform.factors)
+            builder.plan_node(target, factors=transform.factors)
     for layer in readers:
-        draft.plan_node(layer.node, gets_divided=True)
+        builder.plan_node(layer.node, gets_divided=True)

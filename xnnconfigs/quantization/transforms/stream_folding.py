@@ -14,7 +14,7 @@ from xnnconfigs.quantization.active_techniques import Techniques
 from xnnconfigs.quantization.basis import UNCHANGED, Transform, are_equal
 from xnnconfigs.quantization.model import Kind, Layer, Method, Weight
 from xnnconfigs.quantization.plan import Rotate
-from xnnconfigs.quantization.plan_builder import Draft
+from xnnconfigs.quantization.plan_builder import PlanBuilder
 from xnnconfigs.quantization.technique import Activation
 
 _FREE_CONVERSIONS = 2  # At the two ends of a model.
@@ -64,17 +64,19 @@ def _has_huge_values(x: torch.Tensor) -> bool:
     return not bool(sizes.max() <= _WIDEST_SPREAD * sizes.median().clamp(max=1))
 
 
-def fold_streams(draft: Draft, techniques: Techniques) -> None:
+def fold_streams(builder: PlanBuilder, techniques: Techniques) -> None:
     """A weight is folded only if all its layers need the same of it, in whichever method."""
-    streams = {m: streams_of(m.model.graph, m.facts) for m in draft.methods}
+    streams = {m: streams_of(m.model.graph, m.facts) for m in builder.methods}
     residual = {
         id(stream): (method, stream)
         for method, found in streams.items()
         for stream in found.values()
         if stream.norms and len(stream.tensors) > 1
-        if draft.nodes.keys().isdisjoint(stream.tensors)  # Else it has a fixed range, or 16 bits.
+        if builder.nodes.keys().isdisjoint(stream.tensors)  # Else it has a fixed range, or 16 bits.
     }
-    layers = {layer.node: layer for layer in draft.layers if draft.choices[layer.weight].is_integer}
+    layers = {
+        layer.node: layer for layer in builder.layers if builder.choices[layer.weight].is_integer
+    }
     rotations: dict[int, Transform] = {}
     barred = {layer.weight for layer in layers.values() if layer.weight.is_tied}
     while True:
@@ -90,11 +92,11 @@ def fold_streams(draft: Draft, techniques: Techniques) -> None:
                 rotations[stream.channels] = techniques.transform(activation)
             if rotation := rotations[stream.channels]:
                 foldings.append(_folding(method, stream, streams[method], usable, rotation))
-        if not (torn := _torn_weights(draft, foldings)):
+        if not (torn := _torn_weights(builder, foldings)):
             break
         barred |= torn
     for folding in foldings:
-        _plan(draft, folding)
+        _plan(builder, folding)
 
 
 def _folding(
@@ -168,31 +170,31 @@ def _wishes(foldings: list[_Folding]) -> tuple[dict[Layer, Transform], dict[Laye
     return before, after
 
 
-def _torn_weights(draft: Draft, foldings: list[_Folding]) -> set[Weight]:
+def _torn_weights(builder: PlanBuilder, foldings: list[_Folding]) -> set[Weight]:
     """Those whose layers want different bases, or another than an earlier method has stored."""
     torn = set()
     for side, wishes in zip(("before", "after"), _wishes(foldings), strict=True):
         for layer, wish in wishes.items():
-            settled = draft.earlier.choices.get(layer.weight)
+            settled = builder.earlier.choices.get(layer.weight)
             others = [getattr(settled, side)] if settled else map(wishes.get, layer.weight.layers)
             if not all(other is not None and are_equal(other, wish) for other in others):
                 torn.add(layer.weight)
     return torn
 
 
-def _plan(draft: Draft, folding: _Folding) -> None:
+def _plan(builder: PlanBuilder, folding: _Folding) -> None:
     before, after = _wishes([folding])
     for layer, transform in before.items():
-        draft.choose(layer.weight, before=transform)
+        builder.choose(layer.weight, before=transform)
     for layer, transform in after.items():
-        draft.choose(layer.weight, after=transform)
+        builder.choose(layer.weight, after=transform)
     for layer in folding.readers:
-        draft.plan_node(layer.node, gets_new_basis=True)
+        builder.plan_node(layer.node, gets_new_basis=True)
     for layer in folding.writers:
-        draft.plan_node(layer.node, gives_new_basis=True)
+        builder.plan_node(layer.node, gives_new_basis=True)
     for gain in folding.gains:
-        draft.plan_node(gain, drops_gain=True)
+        builder.plan_node(gain, drops_gain=True)
     for x, reader in folding.entries:
-        draft.convert(x, reader, Rotate(folding.rotation))
+        builder.convert(x, reader, Rotate(folding.rotation))
     for x, reader in folding.exits:
-        draft.convert(x, reader, Rotate(folding.rotation, is_undone=True))
+        builder.convert(x, reader, Rotate(folding.rotation, is_undone=True))

@@ -6,7 +6,7 @@ import torch
 
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.core import marks
-from xnnconfigs.quantization.config import EVERY_LAYER, FORMATS, Recipe
+from xnnconfigs.quantization.config import EVERY_LAYER, FORMATS, QuantizationConfig
 from xnnconfigs.quantization.formats import FLOAT16, INT4, INT4_G32, INT4_G128, INT8, Format
 from xnnconfigs.quantization.layers import row_blocks
 from xnnconfigs.quantization.model import Kind, Layer, Weight
@@ -19,13 +19,16 @@ _LEAST_FILTER = 4096
 
 
 def choice_for(
-    weight: Weight, recipe: Recipe, static: Collection[Layer] = (), was_static: bool = False
+    weight: Weight,
+    config: QuantizationConfig,
+    static: Collection[Layer] = (),
+    was_static: bool = False,
 ) -> Choice:
     """Tied layers stay tied, at the widest of their settings.
 
     The layers in `static` have fixed ranges. With `was_static`, one of its layers has lost them.
     """
-    rules = [recipe.rule_for(layer.node) for layer in weight.layers]
+    rules = [config.rule_for(layer.node) for layer in weight.layers]
     formats = [rule.format for rule in rules if rule and rule.format]
     is_named = any(rule and rule.pattern != EVERY_LAYER for rule in rules)
     if len(formats) < len(rules):

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from xnnconfigs import GraphEditor, Refusal, fx
 from xnnconfigs.analysis import masks, positions
-from xnnconfigs.configs.attention.call import Call, Mask
+from xnnconfigs.configs.attention.call import AttentionCall, Mask
 from xnnconfigs.configs.attention.score_mod import TermOp
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ class Terms:
         self.steps += step
 
 
-def terms_of(graph: GraphEditor, call: Call) -> Terms:
+def terms_of(graph: GraphEditor, call: AttentionCall) -> Terms:
     terms = Terms()
     if call.is_causal and call.masks:
         raise Refusal("it has both a mask and is_causal")

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Choice:
+class MaskChoice:
     """`where(test, shown, hidden)`, or the same with the test negated."""
 
     test: Node
@@ -77,7 +77,7 @@ def implied_by(graph: GraphEditor, term: Node) -> Mask | None:
     return None
 
 
-def choices(graph: GraphEditor, node: Node) -> Iterator[Choice]:
+def choices(graph: GraphEditor, node: Node) -> Iterator[MaskChoice]:
     """Each way to read a where or masked_fill as a choice between something and a number."""
     where = where_of(node)
     if not where or fx.dtype(where.condition) != torch.bool:
@@ -85,7 +85,7 @@ def choices(graph: GraphEditor, node: Node) -> Iterator[Choice]:
     for is_negated, (shown, other) in enumerate(match.either_way(where.if_true, where.if_false)):
         hidden = scalar(graph, other)
         if hidden is not None and hidden < math.inf:
-            yield Choice(where.condition, bool(is_negated), shown, _rounded(hidden, node))
+            yield MaskChoice(where.condition, bool(is_negated), shown, _rounded(hidden, node))
 
 
 def _rounded(value: float, like: Node) -> float:
