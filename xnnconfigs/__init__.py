@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from xnnconfigs.core.case import Case as Case
     from xnnconfigs.core.composite import composite as composite
     from xnnconfigs.core.config import Config as Config
+    from xnnconfigs.core.config import graph_pass as graph_pass
     from xnnconfigs.core.config import lowering as lowering
     from xnnconfigs.core.config import policy as policy
     from xnnconfigs.core.config import rewrite as rewrite
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
     from xnnconfigs.pipeline.prepare.editor import GraphEditor as GraphEditor
     from xnnconfigs.pipeline.recipe import recipe as recipe
     from xnnconfigs.quantization.basis import Transform as Transform
+    from xnnconfigs.quantization.formats import Format as Format
+    from xnnconfigs.quantization.technique import Activation as Activation
+    from xnnconfigs.quantization.technique import Block as Block
+    from xnnconfigs.quantization.technique import Technique as Technique
     from xnnconfigs.registry.plugins import Registry as Registry
     from xnnconfigs.report.model import Report as Report
     from xnnconfigs.tools.verify import verify as verify
@@ -40,11 +45,14 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 _HOMES = {
+    "Activation": "quantization.technique",
+    "Block": "quantization.technique",
     "Builder": "builder",
     "Case": "core.case",
     "Cause": "core.refusal",
     "Config": "core.config",
     "ExtendedXnnpackPartitioner": "pipeline.partitioner",
+    "Format": "quantization.formats",
     "GraphEditor": "pipeline.prepare.editor",
     "LoweringError": "core.errors",
     "PluginError": "core.errors",
@@ -52,10 +60,12 @@ _HOMES = {
     "Registry": "registry.plugins",
     "Report": "report.model",
     "StrictError": "core.errors",
+    "Technique": "quantization.technique",
     "Transform": "quantization.basis",
     "Value": "builder",
     "composite": "core.composite",
     "export_program": "torch_export",
+    "graph_pass": "core.config",
     "hookimpl": "core.hooks",
     "lower": "pipeline.api",
     "lowering": "core.config",

@@ -12,7 +12,7 @@ from xnnconfigs.checking.accuracy.measuring import Models, Tensors
 from xnnconfigs.checking.accuracy.summary import Accuracy, Basis, Pair
 from xnnconfigs.checking.compare.earlier import EarlierFile
 from xnnconfigs.checking.compare.outputs import OutputComparer
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Check, Verdict
 from xnnconfigs.core import heap
 from xnnconfigs.runtime import arm

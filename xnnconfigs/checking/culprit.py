@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from xnnconfigs.core.config import Config, Lowering, Policy, Rewrite, Technique, Upstream
+from xnnconfigs.core.config import Config, Lowering, Policy, Rewrite, TechniqueConfig, Upstream
 from xnnconfigs.registry.order import BUILTIN, STOCK
 
-_KINDS = (Lowering, Upstream, Rewrite, Policy, Technique)
+_KINDS = (Lowering, Upstream, Rewrite, Policy, TechniqueConfig)
 
 
 def culprit_of(

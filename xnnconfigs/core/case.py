@@ -13,7 +13,7 @@ Inputs = torch.Tensor | tuple[torch.Tensor, ...]
 
 @dataclass
 class Case:
-    """A small model, and what must become of it. Its result must always equal eager's."""
+    """A small model, and what must become of it. Its result must equal eager's."""
 
     model: Callable[..., Any]
     """A module, or a function of tensors."""
@@ -38,3 +38,5 @@ class Case:
     """Arguments for the partitioner."""
     traps: bool = True
     """Also run after a convolution, in float16, and on a data-dependent batch with zero rows."""
+    max_loss: float | None = None
+    """For a case that rounds: the greatest power of an output's error, as a share of its own."""

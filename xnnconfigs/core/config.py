@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from xnnconfigs.core.errors import unknown
 
 if TYPE_CHECKING:
+    from torch.fx import Node
+
     from xnnconfigs.core.case import Case
 
 Kind = Literal["rewrite", "lowering", "policy", "upstream", "technique"]
@@ -16,6 +18,8 @@ Scope = Literal["node", "delegate"]
 TECHNIQUE_METHODS = ("observe", "transform", "round", "range", "fits_half")
 Body: TypeAlias = Callable[..., Any]
 CaseMaker: TypeAlias = Callable[[], Iterable["Case"]]
+NodeRewrite: TypeAlias = Callable[["Node"], object]
+"""What a whole-graph pass does at each node."""
 Names: TypeAlias = str | Iterable[str] | None
 
 
@@ -53,6 +57,7 @@ class Config:
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     phase: Phase | None = None
+    is_graph_pass: bool = False
 
     def cases(self, make: CaseMaker) -> CaseMaker:
         """Decorates a function that yields this config's test cases."""
@@ -79,7 +84,7 @@ class Upstream(Config):
     """An XNNPartitionerConfig and its NodeVisitor, as ExecuTorch writes them."""
 
 
-class Technique(Config):
+class TechniqueConfig(Config):
     """Observes activations, transforms them, or rounds weights, while a model is quantized."""
 
 
@@ -88,7 +93,7 @@ _TYPES = {
     "lowering": Lowering,
     "policy": Policy,
     "upstream": Upstream,
-    "technique": Technique,
+    "technique": TechniqueConfig,
 }
 
 
@@ -151,6 +156,21 @@ def rewrite(
         raise ValueError(f"{unknown('phase', str(phase), Phase)} There are {', '.join(Phase)}.")
     settings = {"default": default, "overrides": overrides, **order}
     return _decorator("rewrite", name, requires, ops=ops, phase=phase and Phase(phase), **settings)
+
+
+def graph_pass(*ops: object, **settings: Any) -> Callable[[Body], Config]:
+    """Makes a rewrite of `body(graph, whole)`, which first looks at the whole `torch.fx.Graph`.
+
+    The body is called once for each graph, and changes nothing. It returns the function that then
+    gets each node, and that answers as a rewrite does. The settings are those of `rewrite`.
+    """
+
+    def make(body: Body) -> Config:
+        config = rewrite(*ops, **settings)(body)
+        config.is_graph_pass = True
+        return config
+
+    return make
 
 
 def technique(

@@ -1,16 +1,29 @@
 """From a model's name to a .pte. It needs the `hub` extra. docs/hub.md describes the files."""
 
+import importlib
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from executorch.exir import ExecutorchProgramManager
 
+from xnnconfigs.checking.trial import Trial
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.task import Blueprint, Sizes, Subject, Task, trial
 
-__all__ = ["Blueprint", "Subject", "Task", "export", "trial"]
+if TYPE_CHECKING:
+    from xnnconfigs.hub.data.calibration_data import CalibrationData
+
+__all__ = ["Blueprint", "CalibrationData", "Split", "Subject", "Task", "Trial", "export", "trial"]
+_NEEDING_THE_EXTRA = {"CalibrationData": "data.calibration_data"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDING_THE_EXTRA:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_NEEDING_THE_EXTRA[name]}"), name)
 
 
 def export(
@@ -29,7 +42,7 @@ def export(
     revision: str | None = None,
     cpu: str | None = None,
     trust_remote_code: bool = False,
-    progress: Callable[[str], object] = lambda step: None,
+    progress: Progress = lambda step: None,
     **options: Any,
 ) -> ExecutorchProgramManager:
     """Exports and lowers a transformers model, by name, folder or loaded, and checks the result.

@@ -31,15 +31,18 @@ try:
 except ImportError as error:
     raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
 
+from collections import defaultdict
+
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.process import torch_defaults
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.checkpoints import loading, tokenizer_files
 from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint, Processor
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.running import llm_runner
 from xnnconfigs.hub.task import (
     Blueprint,
-    Progress,
-    RealInputs,
     Sizes,
     Subject,
     Task,
@@ -183,15 +186,24 @@ def _flag(size: str) -> str:
 
 def _real_inputs(
     plan: Blueprint, options: Options, data: CalibrationData, progress: Progress
-) -> RealInputs:
+) -> Split[Trial]:
     if plan.real_inputs is None:
         if data.kinds:
             raise InputError("this task reads no calibration files. Give its methods' inputs.")
-        measured = [replace(trial, is_checked=False, is_measured=True) for trial in plan.trials]
-        return RealInputs("made-up inputs", {}, measured, is_synthetic=True)
-    is_thorough = options.weighs_errors and options.settings.quantization.has_four_bits
-    with torch.no_grad():
-        return plan.real_inputs(data, is_thorough, progress)
+        found = Split([], plan.trials, "made-up inputs", is_synthetic=True)
+    else:
+        wants_many = options.weighs_errors and options.settings.quantization.has_four_bits
+        with torch.no_grad():
+            found = plan.real_inputs(replace(data, wants_many=wants_many, progress=progress))
+    measured = [replace(each, is_checked=False, is_measured=True) for each in found.held_out]
+    return replace(found, held_out=measured)
+
+
+def _samples_of(trials: list[Trial]) -> Samples:
+    calls = defaultdict(list)
+    for each in trials:
+        calls[each.call.method].append(tuple(each.call.inputs))
+    return Samples(dict(calls), holds_out=False)
 
 
 def _export_file(
@@ -205,14 +217,14 @@ def _export_file(
     destination: Destination | None,
     tokenizer: tokenizer_files.Saved | None,
 ) -> Exported:
-    real = RealInputs("", {}, [])
+    real: Split[Trial] = Split()
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
     elif options.is_lossy:
         real, settings = _real_inputs(plan, options, data, progress), options.settings
         needs_samples = settings.quantization.rounds_inputs or settings.has_half_math
-        if needs_samples and any(real.calibration.values()):
-            options = options.with_samples(Samples(real.calibration, holds_out=False))
+        if needs_samples and real.calibration:
+            options = options.with_samples(_samples_of(real.calibration))
     config = ExecutorchBackendConfig()
     if destination and destination.weights:
         config = send_weights_out(plan.programs.values())
@@ -239,6 +251,7 @@ def _export_file(
     )
     wanted = LoweringRequest(plan.programs, options, plan.constants or None, config, checks=checks)
     result = run.run(replace(wanted, destination=destination, progress=progress))
+    result.report.notes += plan.notes
     verify.require_right(result.verdict)
     if request.profile:
         progress("profiling")

@@ -23,6 +23,7 @@ def lines(result: Exported, has_full_report: bool) -> list[str]:
             text.summary(report),
             f"outside, the costliest first: {text.counted(called, 6) or 'nothing'}",
             *text.cache_lines(report.caches, everything=False),
+            *text.note_lines(report),
             *verdict.lines,
         ]
     found += [result.answer] if result.answer else []

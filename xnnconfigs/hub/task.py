@@ -9,10 +9,10 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from xnnconfigs.analysis.inputs import user_inputs
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.hub.running.llm_runner import Question
+from xnnconfigs.core.split import Split
 from xnnconfigs.runtime.calls import Call
 
 if TYPE_CHECKING:  # These need the `hub` extra.
@@ -22,7 +22,6 @@ if TYPE_CHECKING:  # These need the `hub` extra.
 Model = Any
 """A transformers model. Each class has attributes of its own, so no type describes them."""
 Tensors = tuple[torch.Tensor, ...]
-Progress = Callable[[str], object]
 _WRAPPED = "model"
 _LEAST_DYNAMIC = 3  # torch traces sizes from 2 on, so it would fix an axis that ends there.
 
@@ -74,14 +73,11 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class RealInputs:
-    """Real inputs for a quantized file."""
-
-    source: str  # Such as "the model's own text".
-    calibration: dict[str, list[Tensors]]
-    held_out: list[Trial]
-    is_synthetic: bool = False
-    has_calibrated: bool = False  # There were too few to hold some out.
+class Question:
+    text: str
+    prompt: str  # The text in its chat template, or after the BOS token.
+    most_tokens: int
+    end_marks: tuple[str, ...]
 
 
 Run = Callable[[Call], list[Any]]
@@ -100,10 +96,10 @@ class Blueprint:
     honours: Collection[str] = ()
     """The fields of `Sizes` that it has applied. If the user gave another, that is an error."""
     constants: dict[str, Any] = field(default_factory=dict)
-    real_inputs: Callable[["CalibrationData", bool, Progress], RealInputs] | None = None
-    """It gets the user's data, and whether the quantization needs many samples.
+    real_inputs: Callable[["CalibrationData"], Split[Trial]] | None = None
+    """Turns the user's data into the calls that calibrate and measure a quantized file.
 
-    Without it, a quantized file is measured on the trials.
+    Without it, the file is measured on the trials.
     """
     keeps_float: Collection[str] = ()
     """Small modules that rounding harms. They stay float unless `quantize` names layers."""
@@ -118,6 +114,8 @@ class Blueprint:
     """Further files, by the suffix of their names."""
     has_alternatives: bool = False
     """A caller uses one of the methods that write a buffer, so they may share its memory."""
+    notes: list[str] = field(default_factory=list)
+    """For the report: what the file does without, and why."""
 
 
 class Task(Protocol):
@@ -137,8 +135,10 @@ class Task(Protocol):
         """Traces the model. It raises `InputError` for one that it does not take."""
 
 
-def trial(method: str, inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> Trial:
-    """One call of a method, and what the model gives for it."""
+def trial(
+    method: str, inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor] = ()
+) -> Trial:
+    """Returns one call of a method, with the model's results. A calibrating call needs none."""
     label = f"{method} of shape {list(inputs[0].shape)}"
     return Trial(label, Call(list(inputs), method), list(wanted))
 

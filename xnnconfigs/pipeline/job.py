@@ -17,7 +17,7 @@ from xnnconfigs.claims.support import SupportChecker
 from xnnconfigs.compat.kernels import register_quantized_kernels
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core import marks
-from xnnconfigs.core.config import Technique, Upstream
+from xnnconfigs.core.config import TechniqueConfig, Upstream
 from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.errors import InputError, LoweringError, printable, unknown
 from xnnconfigs.core.process import torch_defaults
@@ -196,26 +196,27 @@ class Job:
     def _rewritten(
         self, functional: Mapping[Any, ExportedProgram], keep_whole: bool
     ) -> list[ExportedProgram]:
-        selection, settings, tally = self.options.selection, self.options.settings, RewriteLog()
+        selection, settings, log = self.options.selection, self.options.settings, RewriteLog()
         unshielded = selection.kept_whole() if keep_whole else []
         for program in functional.values():
             warn_of_float8(program)
             self._ledger.before_rewrites(program)
-        results = run_rewrites(functional, selection, settings, self._quantizer, unshielded, tally)
+        results = run_rewrites(functional, selection, settings, self._quantizer, unshielded, log)
         for program in results:
             self._ledger.after_rewrites(program)
             for call in _calls(program) if self.options.needing_rewrites else ():
                 marks.PREPARED.put(call, True)
-        self.report.fired.update(tally.fired)
-        for config in selection.active(Technique) if not settings.samples else ():
+        self.report.fired.update(log.fired)
+        for config in selection.active(TechniqueConfig) if not settings.samples else ():
             if config.name in self.options.enabled and not self.report.fired[config.name]:
                 raise InputError(
                     f"{config.name} has nothing to work on without samples. Give them with "
                     "calibration= (--calibration)."
                 )
-        self.report.near_misses += [collect.near_miss(*miss) for miss in tally.near_misses]
+        self.report.near_misses += [collect.near_miss(*miss) for miss in log.near_misses]
+        self.report.notes += [note for method in self.plan.methods for note in method.notes]
         self.report.weights = weights.records(self.plan, self._quantizer.refused)
-        self.thresholds |= tally.thresholds
+        self.thresholds |= log.thresholds
         return results
 
     def _check_settings(self, program: ExportedProgram) -> None:

@@ -10,7 +10,7 @@ from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPr
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
 from xnnconfigs.compat.names import STOCK_OPTIONS
-from xnnconfigs.core.config import Rewrite, Technique, Upstream, names
+from xnnconfigs.core.config import Rewrite, TechniqueConfig, Upstream, names
 from xnnconfigs.core.errors import InputError, unknown, warn
 from xnnconfigs.core.sizes import SizeBounds
 from xnnconfigs.pipeline.prepare.quantizing import follows_plan
@@ -18,6 +18,7 @@ from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.quantization.active_techniques import HALF_MATH, is_among
 from xnnconfigs.quantization.calibration.samples import Calibration, Samples
 from xnnconfigs.quantization.config import QuantizationConfig
+from xnnconfigs.quantization.technique import implements
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.registry.selection import Selection
 
@@ -66,7 +67,7 @@ class Options:
         stock = XnnpackPartitioner(configs, config_precisions, per_op_mode, **kwargs)
         listed = stock.target_partitioner_configs.values()
         selection = Selection(registry, enabled, names(disable), listed, config_precisions, kwargs)
-        has_half_math = is_among(HALF_MATH, selection.active(Technique))
+        has_half_math = is_among(HALF_MATH, selection.active(TechniqueConfig))
         return cls(
             registry=registry,
             selection=selection,
@@ -90,7 +91,7 @@ class Options:
             if is_wanted and not self.selection.is_on(config):
                 asked = "quantize" if follows_plan(config) else "enable"
                 raise InputError(f"{asked} cannot be met, since {self.selection.why_off(config)}.")
-        for config in self.selection.active(Technique):
+        for config in self.selection.active(TechniqueConfig):
             if config.name in self.enabled and not self.is_lossy:
                 raise InputError(f"{config.name} is a way to quantize, so it needs quantize.")
 
@@ -101,14 +102,16 @@ class Options:
     @property
     def weighs_errors(self) -> bool:
         """Whether a technique rounds by the layers' inputs, which takes many samples."""
-        return any(hasattr(config.body, "round") for config in self.selection.active(Technique))
+        return any(
+            implements(config.body, "round") for config in self.selection.active(TechniqueConfig)
+        )
 
     @property
     def needing_rewrites(self) -> list[str]:
         """The given options that only a flow which rewrites can honour."""
         rewrites = {config.name for config in self.selection.active(Rewrite) if not config.default}
         given = {"quantize": self.settings.quantization, "size_bounds": self.settings.size_bounds}
-        rewrites |= {config.name for config in self.selection.active(Technique)}
+        rewrites |= {config.name for config in self.selection.active(TechniqueConfig)}
         enabled = [f"enable=[{name!r}]" for name in self.enabled if name in rewrites]
         return [name for name, value in given.items() if value] + enabled
 

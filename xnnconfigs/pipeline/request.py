@@ -9,8 +9,8 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
 from xnnconfigs.checking.accuracy.summary import Basis
-from xnnconfigs.checking.inputs.trials import Trial
 from xnnconfigs.checking.inputs.walk import Effort
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.progress import Progress, silent

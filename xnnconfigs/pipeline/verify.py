@@ -9,10 +9,11 @@ from xnnconfigs.checking.checker import Checker, Stages
 from xnnconfigs.checking.culprit import culprit_of
 from xnnconfigs.checking.inputs.trials import TrialBuilder
 from xnnconfigs.checking.verdict import Check, Outcome, Verdict
-from xnnconfigs.core.config import Technique
+from xnnconfigs.core.config import TechniqueConfig
 from xnnconfigs.core.errors import InputError, LoweringError, LoweringWarning, warn
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import silent
+from xnnconfigs.core.split import Split
 from xnnconfigs.pipeline import build
 from xnnconfigs.pipeline.job import Job
 from xnnconfigs.pipeline.prepare.quantizing import follows_plan
@@ -110,7 +111,11 @@ def _checker(
         for name, program in request.programs.items():
             is_stateful = bool(stages.exported[name].updated)
             split = settings.samples.split_for(program, name if are_named else None, is_stateful)
-            trials.add_samples(name, split if stages.quantized else split.all_held_out)
+            if not stages.quantized:  # None of them has calibrated an earlier file.
+                split = Split(
+                    [], sorted(split.calibration + split.held_out, key=lambda s: s.number)
+                )
+            trials.add_samples(name, split)
     if not checks.reference and (checks.effort or not trials.accepted):
         trials.add_calls(checks.inputs)
     if checks.effort:
@@ -135,7 +140,7 @@ def _concluded(
     accuracy = verdict.accuracy
     if accuracy and not by_loss and (accuracy.is_over_limit or request.checks.blames):
         selection = request.options.selection
-        techniques = (c for c in selection.configs if isinstance(c, Technique) and c.default)
+        techniques = (c for c in selection.configs if isinstance(c, TechniqueConfig) and c.default)
         off = [config.name for config in techniques if not selection.is_on(config)]
         return replace(verdict, accuracy=with_blame(accuracy, job.plan, off, request.progress))
     if accuracy or verdict.fault or not (by_loss or request.options.is_lossy):

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.core.config import Config, Technique
+from xnnconfigs.core.config import Config, TechniqueConfig
 from xnnconfigs.core.errors import blamed_on
 from xnnconfigs.core.qparams import QParams
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.basis import Transform
-from xnnconfigs.quantization.technique import Activation, Block
+from xnnconfigs.quantization.technique import Activation, Block, implements
 
 STATIC_INT8, HALF_MATH = "static_int8", "half_math"
 """These configs are the switches. Other techniques can only refine what they have switched on."""
@@ -29,9 +29,9 @@ def is_among(name: str, configs: Iterable[Config]) -> bool:
 class Techniques:
     """One instance of each, for one plan. Later ones have the last word."""
 
-    def __init__(self, configs: Sequence[Technique], used: Counter[str]) -> None:
+    def __init__(self, configs: Sequence[TechniqueConfig], used: Counter[str]) -> None:
         self._used = used
-        self._instances: dict[Technique, object] = {}
+        self._instances: dict[TechniqueConfig, object] = {}
         for config in configs:
             with blamed_on(str(config), "to start"):
                 self._instances[config] = config.body()
@@ -83,9 +83,13 @@ class Techniques:
                     return bool(found)
         return False
 
-    def _with(self, method: str) -> Iterator[tuple[Technique, Any]]:
+    def _with(self, method: str) -> Iterator[tuple[TechniqueConfig, Any]]:
         found = self._instances.items()
-        return ((config, getattr(each, method)) for config, each in found if hasattr(each, method))
+        return (
+            (config, getattr(each, method))
+            for config, each in found
+            if implements(type(each), method)
+        )
 
 
 def _require(condition: object, problem: str) -> None:

@@ -22,6 +22,7 @@ class Format:
 
     @property
     def is_integer(self) -> bool:
+        """Whether it stores integers with scales, and not floats."""
         return self.bits < 16
 
     @property
@@ -31,6 +32,7 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
+        """The dtype in which the kernel reads the scales."""
         return torch.bfloat16 if self.group_size else torch.float32
 
     def groups(self, columns: int) -> int:
@@ -38,6 +40,7 @@ class Format:
         return columns // self.group_size if self.group_size else 1
 
     def fits(self, columns: int) -> bool:
+        """Whether the kernel takes rows of that many weights."""
         if self.group_size:
             return columns % self.group_size == 0
         return self.bits != 4 or columns % 2 == 0

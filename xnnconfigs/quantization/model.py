@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.analysis.graph import Facts
-from xnnconfigs.quantization.calibration.samples import Calls, Split
+from xnnconfigs.core.split import Split
+from xnnconfigs.quantization.calibration.samples import Calls, Sample
 
 
 class Kind(Enum):
@@ -23,13 +24,14 @@ class Method:
 
     name: str | None
     model: Snapshot
-    samples: Split
+    samples: Split[Sample]
     example: Calls  # The program's own, if it has one.
+    notes: list[str] = field(default_factory=list)  # For the report.
 
     @property
     def calls(self) -> Calls:
         """Those for calibration."""
-        return list(self.samples.calibration.values())
+        return [sample.inputs for sample in self.samples.calibration]
 
     @property
     def facts(self) -> Facts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from xnnconfigs.core.config import Technique
+from xnnconfigs.core.config import TechniqueConfig
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.quantization.activations import half, static
 from xnnconfigs.quantization.active_techniques import HALF_MATH, STATIC_INT8, Techniques
@@ -24,7 +24,7 @@ from xnnconfigs.quantization.weights.layer_rounding import round_weights
 @dataclass(frozen=True)
 class Planner:
     config: QuantizationConfig
-    techniques: Sequence[Technique]
+    techniques: Sequence[TechniqueConfig]
     budget: Budget
     progress: Progress
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -175,3 +175,34 @@ class Block:
     def scales(self) -> torch.Tensor:
         """[outputs, groups]: those with the least error for rounding to the nearest."""
         return rounding.best_scales(self.matrix, self.format, self.mean_squares)
+
+
+class Technique(Protocol):
+    """What `@xnnconfigs.technique` decorates. A class needs only the methods that it uses.
+
+    Each method returns None to leave the choice to the other techniques.
+    """
+
+    def observe(self, activation: Activation, x: torch.Tensor) -> None:
+        """Sees one sample's values of an activation."""
+
+    def transform(self, activation: Activation) -> Transform | None:
+        """Chooses a change of basis for the input of some linears, or for a residual stream."""
+        return None
+
+    def round(self, block: Block) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Returns the integers and the scales for some rows of a weight."""
+        return None
+
+    def range(self, activation: Activation) -> tuple[float, float] | None:
+        """Returns the least and the greatest value of a tensor, while `static_int8` is on."""
+        return None
+
+    def fits_half(self, activation: Activation) -> bool | None:
+        """Says whether a tensor may be float16, while `half_math` is on."""
+        return None
+
+
+def implements(kind: type, method: str) -> bool:
+    """Whether a technique has a method of its own, and not only the protocol's."""
+    return getattr(kind, method, None) not in (None, getattr(Technique, method))

@@ -49,7 +49,7 @@ class Registry:
         self._manager = pluggy.PluginManager("xnnconfigs")
         self._manager.add_hookspecs(hooks)
         self._plugins: list[Plugin] = []
-        self._add(import_module("xnnconfigs.configs"), BUILTIN, "xnnconfigs", VERSION)
+        self._add(import_module("xnnconfigs.builtin"), BUILTIN, "xnnconfigs", VERSION)
         self._add(_StockConfigs(), STOCK, "executorch", metadata.version("executorch"))
         for entry in _installed(autoload, names(disable)):
             advice = f"to import (XNNCONFIGS_DISABLE_PLUGINS={entry.name} skips it)"

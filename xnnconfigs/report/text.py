@@ -108,7 +108,7 @@ def render(report: Report, everything: bool = False) -> str:
     lines += cache_lines(report.caches, everything)
     lines += report.check.lines if report.check else []
     lines += _near_misses(report)
-    lines += [f"note: {note}" for note in dict.fromkeys(report.notes)]
+    lines += note_lines(report)
     if fired := Counter(dict((+report.fired).most_common())):
         lines.append(f"fired: {counted(fired, len(fired))}")
     lines.append(
@@ -249,3 +249,7 @@ def publish(report: Report) -> None:
         except OSError as error:  # A long lowering must not be lost over its report.
             print(f"XNNCONFIGS_EXPLAIN: cannot write {target}: {error.strerror}", file=sys.stderr)
     print(report, file=sys.stderr)
+
+
+def note_lines(report: Report) -> list[str]:
+    return [f"note: {note}" for note in dict.fromkeys(report.notes)]

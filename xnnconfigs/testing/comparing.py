@@ -31,7 +31,11 @@ def results_on(cpu: str, buffer: bytes, calls: list[Call]) -> list[CallResult]:
 
 
 def compare(
-    buffer: bytes, eager: torch.nn.Module, runs: list[tuple[torch.Tensor, ...]], cpu: str | None
+    buffer: bytes,
+    eager: torch.nn.Module,
+    runs: list[tuple[torch.Tensor, ...]],
+    cpu: str | None,
+    max_loss: float | None = None,
 ) -> None:
     with torch.no_grad():
         wanted = [copy.deepcopy(tree_leaves(eager(*copy.deepcopy(inputs)))) for inputs in runs]
@@ -43,4 +47,13 @@ def compare(
                 raise RuntimeError(f"{run} failed: {result.error}")
             outputs = returned(result.outputs, len(wanted[number]))
             for got, expected in zip(outputs, wanted[number], strict=True):
-                assert_each_close(got, expected, run)
+                if max_loss is None or not expected.is_floating_point():
+                    assert_each_close(got, expected, run)
+                else:
+                    _assert_small_loss(got, expected, max_loss, run)
+
+
+def _assert_small_loss(got: torch.Tensor, wanted: torch.Tensor, most: float, run: str) -> None:
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{run} has another type"
+    loss = (got.double() - wanted).square().sum() / wanted.double().square().sum().clamp(min=1e-300)
+    assert loss <= most, f"{run} loses {loss:.2g}, and max_loss is {most:g}"

@@ -94,7 +94,7 @@ def check(
     shapes = (tuple(dynamic),) if dynamic else None
     program = torch.export.export(fresh(case.model), copy.deepcopy(runs[0]), dynamic_shapes=shapes)
     outcome = lower_in_flow(program, flow, {**case.options, **options})
-    compare(outcome.buffer, fresh(case.model), runs, cpu)
+    compare(outcome.buffer, fresh(case.model), runs, cpu, case.max_loss)
 
     report = outcome.report
     refusals: list[Leftover | NearMiss] = [*report.leftovers, *report.near_misses]

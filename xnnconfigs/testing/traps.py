@@ -41,7 +41,14 @@ def applies(case: Case) -> bool:
 def variants(case: Case) -> Iterator[tuple[str, Case]]:
     inputs = as_tuple(case.inputs)
     x = inputs[0]
-    if not case.traps or case.refused or case.dynamic or case.more or x.dtype != torch.float32:
+    if (
+        not case.traps
+        or case.max_loss
+        or case.refused
+        or case.dynamic
+        or case.more
+        or x.dtype != torch.float32
+    ):
         return
     plain = replace(case, extreme=False, nodes={}, delegates=None)
     if x.dim() == 4:

@@ -24,7 +24,15 @@ too; they serve static quantization, and take over from a lowering that is off.
 """
 
 
+def _task_names(registry: Registry) -> dict[str, list[str]]:
+    listed = registry.tasks().items()
+    return {
+        plugin: [str(getattr(task, "name", task)) for task in tasks] for plugin, tasks in listed
+    }
+
+
 def entries(registry: Registry) -> list[dict[str, Any]]:
+    tasks = _task_names(registry)
     return [
         {
             "name": plugin.name,
@@ -40,19 +48,23 @@ def entries(registry: Registry) -> list[dict[str, Any]]:
                 }
                 for c in plugin.configs
             ],
+            "tasks": tasks[plugin.name],
         }
         for plugin in registry.plugins
     ]
 
 
 def print_table(registry: Registry) -> None:
-    table = Table("Plugin", "Distribution", "Version", "Configs", show_lines=True)
+    table = Table("Plugin", "Distribution", "Version", "Configs and tasks", show_lines=True)
+    tasks = _task_names(registry)
     for column in table.columns[:3]:
         column.no_wrap = True
     for plugin in registry.plugins:
         configs = ", ".join(c.name if c.default else f"{c.name} (off)" for c in plugin.configs)
+        if tasks[plugin.name]:
+            configs += "\n" * bool(configs) + f"Tasks: {', '.join(tasks[plugin.name])}"
         cells = plugin.name, plugin.distribution or "", plugin.version or "", configs
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+        table.add_row(*(Text("\n".join(map(printable, cell.splitlines()))) for cell in cells))
     Console().print(table)
 
 

@@ -320,10 +320,12 @@ def inspect(
 
 @app.command()
 def plugins(as_json: Json = False, skip: Skip = None, no_autoload: NoAutoload = False) -> None:
-    """List the plugins and their configs."""
+    """List the plugins, with their configs and tasks."""
     with working():
         registry = registry_of(skip, no_autoload)
         from xnnconfigs.tools import catalog
+
+        registry.tasks()  # A plugin that fails here ends in one line.
     if as_json:
         _print_json(plugins=catalog.entries(registry))
     else:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import NoReturn
 
@@ -21,6 +21,7 @@ from xnnconfigs.core.errors import (
     StrictError,
     printable,
 )
+from xnnconfigs.core.progress import Progress
 
 _HEARTBEAT_SECONDS = 15
 
@@ -43,7 +44,7 @@ def _show_warning(message: Warning | str, *where: object, **more: object) -> Non
 
 
 @contextlib.contextmanager
-def working() -> Iterator[Callable[[str], None]]:
+def working() -> Iterator[Progress]:
     """Yields the function that announces a step. XNNCONFIGS_DEBUG=1 keeps logs and tracebacks."""
     debug = os.environ.get("XNNCONFIGS_DEBUG") == "1"
     try:
@@ -85,7 +86,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
+def _progress() -> Iterator[Progress]:
     start, done, latest = time.monotonic(), threading.Event(), [""]
 
     def say(step: str) -> None:

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.inputs import example
 from xnnconfigs.core.errors import CheckError, InputError, LoweringError, StrictError, warn
+from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.pipeline import build, run, verify
 from xnnconfigs.pipeline.options import Options
@@ -31,7 +32,7 @@ def explain(
     options: Options | None,
     stock: bool,
     profile: bool,
-    say: Callable[[str], object],
+    say: Progress,
 ) -> Explained:
     inputs = example(program)
     if profile and inputs is None:
@@ -86,7 +87,7 @@ def _profile(
     edge: EdgeProgramManager,
     finish: Callable[[], ExecutorchProgramManager],
     inputs: list[Any] | None,
-    say: Callable[[str], object],
+    say: Progress,
 ) -> None:
     from xnnconfigs.pipeline.profile import measure
 

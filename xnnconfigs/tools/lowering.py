@@ -43,4 +43,5 @@ def lower_to_files(
         write_atomically(etrecord, result.manager.get_etrecord().save)
     report, written = result.report, [*destination.paths, *filter(None, [etrecord])]
     wrote = f"wrote {' and '.join(map(str, written))}"
-    return [text.summary(report), *text.weight_lines(report.weights), *result.verdict.lines, wrote]
+    lines = [text.summary(report), *text.weight_lines(report.weights), *text.note_lines(report)]
+    return [*lines, *result.verdict.lines, wrote]

@@ -28,25 +28,36 @@ _LISTED = 12
 class Verification:
     """True if the file was checked, and passed."""
 
-    checks: list[Check]
-    culprit: str | None = None
-    """The config whose switching off cures the fault."""
-    accuracy: Accuracy | None = None
-    """With `quantize`, this is against the float model, and the checks against the quantized."""
-    why_not_measured: str = ""
+    verdict: Verdict
     is_bisected: bool = True
 
-    @classmethod
-    def of(cls, verdict: Verdict, is_bisected: bool) -> "Verification":
-        checks, accuracy = list(verdict.checks), verdict.accuracy
-        if accuracy and accuracy.is_over_limit:
-            checks.append(Check("accuracy", "mismatch", accuracy.problem))
-        why = verdict.why_not_measured
-        return cls(checks, verdict.culprit, accuracy, why, is_bisected)
+    @property
+    def checks(self) -> list[Check]:
+        """One for each call, and one for the accuracy if that is over its limit."""
+        accuracy = self.accuracy
+        if not accuracy or not accuracy.is_over_limit:
+            return self.verdict.checks
+        return [*self.verdict.checks, Check("accuracy", "mismatch", accuracy.problem)]
+
+    @property
+    def culprit(self) -> str | None:
+        """The config whose switching off cures the fault."""
+        return self.verdict.culprit
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """What quantizing has lost. The checks compare with the quantized model."""
+        return self.verdict.accuracy
+
+    @property
+    def why_not_measured(self) -> str:
+        """Why the file could not be checked, or nothing."""
+        return self.verdict.why_not_measured
 
     @property
     def outcome(self) -> Outcome:
-        return Verdict(self.checks, why_not_measured=self.why_not_measured).outcome
+        """Whether it passed, failed or was not measured."""
+        return self.verdict.outcome
 
     def __bool__(self) -> bool:
         return self.outcome is Outcome.PASSED
@@ -72,7 +83,7 @@ class Verification:
             lines.append(f"In all, {right} of {len(self.checks)} calls are right.")
         if self.culprit:
             lines.append(f"At fault: config {self.culprit}. With it disabled, all checks hold.")
-        elif self.is_bisected and not all(c.holds for c in self.checks if c.label != "accuracy"):
+        elif self.is_bisected and self.verdict.fault:
             lines.append("Switching configs off does not cure it, so look at the fallback kernels.")
         if self.accuracy:
             lines += str(self.accuracy).splitlines()
@@ -112,12 +123,12 @@ def verify(
         if weights is not None:
             raise InputError("weights names the .ptd of an earlier file, so it needs pte.")
         require_a_loss(request.options)
-        return Verification.of(run.run(request).verdict, is_bisected=True)
+        return Verification(run.run(request).verdict, is_bisected=True)
     if request.options.strict:
         raise InputError("strict is for a new lowering, so use it without pte.")
     earlier = Files(Path(pte), None if weights is None else Path(weights))
     files.check_written(earlier.program, earlier.weights)
-    return Verification.of(verdict_on_earlier(request, earlier), is_bisected=False)
+    return Verification(verdict_on_earlier(request, earlier), is_bisected=False)
 
 
 def _by_method(

@@ -13,7 +13,7 @@ from xnnconfigs.analysis.selections import is_draw, is_ranking
 from xnnconfigs.checking.accuracy.summary import Pair
 from xnnconfigs.checking.difference import returned
 from xnnconfigs.checking.eager import Eager
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 
 Models = Mapping[str, Snapshot]
 

@@ -20,7 +20,7 @@ from xnnconfigs.checking import difference
 from xnnconfigs.checking.accuracy.metrics import Powers
 from xnnconfigs.checking.compare.outputs import output_labels
 from xnnconfigs.checking.eager import Eager
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Check
 
 _LEAST_LIMIT, _FAR_OFF = 0.1, 0.45  # As shares of the root mean square.

@@ -13,7 +13,7 @@ from xnnconfigs.analysis.selections import Pick, is_draw, pick_of
 from xnnconfigs.checking import difference
 from xnnconfigs.checking.difference import Difference, difference_of
 from xnnconfigs.checking.eager import Eager, rounds_its_input
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Check
 
 _NOISY_RUNS = 3

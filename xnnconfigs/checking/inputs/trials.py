@@ -9,31 +9,17 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.analysis import inputs
 from xnnconfigs.analysis.evaluation import Snapshot
-from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.accuracy.summary import EXAMPLE, Basis
 from xnnconfigs.checking.eager import Eager
 from xnnconfigs.checking.inputs.walk import Effort, walk
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Check
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.quantization.calibration.samples import Split
+from xnnconfigs.core.split import Split
+from xnnconfigs.quantization.calibration.samples import Sample
 from xnnconfigs.runtime.calls import Call
 
 _REJECTIONS = (RuntimeError, IndexError, AssertionError, ValueError)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A call, and what the float model gives for it in eager PyTorch."""
-
-    label: str
-    call: Call
-    wanted: Sequence[Any]
-    is_checked: bool = True
-    """Whether the lowering is checked on it. Those that are not must come last."""
-    is_measured: bool = False
-    """Whether a quantized file's accuracy is measured on it."""
-    meanings: Sequence[Meaning | None] | None = None
-    """Of its outputs. By default they are read from the graph."""
 
 
 @dataclass
@@ -52,16 +38,18 @@ class TrialBuilder:
         self._eager = Eager(self.exported, self.shares_state)
         self._models: dict[str, list[Any]] = {}  # For each method, a call to make others from.
 
-    def add_samples(self, method: str, split: Split) -> None:
-        """Those that calibration did not see. A stateful program needs the earlier ones first."""
+    def add_samples(self, method: str, split: Split[Sample]) -> None:
+        """Adds those that calibration did not see. A stateful program needs the others first."""
         measured = split.held_out or split.calibration
-        earlier = split.calibration if self.exported[method].updated else {}
+        is_stateful = bool(self.exported[method].updated)
         if measured:
-            self._models[method] = next(iter(measured.values()))
+            self._models[method] = measured[0].inputs
             has_calibrated = self.basis.has_calibrated or not split.held_out
-            self.basis = Basis("your samples", has_calibrated=has_calibrated)
-        for number, call in (earlier | measured).items():
-            self._add(method, f"sample {number}", call, number in measured)
+            self.basis = Basis(split.source, has_calibrated=has_calibrated)
+        for sample in split.calibration if is_stateful and split.held_out else ():
+            self._add(method, f"sample {sample.number}", sample.inputs)
+        for sample in measured:
+            self._add(method, f"sample {sample.number}", sample.inputs, is_measured=True)
 
     def add_calls(self, given: Mapping[str, Sequence[list[Any]]]) -> None:
         """Each method's example and `given` calls. They stand in for samples, if there are none."""

@@ -14,6 +14,8 @@ from xnnconfigs.configs.samples import values_only
 aten = torch.ops.aten
 
 _MOST_OVERLAP = 64
+_LONGEST_MATMUL = 128  # Its matrix takes 64 kB. The runtime's FFT kernel takes longer frames.
+_BY_ROOT_OF_SIZE, _BY_SIZE = 1, 2  # The FFT kernel's codes for its scaling.
 
 
 @rewrite(aten.istft.default, phase="decompose")
@@ -31,8 +33,7 @@ def istft(graph: GraphEditor, node: Node) -> Node | None:
     window = named["window"] or graph.constant(torch.ones(named["win_length"] or size))
     spare = size - fx.shape(window)[0]
     window = call(aten.constant_pad_nd.default, window, [spare // 2, spare - spare // 2])
-    step = AxisTransform(aten.fft_irfft.default, size, -2, "ortho" if named["normalized"] else None)
-    frames = call(aten.transpose.int, transformed(graph, spectra, step), -1, -2)
+    frames = _frames(graph, spectra, size, named["normalized"])
     count = fx.shape(frames)[-2]
     squares = call(aten.expand.default, call(aten.mul.Tensor, window, window), [count, size])
     start, length = size // 2 * named["center"], fx.shape(node)[-1]
@@ -43,6 +44,17 @@ def istft(graph: GraphEditor, node: Node) -> Node | None:
     )
     result = call(aten.div.Tensor, signal, envelope)
     return call(aten.constant_pad_nd.default, result, [0, start + length - end])
+
+
+def _frames(graph: GraphEditor, spectra: Node, size: int, is_normalized: bool) -> Node:
+    """Turns [..., frequencies, frames] into [..., frames, size]."""
+    if size <= _LONGEST_MATMUL:
+        step = AxisTransform(aten.fft_irfft.default, size, -2, "ortho" if is_normalized else None)
+        return graph.call(aten.transpose.int, transformed(graph, spectra, step), -1, -2)
+    rows = graph.call(aten.transpose.int, spectra, -1, -2)
+    rows = graph.call(aten.clone.default, rows, memory_format=torch.contiguous_format)
+    scaling = _BY_ROOT_OF_SIZE if is_normalized else _BY_SIZE
+    return graph.call(aten._fft_c2r.default, rows, [len(fx.shape(rows)) - 1], scaling, size)
 
 
 def _overlapped(graph: GraphEditor, frames: Node, hop: int) -> Node:

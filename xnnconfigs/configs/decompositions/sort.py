@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import randn
 from torch.export import Dim
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, fx, graph_pass, match, rewrite
 from xnnconfigs.analysis.positions import INTEGERS
 from xnnconfigs.configs.samples import values_only
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 _SORTS = (aten.sort.default, aten.sort.stable)
@@ -20,16 +21,21 @@ _ARGSORTS = (aten.argsort.default, aten.argsort.stable)
 _MOST_BINS = 1024
 
 
-@rewrite(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase="expose")
-def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
+@graph_pass(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase="expose")
+def sorting(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """sort and argsort, and histc of integers. Undoing a sort copies whole rows.
 
     x.sort()  ->  x.topk(n, largest=False)
     """
+    return partial(_replace_sort, graph, set())
+
+
+def _replace_sort(graph: GraphEditor, orders: set[Node], node: Node) -> Node | list[Node] | None:
+    """`orders` holds the indices of the sorts so far."""
     if fx.op(node) is aten.histc.default:
         return _counts(graph, node)
     if fx.op(node) is aten.index_copy.default:
-        return _unsorted(graph, node)
+        return _unsorted(graph, node, orders)
     named = fx.arguments(node)
     x = named["self"]
     if not fx.shape(x):
@@ -45,7 +51,7 @@ def sorting(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
         results = stably_sorted(graph, with_last(graph, x, dim, descending), dim, descending)
         indices = graph.call(aten.arange.default, graph.size(x, dim))
         results = [graph.call(aten.index_select.default, part, dim, indices) for part in results]
-    graph.once("orders", set[Node]).add(results[1])
+    orders.add(results[1])
     return results[1] if fx.op(node) in _ARGSORTS else [graph.cast(results[0], dtype), results[1]]
 
 
@@ -139,11 +145,11 @@ def _counts(graph: GraphEditor, node: Node) -> Node | None:
     return graph.call(aten._to_copy.default, counts, dtype=fx.dtype(node))
 
 
-def _unsorted(graph: GraphEditor, node: Node) -> Node | None:
+def _unsorted(graph: GraphEditor, node: Node, orders: set[Node]) -> Node | None:
     """`empty_like(rows).index_copy(0, order, rows)`, for an order that names each row once."""
     base, dim, order, rows = fx.arguments(node).values()
     fills_it = fx.op(base) is aten.empty_like.default and fx.shape(rows) == fx.shape(base)
-    if not fills_it or order not in graph.once("orders", set[Node]):
+    if not fills_it or order not in orders:
         return None
     positions = graph.call(aten.arange.default, graph.size(order, 0))
     inverse = graph.call(aten.scatter.src, positions, 0, order, positions)

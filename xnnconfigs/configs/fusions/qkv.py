@@ -1,25 +1,27 @@
 """Linears that share an input become one."""
 
 from collections.abc import Hashable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
 from torch import nn, randn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, graph_pass, match, rewrite
 from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.configs.attention.lowerings import cached_attention
 from xnnconfigs.configs.attention.tuning import TUNING
 from xnnconfigs.configs.quantized.linears import ANY_LINEAR
 from xnnconfigs.configs.samples import Net
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 
 
-@rewrite(*ANY_LINEAR, phase="clean-up")
-def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(*ANY_LINEAR, phase="clean-up")
+def merged_linears(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """Linears on one input, such as a decoder's queries, keys and values, become one.
 
         linear(x, q), linear(x, k)  ->  slices of linear(x, cat([q, k]))
@@ -28,9 +30,14 @@ def merged_linears(graph: GraphEditor, node: Node) -> Node | None:
     instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
     with over 1,024 outputs stays alone.
     """
+    decodes = bool(whole.find_nodes(op="call_function", target=cached_attention.op))
+    return partial(_merge_siblings, graph, decodes)
+
+
+def _merge_siblings(graph: GraphEditor, decodes: bool, node: Node) -> Node | None:
     x = node.all_input_nodes[0]
     siblings = [n for n in x.users if n.users and fx.op(n) in ANY_LINEAR and n.args[0] is x]
-    if node not in siblings or len(siblings) < 2 or not _has_few_rows(graph, node):
+    if node not in siblings or len(siblings) < 2 or not (decodes or _has_one_row(node)):
         return None
     if _is_wide(node):
         return None
@@ -84,11 +91,8 @@ def _kind(node: Node) -> Hashable:
     return fx.op(node), fx.dtype(named["weight"]), named.get("bits"), groups
 
 
-def _has_few_rows(graph: GraphEditor, node: Node) -> bool:
-    def decodes() -> bool:
-        return bool(node.graph.find_nodes(op="call_function", target=cached_attention.op))
-
-    return set(fx.shape(node)[:-1]) <= {1} or graph.once("decodes", decodes)
+def _has_one_row(node: Node) -> bool:
+    return set(fx.shape(node)[:-1]) <= {1}
 
 
 @rewrite(aten.add.Tensor, phase="clean-up")

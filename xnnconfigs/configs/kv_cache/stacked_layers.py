@@ -3,15 +3,17 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import randn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, Refusal, fx, match, rewrite
+from xnnconfigs import Case, GraphEditor, Refusal, fx, graph_pass, match
 from xnnconfigs.configs.samples import Net, causal_attention
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 _SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -32,18 +34,25 @@ class _Piece:
         return (part.squeeze(self.dim) if self.drops_axis else part).clone()
 
 
-@rewrite(aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase="fuse")
-def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(
+    aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase="fuse"
+)
+def cache_layers(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
 
         cache[0], cache[1]  ->  cache_0, cache_1
 
     Each is then written in place.
     """
+    return partial(_split_buffer, graph, set())
+
+
+def _split_buffer(graph: GraphEditor, replaced: set[Node], node: Node) -> Node | None:
+    """`replaced` holds the readers of the buffers that are split already."""
     buffer = node.all_input_nodes[0]
     if not graph.is_state(buffer) or len(fx.shape(buffer)) < _LEAST_RANK:
         return None
-    uses = None if node in graph.once("split", set[Node]) else _uses(graph, buffer)
+    uses = None if node in replaced else _uses(graph, buffer, replaced)
     pieces = sorted({piece for piece in (uses or {}).values() if piece})
     if not uses or len(pieces) < 2 or not any(map(_writes_positions, uses)):
         return None
@@ -53,7 +62,7 @@ def cache_layers(graph: GraphEditor, node: Node) -> Node | None:
     if not parts:
         raise Refusal("the caller or another method sees the whole buffer")
     final = graph.final_state(buffer)
-    graph.once("split", set[Node]).update(uses, *(use.all_input_nodes[:1] for use in uses))
+    replaced.update(uses, *(use.all_input_nodes[:1] for use in uses))
     versions = {buffer: dict(zip(pieces, parts, strict=True))}
     for use, piece in uses.items():
         held = versions[_whole_of(use)]
@@ -78,13 +87,14 @@ def _writes_positions(use: Node) -> bool:
     return fx.op(source) in fx.WRITES
 
 
-def _uses(graph: GraphEditor, buffer: Node) -> dict[Node, _Piece | None] | None:
+def _uses(
+    graph: GraphEditor, buffer: Node, replaced: set[Node]
+) -> dict[Node, _Piece | None] | None:
     """Each read and write of the buffer, in order. None if one takes more than a piece."""
     found: dict[Node, _Piece | None] = {}
-    dead = graph.once("split", set[Node])  # They read the buffer that this one was split from.
     versions, final = [buffer], graph.final_state(buffer)
     for version in versions:
-        for user in [user for user in version.users if user not in dead]:
+        for user in [user for user in version.users if user not in replaced]:
             if user.op == "output":
                 if version is not final or fx.results(buffer.graph).count(final) > 1:
                     return None

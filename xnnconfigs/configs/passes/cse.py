@@ -1,27 +1,35 @@
 """Common subexpression elimination."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import partial
 
 import torch
 from torch import randn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs import Case, GraphEditor, fx, graph_pass
 from xnnconfigs.analysis.constants import value_of
 from xnnconfigs.analysis.dtypes import are_alike
 from xnnconfigs.analysis.graph import is_result
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 _READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
 
 
-@rewrite(phase="simplify")
-def shared_work(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(phase="simplify")
+def shared_work(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """Calls that repeat an earlier one, as masks and positions do in each layer, use its result.
 
     f(x), f(x)  ->  y = f(x), used twice
     """
+    return partial(_first_alike, graph, {}, [])
+
+
+def _first_alike(
+    graph: GraphEditor, calls: dict[Hashable, Node], tables: list[Node], node: Node
+) -> Node | None:
     on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
     if not (fx.is_pure(node) or (on_sizes and fx.op(node) is not operator.getitem)):
         return None
@@ -32,15 +40,15 @@ def shared_work(graph: GraphEditor, node: Node) -> Node | None:
     if fx.op(node) is aten.copy.default and is_position and are_alike(node, args[1]):
         return node.all_input_nodes[-1]  # Each layer may keep a copy of one position.
     if fx.op(node) in _READ_TABLES and graph.value(args[0]) is not None:
-        args = (_first_equal(graph, node.all_input_nodes[0]), *args[1:])
-    first = graph.once((node.target, repr(args), repr(node.kwargs)), lambda: node)
+        args = (_first_equal(graph, tables, node.all_input_nodes[0]), *args[1:])
+    first = calls.setdefault((node.target, repr(args), repr(node.kwargs)), node)
     return None if first is node else first
 
 
-def _first_equal(graph: GraphEditor, table: Node) -> Node:
+def _first_equal(graph: GraphEditor, tables: list[Node], table: Node) -> Node:
     """Layers often hold copies of one mask or position table."""
-    alike = graph.once((fx.shape(table), fx.dtype(table)), list[Node])
-    alike.append(table)
+    tables.append(table)
+    alike = (other for other in tables if are_alike(other, table))
     return next(n for n in alike if n is table or _bits(graph, n).equal(_bits(graph, table)))
 
 

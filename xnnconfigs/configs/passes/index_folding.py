@@ -1,31 +1,22 @@
 """Work on constants that would run on fallback kernels: masks, index tables, position biases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import randn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs import Case, GraphEditor, fx, graph_pass
 from xnnconfigs.analysis.constants import computed, fill_value, is_constant, read_by
 from xnnconfigs.analysis.dtypes import is_float
 from xnnconfigs.analysis.graph import behind, is_result
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 _LEAST_BUDGET = 2**22
 _SHARE_OF_WEIGHTS = 0.1
-
-
-@dataclass
-class _Room:
-    left: float  # The bytes by which the file may still grow.
-
-
-def _budget(graph: GraphEditor, node: Node) -> _Room:
-    weights = (graph.value(n) for n in node.graph.find_nodes(op="placeholder"))
-    stored = sum(weight.nbytes for weight in weights if weight is not None)
-    return _Room(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
 
 
 @dataclass(frozen=True)
@@ -36,8 +27,16 @@ class _History:
     unpacks_a_weight: bool  # It is made of bytes, which the file should keep as small as they are.
 
 
-def _history(graph: GraphEditor, node: Node) -> _History:
-    known: dict[Node, _History] = graph.once("histories", dict)
+@dataclass
+class _FoldingState:
+    """What the pass has found in one graph so far."""
+
+    room: float  # The bytes by which the file may still grow.
+    seen: set[Node] = field(default_factory=set)
+    histories: dict[Node, _History] = field(default_factory=dict)
+
+
+def _history(known: dict[Node, _History], node: Node) -> _History:
     for step in behind(node, lambda n: set(read_by(n)) - known.keys()):
         sources = read_by(step)
         is_float_work = all(is_float(near) for near in (step, *sources) if fx.dtype(near))
@@ -50,27 +49,36 @@ def _history(graph: GraphEditor, node: Node) -> _History:
     return known[node]
 
 
-@rewrite(phase="clean-up")
-def index_folding(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(phase="clean-up")
+def index_folding(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """Stores what indices and masks make of constants, such as a window's position bias.
 
         bias[constant indices]  ->  constant
 
     All results together may take 4 MiB, or a tenth of the weights if that is more.
     """
+    weights = (graph.value(node) for node in whole.find_nodes(op="placeholder"))
+    stored = sum(weight.nbytes for weight in weights if weight is not None)
+    return partial(
+        _fold_operands, graph, _FoldingState(max(_LEAST_BUDGET, _SHARE_OF_WEIGHTS * stored))
+    )
+
+
+def _fold_operands(graph: GraphEditor, state: _FoldingState, node: Node) -> Node | None:
     if is_constant(graph, node):
         return None  # Only what the rest of the program reads is stored.
-    budget = graph.once("budget", lambda: _budget(graph, node))
-    seen, waiting, has_folded = graph.once("seen", set[Node]), node.all_input_nodes[::-1], False
+    seen, waiting, has_folded = state.seen, node.all_input_nodes[::-1], False
     while waiting:
         operand = waiting.pop()
         if operand in seen or not is_constant(graph, operand):
             continue
         seen.add(operand)
-        if not _history(graph, operand).needs_a_fallback:
+        history = _history(state.histories, operand)
+        if not history.needs_a_fallback:
             continue
-        if _is_worth_storing(graph, operand) and fx.tensors(operand)[0].nbytes <= budget.left:
-            budget.left -= fx.tensors(operand)[0].nbytes
+        is_worth_it = not history.unpacks_a_weight and _is_worth_storing(graph, operand)
+        if is_worth_it and fx.tensors(operand)[0].nbytes <= state.room:
+            state.room -= fx.tensors(operand)[0].nbytes
             graph.replace(operand, graph.constant(computed(graph, operand), like=operand))
             has_folded = True
         else:
@@ -83,7 +91,7 @@ def _is_worth_storing(graph: GraphEditor, node: Node) -> bool:
         return False
     if fx.op(node) is aten.expand.default or fill_value(graph, node) is not None:
         return False
-    return not is_result(node) and not _history(graph, node).unpacks_a_weight
+    return not is_result(node)
 
 
 # Cases.

@@ -2,22 +2,24 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import sympy
 import torch
 import torch.nn.functional as F
 from torch import randn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from xnnconfigs import Case, GraphEditor, fx, rewrite
+from xnnconfigs import Case, GraphEditor, fx, graph_pass
 from xnnconfigs.configs.sizes.data_dependent import selections
+from xnnconfigs.core.config import NodeRewrite
 from xnnconfigs.core.sizes import LEAST_BOUND, Size, data_symbols, shrinks_with, size_of
 
 aten = torch.ops.aten
 
 
-@rewrite(aten.slice.Tensor, phase="fuse")
-def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(aten.slice.Tensor, phase="fuse")
+def clamped_slice(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """Picks the rows of a slice by number, if its limits may lie outside its axis.
 
         y[:5]  ->  y[arange(min(len(y), 5))]
@@ -25,6 +27,10 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
     ExecuTorch cannot trace a slice unless it can decide whether the limits are clamped. The length
     becomes a size of its own, and later sizes are computed from that, so that they still cancel.
     """
+    return partial(_pick_rows, graph, {})
+
+
+def _pick_rows(graph: GraphEditor, counts: dict[Size, Node], node: Node) -> Node | None:
     call, (x, dim, start, end, step) = graph.call, fx.arguments(node).values()
     if not _needs_picking(node):
         return None
@@ -38,7 +44,6 @@ def clamped_slice(graph: GraphEditor, node: Node) -> Node | None:
 
     first, last = position(start or 0), size if end is None else position(end)
     length = fx.shape(node)[dim]
-    counts: dict[Size, Node] = graph.once("counts", dict)
     count = counts.get(length) if fx.is_dynamic(length) else length
     if count is None:
         span = call(aten.add.Scalar, call(aten.sub.Tensor, last, first), step - 1)

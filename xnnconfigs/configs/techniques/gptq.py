@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from xnnconfigs import Case, technique
-from xnnconfigs.configs.samples import linear_on_grid
+from xnnconfigs import Block, Case, Technique, technique
 from xnnconfigs.core.matmul import linear
-from xnnconfigs.quantization.technique import Block
 
 _COLUMNS_AT_ONCE, _PANEL = 64, 512
 _LEAST_DAMPING, _MOST_DAMPING = 0.03, 0.4
@@ -16,7 +14,7 @@ _QUIETEST = 0.05
 _DRIFT_SHARE = 0.7  # Making up for all of it would fit the samples' noise.
 
 
-class ErrorFeedback:
+class ErrorFeedback(Technique):
     """With samples, each weight's rounding error is made up for by the weights still to come.
 
     A layer also makes up for the error of the layers before it. The file keeps its format, size
@@ -112,10 +110,14 @@ def _panel_integers(
 
 @gptq.cases
 def _gptq() -> Iterator[Case]:
-    layer, x = linear_on_grid(7)
+    """The channels share four sources. Rounding to the nearest would lose 0.005."""
+    mixing = torch.randn(4, 64)
+    x, *samples = torch.randn(9, 64, 4) @ mixing + torch.randn(9, 64, 64) / 10
     options = {
         "quantize": "int4g32",
-        "calibration": [x],
+        "calibration": samples,
         "disable": ["outlier_channels", "rotation"],
     }
-    yield Case(layer, x, nodes={"FullyConnected": 1}, options=options, traps=False)
+    yield Case(
+        torch.nn.Linear(64, 32), x, nodes={"FullyConnected": 1}, options=options, max_loss=1e-3
+    )

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from xnnconfigs import Case, Transform, technique
-from xnnconfigs.configs.samples import linear_on_grid
-from xnnconfigs.quantization.technique import Activation
+from xnnconfigs import Activation, Case, Technique, Transform, technique
 
 _EXPONENTS = (0.25, 0.5, 0.75)
 _FLOAT_CHANNELS = (2, 4, 8, 16)
@@ -30,7 +28,7 @@ class _Candidate:
     error: float
 
 
-class OutlierChannels:
+class OutlierChannels(Technique):
     """A few huge input channels of a linear do not ruin its other channels.
 
     They are smoothed into the layer before, or get a small float matmul of their own. Without
@@ -103,9 +101,9 @@ def _divisors(sizes: torch.Tensor, exponent: float) -> torch.Tensor:
 
 @outlier_channels.cases
 def _outlier_channels() -> Iterator[Case]:
-    layer, _ = linear_on_grid(127)
-    x = (torch.arange(16.0)[:, None] + torch.arange(64)) % 2  # Smoothing treats these all alike.
-    x[:, [7, 40]] *= 4096
-    layer.weight.data[:, [7, 40]] /= 256
-    options = {"quantize": "int8", "calibration": [x.clone()], "disable": ["rotation"]}
-    yield Case(layer, x, nodes={"FullyConnected": 3}, options=options, traps=False)
+    """Without it, the loud channels would leave the others no levels, and all would be lost."""
+    layer, loud = torch.nn.Linear(64, 8), torch.ones(64).index_fill(0, torch.tensor([7, 40]), 4096)
+    layer.weight.data /= loud
+    x, *samples = torch.randn(5, 32, 64) * loud
+    options = {"quantize": "int8", "calibration": samples, "disable": ["rotation"]}
+    yield Case(layer, x, options=options, max_loss=3e-4)

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor, nn
 from torchao.quantization.pt2e.observer import HistogramObserver
 
-from xnnconfigs import Case, technique
+from xnnconfigs import Activation, Case, Technique, technique
 from xnnconfigs.configs.quantized import activations, convolutions
-from xnnconfigs.quantization.technique import Activation
 
 _BINS, _LOWEST, _HIGHEST = 1024, -128, 127
 _HALF = torch.finfo(torch.float16)
 _HEADROOM = 8  # For inputs that are larger than the samples, and for a sum on its way.
 
 
-class StaticInt8:
+class StaticInt8(Technique):
     """With `calibration`, "int8" convolutions and the ops between them pass 8-bit values.
 
     Each range is the one with the least squared error. A tensor that would lose too much in 8 bits
@@ -47,7 +46,7 @@ class StaticInt8:
         return (_LOWEST - zero_point) * scale, (_HIGHEST - zero_point) * scale
 
 
-class HalfMath:
+class HalfMath(Technique):
     """Float32 layers, and the ops between them, compute in float16. Off by default.
 
     That about halves their work on a recent phone. Inputs and outputs stay float32, and so does a
@@ -73,25 +72,22 @@ static_int8 = technique(name="static_int8", requires=["fake_quantize", "static_c
 half_math = technique(name="half_math", default=False)(HalfMath)
 
 
-# Cases. They compute with 0 and 1, so nothing is rounded.
+# Cases.
 
 
-def _block() -> tuple[nn.Module, Tensor]:
-    dense, depthwise = (nn.Conv2d(2, 2, 1, groups=groups, bias=False) for groups in (1, 2))
-    dense.weight.data = torch.eye(2).view(2, 2, 1, 1)
-    nn.init.ones_(depthwise.weight)
-    return nn.Sequential(dense, nn.ReLU(), depthwise), (torch.arange(512.0) % 2).view(1, 2, 16, 16)
+def _block() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8))
 
 
 @static_int8.cases
 @activations.fake_quantize.cases
 @convolutions.static_convolution.cases
 def _static_int8() -> Iterator[Case]:
-    block, x = _block()
-    options = {"quantize": "int8", "calibration": [x]}
-    yield Case(block, x, nodes={"Convert": 2, "Clamp": 0}, options=options, traps=False)
+    x, *samples = torch.randn(5, 1, 4, 16, 16)
+    options = {"quantize": "int8", "calibration": samples}
+    yield Case(_block(), x, nodes={"Convert": 2, "Clamp": 0}, options=options, max_loss=1e-3)
 
 
 @half_math.cases
 def _half_math() -> Iterator[Case]:
-    yield Case(*_block(), nodes={"Convert": 2}, traps=False)
+    yield Case(_block(), torch.randn(1, 4, 16, 16), nodes={"Convert": 2}, max_loss=1e-5)

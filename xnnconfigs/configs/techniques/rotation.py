@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from xnnconfigs import Case, Transform, technique
-from xnnconfigs.quantization.technique import Activation
+from xnnconfigs import Activation, Case, Technique, Transform, technique
+from xnnconfigs.configs.samples import Net
 
 _STREAM_BLOCK = 64
 _BLOCK, _LEAST_BLOCK = 32, 8
@@ -19,7 +20,7 @@ _LEAST_ROWS = 16
 _FLOOR = 0.1  # A quiet channel counts as this share of the median, since it may wake up.
 
 
-class Rotation:
+class Rotation(Technique):
     """With samples, channels are mixed before they are rounded, so that one scale fits a whole row.
 
     A residual stream with RMS norms gets one rotation, which is folded into the weights. Another
@@ -76,19 +77,12 @@ def _orthogonal(size: int) -> Tensor:
 # Cases.
 
 
-class _Faint(nn.Module):
-    """Its branch is so small that rounding it leaves the result as it is."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm, self.up, self.down = nn.RMSNorm(96), nn.Linear(96, 32), nn.Linear(32, 96)
-        self.down.weight.data *= 1e-3
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.down(self.up(self.norm(x)).tanh())
+def _block(m: Any, x: Tensor) -> Tensor:
+    return x + m.down(m.up(m.norm(x)).tanh())
 
 
 @rotation.cases
 def _rotation() -> Iterator[Case]:
-    x = torch.randn(24, 96)
-    yield Case(_Faint(), x, options={"quantize": "int8", "calibration": [x]}, traps=False)
+    block = Net(_block, norm=nn.RMSNorm(96), up=nn.Linear(96, 32), down=nn.Linear(32, 96))
+    x, *samples = torch.randn(5, 24, 96)
+    yield Case(block, x, options={"quantize": "int8", "calibration": samples}, max_loss=1e-4)

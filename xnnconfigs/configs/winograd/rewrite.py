@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product, starmap
 
 import torch
 from torch import nn, randn
 from torch.fx import Graph, Node
 
-from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, rewrite
+from xnnconfigs import Case, Cause, GraphEditor, Refusal, fx, graph_pass
 from xnnconfigs.analysis import dynamic_range
 from xnnconfigs.analysis.batch_norms import BATCH_NORM, folded_norm
 from xnnconfigs.analysis.layers import CONVOLUTIONS, convolution_of
@@ -18,6 +19,7 @@ from xnnconfigs.configs.winograd import tiles
 from xnnconfigs.configs.winograd.cost import Cost
 from xnnconfigs.configs.winograd.lowering import transformed, winograd_convolution
 from xnnconfigs.core import marks
+from xnnconfigs.core.config import NodeRewrite
 
 aten = torch.ops.aten
 _MOST_GROWTH = 0.25
@@ -35,8 +37,8 @@ class _Upgrade:
     added_bytes: int
 
 
-@rewrite(*CONVOLUTIONS, phase="clean-up", requires=["winograd_convolution"])
-def winograd(graph: GraphEditor, node: Node) -> Node | None:
+@graph_pass(*CONVOLUTIONS, phase="clean-up", requires=["winograd_convolution"])
+def winograd(graph: GraphEditor, whole: Graph) -> NodeRewrite:
     """Computes a float 3 x 3 convolution of fixed sides with up to 4 times fewer multiplications.
 
         clamp(batch_norm(conv(x, w)))  ->  winograd_convolution(x, transformed w, bias, limits)
@@ -45,16 +47,23 @@ def winograd(graph: GraphEditor, node: Node) -> Node | None:
     bounded, as bytes and a processor's pixels are, or where a global pooling follows. The file then
     grows by at most a quarter. With `enable=["winograd"]` it fires wherever it pays.
     """
-    found = convolution_of(node)
-    if not found or not any(cost.pays for cost in _costs(graph, node)):
-        return None
     is_forced = graph.is_enabled("winograd")
-    safe = graph.once("safe", lambda: _safe(graph, node.graph, is_forced))
+    paying = [node for node in whole.nodes if any(cost.pays for cost in _costs(graph, node))]
+    safe = paying if is_forced or not paying else _safe(graph, whole, paying)
+    chosen = _chosen(graph, whole, safe, is_forced)
+    return partial(_rewritten, graph, paying, safe, chosen)
+
+
+def _rewritten(
+    graph: GraphEditor, paying: list[Node], safe: list[Node], chosen: dict[Node, Cost], node: Node
+) -> Node | None:
+    found = convolution_of(node)
+    if not found or node not in paying:
+        return None
     if node not in safe:
         reason = "not in Winograd's form: a huge input value or a NaN would spoil its neighbours"
         advice = 'If the inputs hold no such values, pass enable=["winograd"] (--enable winograd).'
         raise Refusal(reason, Cause.SWITCHED_OFF, advice)
-    chosen = graph.once("chosen", lambda: _chosen(graph, safe, is_forced))
     if node not in chosen:
         advice = 'For a faster and larger file, pass enable=["winograd"] (--enable winograd).'
         reason = "not in Winograd's form: the file would grow by more than a quarter"
@@ -70,20 +79,17 @@ def winograd(graph: GraphEditor, node: Node) -> Node | None:
     return node
 
 
-def _safe(graph: GraphEditor, whole: Graph, is_forced: bool) -> list[Node]:
+def _safe(graph: GraphEditor, whole: Graph, convolutions: list[Node]) -> list[Node]:
     """Returns the convolutions whose tiles cannot show in a result."""
-    convolutions = [node for node in whole.nodes if convolution_of(node)]
-    if is_forced:
-        return convolutions
     bounded, pooled = dynamic_range.bounded(graph, whole), dynamic_range.pooled_whole(whole)
     return [node for node in convolutions if node.args[0] in bounded or node in pooled]
 
 
-def _chosen(graph: GraphEditor, nodes: list[Node], is_forced: bool) -> dict[Node, Cost]:
+def _chosen(
+    graph: GraphEditor, whole: Graph, nodes: list[Node], is_forced: bool
+) -> dict[Node, Cost]:
     """Spends the room in the file on the steps that gain most by byte."""
-    stored = (
-        graph.value(node) for node in nodes[0].graph.find_nodes(op="placeholder") if node.users
-    )
+    stored = (graph.value(node) for node in whole.find_nodes(op="placeholder") if node.users)
     room = _MOST_GROWTH * sum(data.nbytes for data in stored if data is not None and data.dim() > 1)
     room = math.inf if is_forced else room
     options = [(node, cost) for node in nodes for cost in _candidates(graph, node, is_forced)]

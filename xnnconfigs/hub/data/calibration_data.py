@@ -1,8 +1,8 @@
 """The text, pictures and sound that a quantized file is calibrated and checked on."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,29 @@ import torch
 from PIL import Image
 
 from xnnconfigs.core.errors import InputError, printable, warn
+from xnnconfigs.core.progress import Progress, silent
+from xnnconfigs.core.split import Split, spread
 from xnnconfigs.hub.data import media
 from xnnconfigs.hub.data.media import Sound
-from xnnconfigs.quantization.calibration.samples import held_out
 
 _MOST_FILES = 256
 _NAMED_FILES = 5
+_NOUNS = {"texts": "text", "pictures": "pictures", "sounds": "sound"}
 
 
 @dataclass
 class CalibrationData:
+    """What `--calibration` holds. A sound gives its samples with `sound.at(rate)`."""
+
     texts: list[str] = field(default_factory=list)
     pictures: list[Image.Image] = field(default_factory=list)
     sounds: list[Sound] = field(default_factory=list)
     calls: Any = None
     """The inputs of the file's methods, as `lower` takes them."""
+    wants_many: bool = False
+    """Whether the quantization gains from more samples than usual, as GPTQ in 4 bits does."""
+    progress: Progress = silent
+    """Tells the user which step a task is at, while it turns these into calls."""
 
     @classmethod
     def of(cls, given: Any) -> "CalibrationData":
@@ -54,7 +62,7 @@ class CalibrationData:
         return [kind for kind in ("texts", "pictures", "sounds") if getattr(self, kind)]
 
     def require(self, *kinds: str) -> None:
-        """Data of which the model takes nothing is a slip."""
+        """Raises if the data holds none of these kinds, and warns of the other kinds in it."""
         takes = " or ".join(dict.fromkeys(kinds))
         unused = [kind for kind in self.kinds if kind not in kinds]
         if unused and unused == self.kinds:
@@ -67,17 +75,16 @@ class CalibrationData:
         if self.texts and not has_tokenizer:
             raise InputError("the model comes with no tokenizer, so it cannot read your text")
 
-    def split(self, kind: str) -> tuple[list[Any], list[Any]]:
-        """Those for calibration, and those for the check. One alone must serve both."""
-        items = getattr(self, kind)
-        unseen = held_out(len(items))
-        seen = [item for at, item in enumerate(items) if at not in unseen]
-        return seen, [items[at] for at in unseen] or items
+    def split(self, kind: str, stand_ins: Callable[[], list[Any]] = list) -> Split[Any]:
+        """Divides the "texts", "pictures" or "sounds". Each line of a text is one sample.
 
-    def has_one(self, kind: str) -> bool:
-        """Whether there are too few to hold any out."""
-        count = len(passages(self.texts) if kind == "texts" else getattr(self, kind))
-        return count > 0 and not held_out(count)
+        If there are none, `stand_ins()` are held out. One sample alone serves both parts.
+        """
+        items = passages(self.texts) if kind == "texts" else getattr(self, kind)
+        if not items:
+            return Split([], stand_ins(), f"synthetic {_NOUNS[kind]}", is_synthetic=True)
+        found = replace(Split.of(items), source=f"your {_NOUNS[kind]}")
+        return found if found.held_out else replace(found, held_out=items, has_calibrated=True)
 
     def _add(self, item: object) -> None:
         if isinstance(item, Sound):
@@ -124,8 +131,3 @@ def _files_in(folder: Path) -> list[Path]:
 def passages(texts: Iterable[str]) -> list[str]:
     """For a model that reads one sentence or paragraph at a time."""
     return [line.strip() for text in texts for line in text.splitlines() if line.strip()]
-
-
-def spread(items: list[Any], most: int) -> list[Any]:
-    count = min(most, len(items))
-    return [items[at * len(items) // count] for at in range(count)]

@@ -1,12 +1,12 @@
 """Text, pictures and sound for a quantized file that gets none from its user."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib import resources
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from xnnconfigs.hub.data import stand_ins
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData, passages
 from xnnconfigs.hub.data.media import Sound
 
@@ -52,16 +52,10 @@ def sounds() -> list[Sound]:
     return sounds
 
 
-@dataclass(frozen=True)
-class SampleTexts:
-    source: str
-    seen: list[str]
-    unseen: list[str]
-
-    @classmethod
-    def of(cls, data: CalibrationData, has_tokenizer: bool) -> "SampleTexts":
-        """The user's, or else ours. Without a tokenizer, random tokens must stand for them."""
-        data.require_tokenizer(has_tokenizer)
-        ours = "built-in sentences" if has_tokenizer else "random tokens"
-        seen, unseen = CalibrationData(passages(data.texts) or stand_ins.texts()).split("texts")
-        return cls("your text" if data.texts else ours, seen, unseen)
+def sentences(data: CalibrationData, has_tokenizer: bool) -> Split[str]:
+    """Returns the user's lines, or else ours. Without a tokenizer, random tokens stand for them."""
+    data.require_tokenizer(has_tokenizer)
+    if data.texts:
+        return data.split("texts")
+    source = "built-in sentences" if has_tokenizer else "random tokens"
+    return replace(Split.of(texts()), source=source, is_synthetic=not has_tokenizer)

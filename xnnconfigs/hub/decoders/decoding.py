@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.checking.inputs.spans import Route
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.task import Subject, Tensors, known_positions

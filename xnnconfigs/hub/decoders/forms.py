@@ -28,6 +28,7 @@ class CacheLayout:
     run: Callable[..., torch.Tensor]
     filled: Any  # A cache after one call.
     limits: ContextLimits
+    notes: tuple[str, ...] = ()  # Why it is not the cheapest form.
 
     def step(self, head: Head) -> DecoderStep:
         return DecoderStep(self.model, self.run, self.filled, self.limits, head)
@@ -52,7 +53,9 @@ class CacheLayout:
             raise InputError(f"--logits cannot apply, since {reason}")
         if chunk > 1 and sizes.chunk:
             warn(f"The chunk is 1, since {reason}.")
-        return replace(self, limits=replace(self.limits, chunk=1))
+        why = "gives other logits in blocks" if model else "has no form for several tokens"
+        note = f"A prompt is read one token in each call, since this model's recurrence {why}."
+        return replace(self, limits=replace(self.limits, chunk=1), notes=(*self.notes, note))
 
     def with_rings(self, x: torch.Tensor) -> "CacheLayout":
         """Only if the model asks the cache for its mask's positions, as most do."""
@@ -63,7 +66,11 @@ class CacheLayout:
         form = replace(self, limits=replace(self.limits, ring=length))
         spans = [range(at, at + 1) for at in range(3)]  # Over the ring's end.
         got, wanted = (each.last_logits(x, spans, length - 2) for each in (form, self))
-        return self if got is None or wanted is None or differs(self.model, got, wanted) else form
+        if got is not None and wanted is not None and not differs(self.model, got, wanted):
+            return form
+        why = "does not run" if got is None or wanted is None else "gives other logits"
+        note = f"Sliding windows keep whole caches, since this model {why} on a ring buffer."
+        return replace(self, notes=(*self.notes, note))
 
     def reference_cache(self, model: Model) -> Any:
         """A growing one. To skip positions as a ring does, it must keep all keys."""

@@ -1,16 +1,16 @@
 """A decoder writes its own calibration text, the same each time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.split import Split, held_out
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders.cache import growing_cache, logits_of
 from xnnconfigs.hub.task import Subject
-from xnnconfigs.quantization.calibration.samples import held_out
 
 _QUESTIONS = (
     "Why is the sky blue?",
@@ -56,26 +56,14 @@ def chat_prompt(tokenizer: Any, question: str) -> list[int]:
     ).input_ids
 
 
-@dataclass(frozen=True)
-class Texts:
-    source: str
-    seen: list[torch.Tensor]
-    held_out: list[torch.Tensor]  # Of one length.
-
-
 def texts_for(
-    subject: Subject,
-    data: CalibrationData,
-    capacity: int,
-    is_thorough: bool,
-    progress: Callable[[str], object],
-    banned: tuple[int, ...] = (),
-) -> Texts:
-    """The tokens of the user's text, or else of the model's own."""
-    amount = Amount.for_model(subject.model, capacity, is_thorough)
+    subject: Subject, data: CalibrationData, capacity: int, banned: tuple[int, ...] = ()
+) -> Split[torch.Tensor]:
+    """Returns the tokens of the user's text, or else of the model's own, in runs of one length."""
+    amount = Amount.for_model(subject.model, capacity, data.wants_many)
     if not data.texts:
-        ids = list(_sampled(subject.model, subject.tokenizer, amount, progress, banned))
-        return Texts("the model's own text", ids[: amount.texts], ids[amount.texts :])
+        ids = list(_sampled(subject.model, subject.tokenizer, amount, data.progress, banned))
+        return Split(ids[: amount.texts], ids[amount.texts :], "the model's own text")
     data.require_tokenizer(bool(subject.tokenizer))
     found = subject.tokenizer("\n\n".join(data.texts), verbose=False).input_ids
     found = torch.tensor([token for token in found if token not in banned], dtype=torch.long)
@@ -86,14 +74,14 @@ def texts_for(
     unseen = min(amount.held_out, len(held_out(len(parts))))
     seen = parts[:-unseen]
     # The user's text need not be sampled first, so there is time for more of it.
-    return Texts("your text", seen[:: -(-len(seen) // (2 * amount.texts))], parts[-unseen:])
+    return Split(seen[:: -(-len(seen) // (2 * amount.texts))], parts[-unseen:], "your text")
 
 
 def _sampled(
     model: Any,
     tokenizer: Any,
     amount: Amount,
-    progress: Callable[[str], object],
+    progress: Progress,
     banned: tuple[int, ...] = (),
 ) -> torch.Tensor:
     """[texts, length]. One in four answers a question, and the others start with a random token."""

@@ -8,8 +8,10 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from xnnconfigs.checking.inputs.trials import Trial
-from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.checking.trial import Trial
+from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.split import Split
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, transposed_keys
 from xnnconfigs.hub.decoders.calling import is_unbounded
@@ -18,17 +20,17 @@ from xnnconfigs.hub.task import (
     Blueprint,
     Model,
     ModelCall,
-    Progress,
-    RealInputs,
     Subject,
     Tensors,
     tokens,
     trace,
+    trial,
 )
 from xnnconfigs.runtime.calls import Call
 
 _CAPACITY, _CHUNK = 512, 64
-_SEEN, _UNSEEN, _WRITTEN_TOKENS = 24, 4, 24
+MOST_SAMPLES = 24, 4  # For calibration, and held out.
+_WRITTEN_TOKENS = 24
 METHODS = "{methods}"
 """Where the printed code defines `decoder`, and `encode(source)`, which gives its `cross`."""
 _PLAIN_METHODS = """\
@@ -45,23 +47,11 @@ def encode(source):
 
 
 @dataclass(frozen=True)
-class Items:
-    """Texts, pictures or sounds for a quantized file."""
-
-    name: str
-    seen: list[Any]
-    unseen: list[Any]
-    input_of: Callable[[Any], torch.Tensor]
-    is_synthetic: bool = False
-    has_calibrated: bool = False
-
-
-@dataclass(frozen=True)
 class Source:
     """What the encoder takes."""
 
     examples: list[torch.Tensor]  # The first is traced, and the last is the longest.
-    items: Callable[[CalibrationData], Items]
+    samples: Callable[[CalibrationData], Split[torch.Tensor]]
     bounds: dict[int, int] = field(default_factory=dict)
     least: int = 1
     honours: tuple[str, ...] = ()
@@ -173,16 +163,13 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
     if transposes:
         trials = list(transposed_keys.Steps().trials(trials))
 
-    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
-        found = _real_inputs(model, parts, limits, head, given.items(data), progress)
-        steps = [tuple(ordered(call)) for call in found.calibration["text_decoder"]]
-        held_out = [
-            next(reordered([t])) if t.call.method != "encoder" else t for t in found.held_out
-        ]
-        calls = found.calibration | {"text_decoder": steps}
+    def real_inputs(data: CalibrationData) -> Split[Trial]:
+        found = _real_inputs(model, parts, limits, head, given.samples(data), data.progress)
         if transposes:
-            calls[transposed_keys.DECODER] = list(map(transposed_keys.Steps().inputs, steps))
-        return replace(found, calibration=calls, held_out=held_out)
+            steps = (t.call.inputs for t in found.calibration if t.call.method != "encoder")
+            others = map(transposed_keys.Steps().inputs, list(steps))
+            found.calibration.extend(trial(transposed_keys.DECODER, each) for each in others)
+        return found.flat_map(lambda t: reordered([t]) if t.call.method == "text_decoder" else [t])
 
     return Blueprint(
         programs,
@@ -207,23 +194,22 @@ def _real_inputs(
     parts: _Halves,
     limits: ContextLimits,
     head: Head,
-    given: Items,
+    sources: Split[torch.Tensor],
     progress: Progress,
-) -> RealInputs:
-    name, seen = given.name, spread(given.seen, _SEEN)
-    calls: dict[str, list[Tensors]] = {"encoder": [], "text_decoder": []}
-    found = RealInputs(name, calls, [], given.is_synthetic, given.has_calibrated)
-    items = [*seen, *spread(given.unseen, _UNSEEN)]
-    for number, item in enumerate(items):
+) -> Split[Trial]:
+    found: Split[Trial] = sources.with_samples([], [])
+    items = [*sources.calibration, *sources.held_out]
+    for number, source in enumerate(items):
         progress(f"running the model: sample {number + 1} of {len(items)}")
-        source = given.input_of(item)
         states, cross = model.get_encoder()(source)[0], parts.encode(model, source)
         ids = _greedy(model, states, min(_WRITTEN_TOKENS, limits.capacity))
-        if number < len(seen):
-            found.calibration["encoder"].append((source,))
-            found.calibration["text_decoder"] += limits.calibration(ids, *cross)
+        if number < len(sources.calibration):
+            found.calibration.append(trial("encoder", [source]))
+            found.calibration.extend(
+                trial("text_decoder", x) for x in limits.calibration(ids, *cross)
+            )
             continue
-        found.held_out.append(Trial(name, Call([source], "encoder"), cross, False, True))
+        found.held_out.append(Trial(sources.source, Call([source], "encoder"), cross))
         reference = TrialMaker("text_decoder", head, ids, cross)
         found.held_out.extend(reference.held_out(_logits(model, states, ids)))
     return found

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.hub.task import Tensors
 from xnnconfigs.runtime.calls import Call
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import warn
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.encoders import modalities
 from xnnconfigs.hub.encoders.modalities import Inputs, Modality
@@ -18,8 +19,6 @@ from xnnconfigs.hub.task import (
     Blueprint,
     Model,
     ModelCall,
-    Progress,
-    RealInputs,
     Subject,
     Tensors,
     reading_pixels,
@@ -30,7 +29,7 @@ from xnnconfigs.hub.task import (
 Outputs = dict[str, torch.Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoder:
     """One method of the file."""
 
@@ -47,11 +46,11 @@ class Encoder:
     def call(self, model: Model, *inputs: torch.Tensor) -> Tensors:
         return tuple(self.run(model, dict(zip(self.inputs, inputs, strict=True))).values())
 
-    def trial(self, model: Model, inputs: Inputs, is_real: bool = False) -> Trial:
+    def trial(self, model: Model, inputs: Inputs) -> Trial:
         outputs = self.run(model, inputs)
         found = trial(self.name, list(inputs.values()), list(outputs.values()))
         meanings = [_meaning(name, x) for name, x in outputs.items()]
-        return replace(found, is_checked=not is_real, is_measured=is_real, meanings=meanings)
+        return replace(found, meanings=meanings)
 
     def usage(self, subject: Subject, shows_pair: bool = False, before: str = "") -> str:
         lines = before + usage.prepared(subject, self.inputs, shows_pair)
@@ -130,19 +129,15 @@ def blueprint_of(subject: Subject, encoders: Sequence[Encoder], code: str) -> Bl
             reading_pixels(programs[each.name])
         limits = modality.constants | limits
 
-    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
+    def real_inputs(data: CalibrationData) -> Split[Trial]:
         data.require(*(each.modality.kind for each in encoders))
-        real = {each.name: each.modality.real(data) for each in encoders}
-        return RealInputs(
+        real = {each: each.modality.real(data) for each in encoders}
+        return Split(
+            [trial(e.name, list(x.values())) for e in encoders for x in real[e].calibration],
+            [e.trial(model, x) for e in encoders for x in real[e].held_out],
             " and ".join(dict.fromkeys(found.source for found in real.values())),
-            {name: [tuple(x.values()) for x in found.seen] for name, found in real.items()},
-            [
-                each.trial(model, x, is_real=True)
-                for each in encoders
-                for x in real[each.name].unseen
-            ],
             any(found.is_synthetic for found in real.values()),
-            any(data.has_one(each.modality.kind) for each in encoders),
+            any(found.has_calibrated for found in real.values()),
         )
 
     honours = {name for each in encoders for name in each.modality.honours}

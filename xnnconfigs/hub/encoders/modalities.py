@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from xnnconfigs.core.errors import InputError, warn
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
-from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.data.sounds import Listener
-from xnnconfigs.hub.data.stand_ins import SampleTexts
 from xnnconfigs.hub.task import Model, Subject, known_positions, noise, sharing_weights, tokens
 
 Inputs = dict[str, torch.Tensor]
@@ -22,30 +22,18 @@ _ANY_SIDE = 32, 512  # For a dense model that names no size.
 
 
 @dataclass(frozen=True)
-class Real:
-    source: str
-    seen: list[Inputs]
-    unseen: list[Inputs]
-    is_synthetic: bool = False
-
-
-@dataclass(frozen=True)
 class Modality:
     kind: str  # Of the calibration data that it reads.
     honours: tuple[str, ...]
     examples: list[Inputs]  # The first is traced.
     bounds: dict[int, int]
-    real: Callable[[CalibrationData], Real]
+    real: Callable[[CalibrationData], Split[Inputs]]
     constants: dict[str, int] = field(default_factory=dict)
     least: int = 1
 
     def mapped(self, change: Callable[[Inputs], Inputs]) -> "Modality":
-        def real(given: CalibrationData) -> Real:
-            found = self.real(given)
-            seen, unseen = ([change(x) for x in part] for part in (found.seen, found.unseen))
-            return replace(found, seen=seen, unseen=unseen)
-
-        return replace(self, examples=[change(x) for x in self.examples], real=real)
+        examples = [change(x) for x in self.examples]
+        return replace(self, examples=examples, real=lambda given: self.real(given).map(change))
 
 
 def of(subject: Subject) -> Modality:
@@ -79,21 +67,16 @@ def text(subject: Subject, model: Model = None, has_types: bool = False) -> Moda
         types = {"token_type_ids": torch.zeros_like(ids)} if has_types else {}
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
 
-    def real(given: CalibrationData) -> Real:
-        lines = SampleTexts.of(given, bool(subject.tokenizer))
+    def real(given: CalibrationData) -> Split[Inputs]:
+        lines = stand_ins.sentences(given, bool(subject.tokenizer))
         if not subject.tokenizer:
             texts = [made_up(1, min(capacity, n)) for n in range(12, 20)]
-            return Real(lines.source, [], texts, is_synthetic=True)
+            return lines.with_samples([], texts)
         rows = model.get_input_embeddings().num_embeddings
-        seen, unseen = (
-            [
-                x
-                for x in map(tokenized, part)
-                if x["input_ids"].numel() and x["input_ids"].max() < rows
-            ]
-            for part in (spread(lines.seen, _SEEN), spread(lines.unseen, _UNSEEN))
+        found = lines.at_most(_SEEN, _UNSEEN).map(tokenized)
+        return found.flat_map(
+            lambda x: [x] * bool(x["input_ids"].numel() and x["input_ids"].max() < rows)
         )
-        return Real(lines.source, seen, unseen)
 
     examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
     limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
@@ -147,15 +130,9 @@ def pictures(subject: Subject, may_vary: bool = False, usual_batch: int = _IMAGE
     channels, height, width = images.shape_of(subject)
     batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else usual_batch)
 
-    def real(given: CalibrationData) -> Real:
-        seen, unseen = given.split("pictures")
-        parts = (
-            spread(seen, _SEEN),
-            spread(unseen, _UNSEEN) or stand_ins.pictures(),
-        )
-        inputs = ([{"pixel_values": images.pixels_of(subject, x)} for x in part] for part in parts)
-        source = "your pictures" if seen else "synthetic pictures"
-        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
+    def real(given: CalibrationData) -> Split[Inputs]:
+        found = given.split("pictures", stand_ins.pictures).at_most(_SEEN, _UNSEEN)
+        return found.map(lambda picture: {"pixel_values": images.pixels_of(subject, picture)})
 
     counts = dict.fromkeys((min(batch, 2), 1, batch))
     examples = [{"pixel_values": images.example(subject, count)} for count in counts]
@@ -180,12 +157,9 @@ def sound(subject: Subject) -> Modality:
     listener = Listener(subject)
     name, bounds = listener.name, listener.bounds
 
-    def real(given: CalibrationData) -> Real:
-        seen, unseen = given.split("sounds")
-        parts = spread(seen, _SEEN), spread(unseen, _UNSEEN) or stand_ins.sounds()
-        inputs = ([{name: listener.input_of(each)} for each in part] for part in parts)
-        source = "your sound" if seen else "synthetic sound"
-        return Real(source, next(inputs), next(inputs), is_synthetic=not seen)
+    def real(given: CalibrationData) -> Split[Inputs]:
+        found = given.split("sounds", stand_ins.sounds).at_most(_SEEN, _UNSEEN)
+        return found.map(lambda each: {name: listener.input_of(each)})
 
     lengths = (0.9, _SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
     examples = [{name: listener.example(seconds)} for seconds in lengths]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.hub.encoders.encoder import Encoder, Outputs, blueprint_of
 from xnnconfigs.hub.encoders.modalities import Inputs
 from xnnconfigs.hub.task import Blueprint, Model, Subject, trial

@@ -3,10 +3,10 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from xnnconfigs.core.errors import CheckError, printable
+from xnnconfigs.hub.task import Question
 from xnnconfigs.runtime.calls import Files
 
 # In a process of its own, since it prints and brings kernels.
@@ -25,14 +25,6 @@ except UnicodeDecodeError:  # A token may hold a part of a character.
 print(json.dumps(pieces), file=replies, flush=True)
 os._exit(0)
 """
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str
-    prompt: str  # The text in its chat template, or after the BOS token.
-    most_tokens: int
-    end_marks: tuple[str, ...]
 
 
 def answer(files: Files, tokenizer: Path, question: Question) -> str:

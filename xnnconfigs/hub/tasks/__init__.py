@@ -23,6 +23,7 @@ from xnnconfigs.hub.tasks import (
     text_to_text,
 )
 from xnnconfigs.hub.tasks.auto import classes_in
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.registry.plugins import Registry
 
 # A class may be in several of transformers' tables, and the first task that fits it counts.
@@ -54,7 +55,9 @@ class Tasks:
         """The plugins' come first."""
         found: dict[str, Task] = {}
         owners: dict[str, str] = {}
-        for plugin, offered in registry.tasks().items():
+        by_plugin = registry.tasks()
+        built_in = [_as_task(each, BUILTIN) for each in by_plugin.pop(BUILTIN)]
+        for plugin, offered in by_plugin.items():
             for task in (_as_task(each, plugin) for each in offered):
                 if (other := owners.setdefault(task.name, plugin)) != plugin:
                     raise PluginError(
@@ -62,7 +65,7 @@ class Tasks:
                         "Switch one off."
                     )
                 found[task.name] = task
-        return cls(found | {task.name: task for task in BUILT_IN if task.name not in found})
+        return cls(found | {task.name: task for task in built_in if task.name not in found})
 
     def named(self, name: str) -> Task:
         if name not in self.by_name:

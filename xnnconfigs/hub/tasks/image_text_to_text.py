@@ -9,8 +9,9 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
@@ -25,13 +26,11 @@ from xnnconfigs.hub.task import (
     Blueprint,
     Model,
     ModelCall,
-    Progress,
-    RealInputs,
     Subject,
-    Tensors,
     reading_pixels,
     tokens,
     trace,
+    trial,
 )
 from xnnconfigs.hub.tasks import text_generation
 from xnnconfigs.hub.tasks.auto import AutoTask
@@ -151,6 +150,7 @@ def _planned(given: Subject) -> Blueprint:
         limits.constants(model, head),
         partial(_real_inputs, subject, parts, limits, head),
         most_tokens=limits.capacity,
+        notes=list(form.notes),
     )
 
 
@@ -206,31 +206,28 @@ def _real_inputs(
     limits: ContextLimits,
     head: Head,
     data: CalibrationData,
-    is_thorough: bool,
-    progress: Progress,
-) -> RealInputs:
+) -> Split[Trial]:
     """Without the user's pictures, the vision encoder is checked, and is not calibrated."""
     data.require("texts", "pictures")
     model, banned = subject.model, (subject.model.config.image_token_id,)
-    texts = sampling.texts_for(subject, data, limits.capacity, is_thorough, progress, banned)
-    seen, unseen = data.split("pictures")
+    texts = sampling.texts_for(subject, data, limits.capacity, banned)
+    pictures = data.split("pictures", lambda: stand_ins.pictures()[:1])
+    seen = pictures.calibration
     pixels = [images.pixels_of(subject, picture) for picture in seen[:_CALIBRATED_IMAGES]]
-    embeddings = [parts.embed(model, ids) for ids in texts.seen]
+    embeddings = [parts.embed(model, ids) for ids in texts.calibration]
     for at, image in enumerate(pixels):
         embeddings.insert(2 * at + 1, parts.see(model, image)[0])
     held_out = []
-    for picture in unseen[:2] or stand_ins.pictures()[:1]:
+    for picture in pictures.held_out[:2]:
         call = Call([images.pixels_of(subject, picture)], "vision_encoder")
         wanted = [parts.see(model, *call.inputs)]
         held_out.append(Trial("a picture", call, wanted, False, True, [Meaning.EMBEDDING]))
     for ids in texts.held_out:
         reference = TrialMaker("text_decoder", head, parts.embed(model, ids[None]))
         held_out += reference.held_out(model(input_ids=ids[None], use_cache=False).logits)
-    calibration: dict[str, list[Tensors]] = {
-        "vision_encoder": [(image,) for image in pixels],
-        "text_decoder": limits.calibration(embeddings),
-    }
-    return RealInputs(texts.source + " and your pictures" * bool(seen), calibration, held_out)
+    calibration = [trial("vision_encoder", [image]) for image in pixels]
+    calibration += [trial("text_decoder", call) for call in limits.calibration(embeddings)]
+    return Split(calibration, held_out, texts.source + " and your pictures" * bool(seen))
 
 
 TASK = AutoTask("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", planned)

@@ -4,10 +4,13 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
+
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
-from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import Blueprint, Subject
 
@@ -36,17 +39,10 @@ class ImageToText:
         return seq2seq.planned(subject, source, code)
 
 
-def _pictures(subject: Subject, data: CalibrationData) -> Items:
+def _pictures(subject: Subject, data: CalibrationData) -> Split[torch.Tensor]:
     data.require("pictures")
-    seen, unseen = data.split("pictures")
-    return Items(
-        "your pictures" if seen else "synthetic pictures",
-        seen,
-        unseen or stand_ins.printed_lines(),
-        partial(images.pixels_of, subject),
-        is_synthetic=not seen,
-        has_calibrated=data.has_one("pictures"),
-    )
+    pictures = data.split("pictures", stand_ins.printed_lines).at_most(*MOST_SAMPLES)
+    return pictures.map(partial(images.pixels_of, subject))
 
 
 TASK = ImageToText()

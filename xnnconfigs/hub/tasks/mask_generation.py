@@ -2,22 +2,22 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.compat.names import tree_leaves, tree_map_only
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
-from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
     Model,
     ModelCall,
-    Progress,
-    RealInputs,
     Subject,
     Tensors,
     reading_pixels,
@@ -89,9 +89,7 @@ def planned(subject: Subject) -> Blueprint:
         "mask_decoder": trace(decoder, (features, points, labels), bounds),
     }
 
-    def real_inputs(data: CalibrationData, is_thorough: bool, progress: Progress) -> RealInputs:
-        return _real_inputs(subject, parts, data)
-
+    real_inputs = partial(_real_inputs, subject, parts)
     height, width = pixels.shape[2:]
     limits = {"get_image_height": height, "get_image_width": width, "get_max_points": most}
     code = usage.load(subject) + _CLICK.format(most=most)
@@ -102,26 +100,20 @@ def _clicked(model: Model, parts: _Segmenter, features: torch.Tensor, clicks: Te
     return trial("mask_decoder", [features, *clicks], parts.decode(model, features, *clicks))
 
 
-def _real_inputs(subject: Subject, parts: _Segmenter, data: CalibrationData) -> RealInputs:
+def _real_inputs(subject: Subject, parts: _Segmenter, data: CalibrationData) -> Split[Trial]:
     data.require("pictures")
-    model, (seen, unseen) = subject.model, data.split("pictures")
-    calls: dict[str, list[Tensors]] = {"vision_encoder": [], "mask_decoder": []}
-    for seed, picture in enumerate(spread(seen, _SEEN)):
-        pixels = images.pixels_of(subject, picture)
-        calls["vision_encoder"].append((pixels,))
-        calls["mask_decoder"].append((parts.encode(model, pixels), *_clicks(pixels, 2, seed)))
-    held_out = []
-    for seed, picture in enumerate(spread(unseen or stand_ins.pictures()[:1], _UNSEEN)):
-        pixels = images.pixels_of(subject, picture)
-        features = parts.encode(model, pixels)
-        held_out.append(trial("vision_encoder", [pixels], [features]))
-        held_out.append(_clicked(model, parts, features, _clicks(pixels, 1, seed)))
-    measured = [
-        replace(t, is_checked=False, is_measured=True, meanings=[Meaning.SIGNAL] * len(t.wanted))
-        for t in held_out
-    ]
-    source = "your pictures" if seen else "synthetic pictures"
-    return RealInputs(source, calls, measured, not seen, data.has_one("pictures"))
+    pictures = data.split("pictures", lambda: stand_ins.pictures()[:1]).at_most(_SEEN, _UNSEEN)
+
+    def trials(given: list[Any], clicks: int) -> list[Trial]:
+        found = []
+        for seed, picture in enumerate(given):
+            pixels = images.pixels_of(subject, picture)
+            features = parts.encode(subject.model, pixels)
+            found.append(trial("vision_encoder", [pixels], [features]))
+            found.append(_clicked(subject.model, parts, features, _clicks(pixels, clicks, seed)))
+        return [replace(each, meanings=[Meaning.SIGNAL] * len(each.wanted)) for each in found]
+
+    return pictures.with_samples(trials(pictures.calibration, 2), trials(pictures.held_out, 1))
 
 
 TASK = AutoTask("mask-generation", "MaskGeneration", "MASK_GENERATION", planned)

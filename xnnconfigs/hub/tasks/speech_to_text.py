@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.data.sounds import Listener
 from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
 from xnnconfigs.hub.decoders.decoding import Head
-from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
@@ -66,11 +67,9 @@ def planned(subject: Subject) -> Blueprint:
     return plan
 
 
-def _sounds(listener: Listener, data: CalibrationData) -> Items:
+def _sounds(listener: Listener, data: CalibrationData) -> Split[torch.Tensor]:
     data.require("sounds")
-    seen, unseen = data.split("sounds")
-    name, unseen = "your sound" if seen else "synthetic sound", unseen or stand_ins.sounds()
-    return Items(name, seen, unseen, listener.input_of, not seen, data.has_one("sounds"))
+    return data.split("sounds", stand_ins.sounds).at_most(*MOST_SAMPLES).map(listener.input_of)
 
 
 def _has_languages(settings: Any) -> bool:

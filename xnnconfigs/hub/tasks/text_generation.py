@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, sampling
@@ -15,8 +16,7 @@ from xnnconfigs.hub.decoders.calling import CallConvention, Decoder, TracedDecod
 from xnnconfigs.hub.decoders.decoding import ContextLimits, Head, TrialMaker
 from xnnconfigs.hub.decoders.forms import PROBED, differs
 from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.running.llm_runner import Question
-from xnnconfigs.hub.task import Blueprint, Model, Progress, RealInputs, Run, Subject, tokens
+from xnnconfigs.hub.task import Blueprint, Model, Question, Run, Subject, tokens, trial
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 
@@ -57,6 +57,7 @@ def planned(subject: Subject) -> Blueprint:
         most_tokens=limits.capacity,
         answer=partial(_answer, subject, limits) if subject.tokenizer else None,
         question=_question(subject, limits) if subject.tokenizer else None,
+        notes=list(found.form.notes),
     )
 
 
@@ -108,21 +109,19 @@ def _real_inputs(
     limits: ContextLimits,
     head: Head,
     data: CalibrationData,
-    is_thorough: bool,
-    progress: Progress,
-) -> RealInputs:
+) -> Split[Trial]:
     data.require("texts")
-    texts = sampling.texts_for(subject, data, limits.capacity, is_thorough, progress)
+    texts = sampling.texts_for(subject, data, limits.capacity)
     logits = subject.model(torch.stack(texts.held_out), use_cache=False).logits
     held_out = [
-        trial
+        step
         for ids, each in zip(texts.held_out, logits, strict=True)
-        for trial in TrialMaker("forward", head, ids[None]).held_out(each[None])
+        for step in TrialMaker("forward", head, ids[None]).held_out(each[None])
     ]
-    calls = limits.calibration(texts.seen)
-    if not is_thorough:  # With a chunk of 1, each token reads all the weights.
+    calls = limits.calibration(texts.calibration)
+    if not data.wants_many:  # With a chunk of 1, each token reads all the weights.
         calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
-    return RealInputs(texts.source, {"forward": calls}, held_out)
+    return texts.with_samples([trial("forward", call) for call in calls], held_out)
 
 
 def _question(subject: Subject, limits: ContextLimits) -> Question | None:

@@ -15,17 +15,16 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from xnnconfigs.analysis.outputs import Meaning
-from xnnconfigs.checking.inputs.trials import Trial
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import CheckError, InputError
-from xnnconfigs.hub.data.calibration_data import CalibrationData, spread
-from xnnconfigs.hub.data.stand_ins import SampleTexts
+from xnnconfigs.core.split import Split, spread
+from xnnconfigs.hub.data import stand_ins
+from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
     Model,
     ModelCall,
-    Progress,
-    RealInputs,
     Run,
     Subject,
     Tensors,
@@ -174,12 +173,10 @@ def _real_inputs(
     voice: _Voice,
     capacity: int,
     data: CalibrationData,
-    is_thorough: bool,
-    progress: Progress,
-) -> RealInputs:
+) -> Split[Trial]:
     data.require("texts")
     model, tokenizer = subject.model, subject.tokenizer
-    sentences = SampleTexts.of(data, bool(tokenizer))
+    sentences = stand_ins.sentences(data, bool(tokenizer))
 
     def spoken(lines: list[str], most: int) -> list[Trial]:
         texts = [
@@ -191,12 +188,10 @@ def _real_inputs(
         cut = (ids[:, : min(capacity, _CHECKED_TOKENS)] for ids in texts if ids.numel())
         return [found for ids in cut if (found := voice.quiet_call(model, ids))]
 
-    calls = [tuple(each.call.inputs) for each in spoken(sentences.seen, _SEEN)]
-    held_out = [
-        replace(t, is_checked=False, is_measured=True) for t in spoken(sentences.unseen, _UNSEEN)
-    ]
-    calibration = {"speak": calls, "forward": [(ids, *speaker) for ids, _, *speaker in calls]}
-    return RealInputs(sentences.source, calibration, held_out, not tokenizer, data.has_one("texts"))
+    speeches = spoken(sentences.calibration, _SEEN)
+    calls = (each.call.inputs for each in speeches)
+    plain = [trial("forward", [ids, *speaker]) for ids, _, *speaker in calls]
+    return sentences.with_samples([*speeches, *plain], spoken(sentences.held_out, _UNSEEN))
 
 
 TASK = AutoTask("text-to-speech", "TextToWaveform", "TEXT_TO_WAVEFORM", planned)

@@ -2,10 +2,13 @@
 
 from functools import partial
 
+import torch
+
+from xnnconfigs.core.split import Split
+from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.data.stand_ins import SampleTexts
 from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
-from xnnconfigs.hub.decoders.seq2seq import Items, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
 from xnnconfigs.hub.task import Blueprint, Subject, tokens
 from xnnconfigs.hub.tasks.auto import AutoTask
 
@@ -22,20 +25,13 @@ def planned(subject: Subject) -> Blueprint:
     return seq2seq.planned(subject, source, code + greedy.ANSWER)
 
 
-def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Items:
+def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Split[torch.Tensor]:
     data.require("texts")
-    lines = SampleTexts.of(data, bool(subject.tokenizer))
+    lines = stand_ins.sentences(data, bool(subject.tokenizer)).at_most(*MOST_SAMPLES)
     if not subject.tokenizer:
-        made_up = partial(tokens, subject.model, 1, 8)
-        return Items(lines.source, [], [0, 1], made_up, is_synthetic=True)
+        return lines.with_samples([], [tokens(subject.model, 1, 8, seed) for seed in range(2)])
     settings = {"truncation": True, "max_length": capacity, "return_tensors": "pt"}
-    return Items(
-        lines.source,
-        lines.seen,
-        lines.unseen,
-        lambda text: subject.tokenizer(text, **settings).input_ids,
-        has_calibrated=data.has_one("texts"),
-    )
+    return lines.map(lambda text: subject.tokenizer(text, **settings).input_ids)
 
 
 TASK = AutoTask("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", planned)

@@ -9,7 +9,7 @@ from xnnconfigs import fx
 from xnnconfigs.analysis import inputs
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.claims.claim import Denial
-from xnnconfigs.core.config import Config, Phase, Technique
+from xnnconfigs.core.config import Config, Phase, TechniqueConfig
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause, Refusal
@@ -43,7 +43,7 @@ class Quantizer:
         self.layer_names: set[str] = set()
         self._settings = settings
         self._weights = Weights()
-        techniques = sorted(selection.active(Technique), key=lambda c: c.plugin != BUILTIN)
+        techniques = sorted(selection.active(TechniqueConfig), key=lambda c: c.plugin != BUILTIN)
         self._planner = Planner(settings.quantization, techniques, budget, progress)
         self._methods: dict[Workspace, Method] = {}
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -14,7 +15,7 @@ from xnnconfigs.analysis.program_state import drop_gradients
 from xnnconfigs.claims.claim import Claim, Denial, remember_denial
 from xnnconfigs.compat.names import OpOverload, assert_tensor_metadata, unsafe_view
 from xnnconfigs.core import marks
-from xnnconfigs.core.config import Rewrite, Upstream
+from xnnconfigs.core.config import NodeRewrite, Rewrite, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
 from xnnconfigs.core.widened import plain
@@ -49,7 +50,7 @@ def run_rewrites(
     settings: RewriteSettings,
     quantizer: Quantizer,
     unshielded: Collection[OpOverload],
-    tally: RewriteLog,
+    log: RewriteLog,
 ) -> list[ExportedProgram]:
     """Changes the functional programs. The ops in `unshielded` keep their ATen names.
 
@@ -63,12 +64,12 @@ def run_rewrites(
     for config in selection.active(Rewrite):
         is_planned = settings.is_lossy and follows_plan(config)
         if is_planned:
-            tally.fired += quantizer.make_plan(spaces)
+            log.fired += quantizer.make_plan(spaces)
         for space in spaces.values():
-            apply(config, space, settings, tally)
+            apply(config, space, settings, log)
         if is_planned:
-            quantizer.confirm(m for m in tally.near_misses if m[1].config == config.name)
-    tally.thresholds.update(*(space.thresholds for space in spaces.values()))
+            quantizer.confirm(m for m in log.near_misses if m[1].config == config.name)
+    log.thresholds.update(*(space.thresholds for space in spaces.values()))
     return [_finished(space, unshielded) for space in spaces.values()]
 
 
@@ -108,15 +109,28 @@ def normalize(space: Workspace) -> None:
     drop_gradients(space.graph)
 
 
-def apply(config: Rewrite, space: Workspace, settings: RewriteSettings, tally: RewriteLog) -> None:
+def apply(config: Rewrite, space: Workspace, settings: RewriteSettings, log: RewriteLog) -> None:
     """Runs one rewrite over the whole graph."""
     graph = GraphEditor(space, settings)
+
+    @cache
+    def step() -> NodeRewrite:
+        """A pass starts at its first node, so that a graph without its ops costs nothing."""
+        return (
+            config.body(graph, space.graph) if config.is_graph_pass else partial(config.body, graph)
+        )
+
     for node in list(space.graph.nodes):
         if node not in space.planned and not _is_offered(config, space, node):
             continue
+        refusal = None
         try:
             with blamed_on(str(config), f"on {fx.op_name(node)} (node {node.name})"):
-                refusal = _attempt(config, space, graph, node, tally)
+                try:
+                    with space.attempt(node):
+                        log.fired[config.name] += _replace(graph, node, step()(node))
+                except Refusal as raised:
+                    refusal = raised
         except PluginError as error:
             if config.plugin != BUILTIN:
                 raise
@@ -124,7 +138,7 @@ def apply(config: Rewrite, space: Workspace, settings: RewriteSettings, tally: R
         if refusal:
             denial = Denial(config.name, refusal)
             remember_denial(node, denial)
-            tally.near_misses.append((node, denial))
+            log.near_misses.append((node, denial))
     space.tidy()
 
 
@@ -151,19 +165,7 @@ def _gives_way(config: Rewrite, space: Workspace, node: Node) -> bool:
     return is_taken or isinstance(first, Upstream)
 
 
-def _attempt(
-    config: Rewrite, space: Workspace, graph: GraphEditor, node: Node, tally: RewriteLog
-) -> Refusal | None:
-    try:
-        with space.attempt(node):
-            tally.fired[config.name] += _replace(config, graph, node)
-    except Refusal as refusal:
-        return refusal
-    return None
-
-
-def _replace(config: Rewrite, graph: GraphEditor, node: Node) -> bool:
-    result = config.body(graph, node)
+def _replace(graph: GraphEditor, node: Node, result: object) -> bool:
     if isinstance(result, Refusal):
         raise result
     if result is None:

@@ -13,20 +13,11 @@ from dataclasses import replace
 
 import torch
 
+from xnnconfigs.analysis import int8_kernels
 from xnnconfigs.builder.graph import Op, Tensor, declared, ops_behind
 from xnnconfigs.core.qparams import QParams
 from xnnconfigs.pipeline.serialize.int8_filters import static_parameters
 
-_WEIGHTED = ("Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "FullyConnected")
-_MOVES = (
-    *("StaticReshape", "StaticTranspose", "StaticSlice", "StaticConstantPad", "MaxPooling2d"),
-    *(f"Concatenate{count}" for count in range(2, 6)),
-)
-_BINARY = ("Add", "Subtract", "Multiply")
-_ELEMENTWISE = (
-    *(*_BINARY, "Div", "Clamp", "Sigmoid", "Tanh", "Gelu", "ApproxGelu", "Hardswish", "ELU"),
-    *("LeakyReLU", "Negate", "Abs", "Square", "Exp", "Sin", "Cos", "Floor", "Ceiling"),
-)
 _GATES = {"Sigmoid": QParams.between(0, 1), "Tanh": QParams(1 / 127, 0)}
 _LONGEST_CHAIN = 7  # XNNPACK joins up to 10 nodes into one lookup table, with their Converts.
 _DEEPEST = 32
@@ -86,7 +77,7 @@ class _Fuser:
         operands = [self._exact.get(operand) for operand in op.inputs]
         if chain := self._chain(tensor):
             return self._converted(chain, grid)
-        if op.kind == "Clamp" and op.clamp and op.inputs[0]:
+        if op.kind in int8_kernels.CLAMPS.nodes and op.clamp and op.inputs[0]:
             inner = self._fused(op.inputs[0], grid, depth + 1)
             low, high = op.clamp[0] - grid.scale / 2, op.clamp[1] + grid.scale / 2
             is_needless = low <= grid.low and grid.high <= high
@@ -94,15 +85,17 @@ class _Fuser:
         if moved := _moved_by(op):
             sources = [self._quantized(each, grid, depth) for each in moved]
             return self._moving(op, sources, grid)
-        if op.kind in _BINARY:
+        if op.kind in int8_kernels.BINARY.nodes:
             return self._binary(op, operands, grid, depth)
         x = operands[0]
         if not x or not x.grid:
             return None
-        if op.kind in _WEIGHTED and (parameters := static_parameters(op, x.grid, grid)):
+        if op.kind in int8_kernels.WEIGHTED.nodes and (
+            parameters := static_parameters(op, x.grid, grid)
+        ):
             return self._like(op, [x, *parameters], grid)
-        resizes = op.kind == "StaticResizeBilinear2D" and x.grid == grid
-        return self._like(op, [x], grid) if resizes or op.kind == "GlobalAvgPooling2d" else None
+        resizes = op.kind in int8_kernels.RESIZES.nodes and x.grid == grid
+        return self._like(op, [x], grid) if resizes or op.kind in int8_kernels.POOLS.nodes else None
 
     def _binary(
         self, op: Op, operands: list[Tensor | None], grid: QParams, depth: int
@@ -124,7 +117,7 @@ class _Fuser:
         steps: list[Op] = []
         while tensor not in self._exact:
             op = tensor.producer
-            if not op or op.kind not in _ELEMENTWISE or len(steps) == _LONGEST_CHAIN:
+            if not op or op.kind not in int8_kernels.LOOKUPS.nodes or len(steps) == _LONGEST_CHAIN:
                 return None
             varied = [operand for operand in op.inputs if operand and not _is_number(operand)]
             if len(varied) != 1 or varied[0].shape != tensor.shape:
@@ -167,4 +160,4 @@ def _moved_by(op: Op) -> list[Tensor]:
     if op.kind == "Multiply":  # With ones, it is how a lowering expands.
         factors = operands[1].data
         return operands[:1] if factors is not None and bool((factors == 1).all()) else []
-    return operands if op.kind in _MOVES else []
+    return operands if op.kind in int8_kernels.MOVES.nodes else []

@@ -1,6 +1,5 @@
 """Where static int8 applies: convolutions, and the ops that lie between two of them."""
 
-import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,21 +8,13 @@ import torch
 from torch.fx import Node
 
 from xnnconfigs import fx
-from xnnconfigs.analysis.axes import PERMUTES, RESHAPES, is_elementwise
+from xnnconfigs.analysis import int8_kernels
+from xnnconfigs.analysis.axes import is_elementwise
 from xnnconfigs.analysis.graph import Facts
 from xnnconfigs.core import marks
 from xnnconfigs.core.disjoint import merged
 
 aten = torch.ops.aten
-_MOVES = (
-    *(*RESHAPES, *PERMUTES, aten.clone.default, aten.slice.Tensor, aten.select.int),
-    *(aten.cat.default, aten.stack.default, aten.pixel_shuffle.default, operator.getitem),
-    *(aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool2d_with_indices.default),
-    *(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec),
-)
-_POOLS = (aten.mean.dim, aten.adaptive_avg_pool2d.default, aten.avg_pool2d.default)
-_CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default)
-_ACTIVATIONS = (aten.hardswish.default, aten.hardsigmoid.default, aten.leaky_relu.default)
 
 
 class _Role(Enum):
@@ -91,13 +82,15 @@ def _role(facts: Facts, node: Node, candidates: Collection[Node]) -> _Role | Non
     if any(fx.tensors(n)[0].dtype != torch.float32 or facts.value(n) is not None for n in operands):
         return None
     named = fx.arguments(node) if op in (aten.pad.default, aten.constant_pad_nd.default) else {}
-    if op in _MOVES or (named and not named["value"] and named.get("mode") in (None, "constant")):
+    if op in int8_kernels.MOVES.ops or (
+        named and not named["value"] and named.get("mode") in (None, "constant")
+    ):
         return _Role.MOVE
-    if op in _POOLS or op is aten.upsample_bilinear2d.vec:
-        return _Role.POOL if op in _POOLS else _Role.RESIZE
-    if len(operands) == 1 and (is_elementwise(node) or op in (*_CLAMPS, *_ACTIVATIONS)):
+    if op in int8_kernels.POOLS.ops or op in int8_kernels.RESIZES.ops:
+        return _Role.POOL if op in int8_kernels.POOLS.ops else _Role.RESIZE
+    if len(operands) == 1 and (is_elementwise(node) or op in int8_kernels.LOOKUPS.ops):
         return _Role.ACTIVATION
-    is_binary = op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor) and not node.kwargs
+    is_binary = op in int8_kernels.BINARY.ops and not node.kwargs
     return _Role.BINARY if is_binary and len(operands) == 2 else None
 
 
@@ -123,7 +116,7 @@ def _between_convolutions(roles: dict[Node, _Role]) -> dict[Node, _Role]:
             is_member = operands[0] in after or bool(before.intersection(node.users))
         else:
             # A clamp is free, and a pool makes less to dequantize.
-            is_cheap = role is _Role.POOL or fx.op(node) in _CLAMPS
+            is_cheap = role is _Role.POOL or fx.op(node) in int8_kernels.CLAMPS.ops
             is_member = (node in after and node in before) or (is_cheap and operands[0] in members)
         if is_member:
             members[node] = role
@@ -136,7 +129,7 @@ def _is_rounded_later(node: Node, members: dict[Node, _Role]) -> bool:
     if not user or members.get(user) is not _Role.ACTIVATION:
         return False
     return members[node] is _Role.ACTIVATION or (
-        fx.op(user) in _CLAMPS and not _is_followed_by_activation(user, members)
+        fx.op(user) in int8_kernels.CLAMPS.ops and not _is_followed_by_activation(user, members)
     )
 
 

@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.analysis import inputs
 from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.core.split import Split
 
 Calibration: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]] | None
 Calls: TypeAlias = list[list[Any]]
 _ANY_METHOD = ""
-_HELD_OUT_SHARE = 4
 
 
 class _Misfit(InputError):
@@ -21,15 +21,11 @@ class _Misfit(InputError):
 
 
 @dataclass(frozen=True)
-class Split:
-    """One method's calls, by their numbers among the samples."""
+class Sample:
+    """One call of a method."""
 
-    calibration: dict[int, list[Any]]
-    held_out: dict[int, list[Any]]
-
-    @property
-    def all_held_out(self) -> "Split":
-        return Split({}, dict(sorted((self.calibration | self.held_out).items())))
+    number: int  # Among that method's samples, from 1.
+    inputs: list[Any]
 
 
 @dataclass(frozen=True)
@@ -66,11 +62,11 @@ class Samples:
         for method in self.by_method.keys() - {_ANY_METHOD, *methods}:
             raise InputError(f"calibration: {unknown('method', method, methods)}")
 
-    def split_for(self, program: ExportedProgram, method: str | None, is_stateful: bool) -> Split:
-        calls = dict(enumerate(self._calls_for(program, method), 1))
-        kept = held_out(len(calls), is_stateful) if self.holds_out else ()
-        unseen = {at + 1: calls.pop(at + 1) for at in kept}
-        return Split(calls, unseen)
+    def split_for(
+        self, program: ExportedProgram, method: str | None, is_stateful: bool
+    ) -> Split[Sample]:
+        calls = [Sample(*each) for each in enumerate(self._calls_for(program, method), 1)]
+        return Split.of(calls, is_stateful) if self.holds_out else Split(calls)
 
     def _calls_for(self, program: ExportedProgram, method: str | None) -> Calls:
         """ExecuTorch does not tell a partitioner the method. It then gets all calls that fit."""
@@ -85,18 +81,6 @@ class Samples:
             except _Misfit:
                 continue
         return found
-
-
-def held_out(count: int, in_order: bool = False) -> list[int]:
-    """The indices of the samples that are kept from calibration, to check the file with.
-
-    One of each four, and not always the same one, since samples often come in cycles. The last
-    ones if they must stay `in_order`.
-    """
-    blocks = count // _HELD_OUT_SHARE
-    if in_order or not blocks:
-        return list(range(count - max(blocks, count > 1), count))
-    return [_HELD_OUT_SHARE * block + (-1 - block) % _HELD_OUT_SHARE for block in range(blocks)]
 
 
 def _fitted(program: ExportedProgram, calls: list[Any]) -> Calls:

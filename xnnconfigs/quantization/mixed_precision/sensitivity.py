@@ -78,6 +78,7 @@ class _Probe:
         self, method: Method, sources: Sequence[NoiseSource], vocabularies: set[int]
     ) -> None:
         self.losses: dict[Hashable, float] = defaultdict(float)
+        self._notes = method.notes
         self._sources = defaultdict(list)
         for source in sources:
             self._sources[source.node].append(source)
@@ -99,7 +100,11 @@ class _Probe:
         gradients = [self._gradient(r.detach(), self._meanings[n]) for n, r in results.items()]
         try:
             torch.autograd.backward(list(results.values()), gradients)
-        except RuntimeError:  # An op has no derivative. Each node's own relative error must do.
+        except RuntimeError as error:  # An op has no derivative.
+            self._notes.append(
+                "The layers were ranked by their own errors, and not by their effect on the "
+                f"results, since the backward pass failed: {' '.join(str(error).split())[:200]}"
+            )
             for stand_in in list(self._waiting.values()):
                 stand_in()
         self._waiting = {}

@@ -1,0 +1,5 @@
+import xnnconfigs_awq
+
+from xnnconfigs.testing import tests_for
+
+test_cases = tests_for(xnnconfigs_awq)
