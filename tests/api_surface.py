@@ -13,12 +13,12 @@ import xnnconfigs
 from xnnconfigs.tools.cli import app
 
 _ALSO = [
-    "testing.running.Outcome",
+    "testing.running.LoweredCase",
     "tools.catalog",
     "tools.verify.Verification",
 ]
 # Plugins are handed these, and never make one.
-_NOT_CONSTRUCTED = ("Builder", "GraphEditor", "Value")
+_NOT_CONSTRUCTED = ("Builder", "GraphEditor", "Value", "tools.verify.Verification")
 
 
 def parameters(function):

@@ -118,11 +118,11 @@ PICTURES, READERS = "image-text decoders", "text from pictures"
 ATTENTION, RECURRENT = "decoders with attention", "decoders with recurrent state"
 FAMILIES = {
     "OPT": Family(ATTENTION, "OPTForCausalLM", TEXT | {"ffn_dim": 48}),
-    "Llama": Family(ATTENTION, "LlamaForCausalLM", GROUPED, False),
-    "Qwen3": Family(ATTENTION, "Qwen3ForCausalLM", GROUPED, False),
+    "Llama": Family(ATTENTION, "LlamaForCausalLM", GROUPED),
+    "Qwen3": Family(ATTENTION, "Qwen3ForCausalLM", GROUPED),
     "Qwen3-MoE": Family(ATTENTION, "Qwen3MoeForCausalLM", GROUPED | SPARSE, False),
-    "Mistral": Family(ATTENTION, "MistralForCausalLM", GROUPED | {"sliding_window": 8}, False),
-    "Gemma 3": Family(ATTENTION, "Gemma3ForCausalLM", GEMMA, False),
+    "Mistral": Family(ATTENTION, "MistralForCausalLM", GROUPED | {"sliding_window": 8}),
+    "Gemma 3": Family(ATTENTION, "Gemma3ForCausalLM", GEMMA),
     "Phi": Family(ATTENTION, "PhiForCausalLM", TEXT, False),
     "GPT-NeoX": Family(ATTENTION, "GPTNeoXForCausalLM", TEXT, False),
     "GPT-Neo": Family(

@@ -6,9 +6,9 @@ from torch import randn
 
 from xnnconfigs import Transform
 from xnnconfigs.configs.techniques.gptq import ErrorFeedback
+from xnnconfigs.core.split import held_out
 from xnnconfigs.quantization import formats, rounding
 from xnnconfigs.quantization.calibration.hessian import HessianSums
-from xnnconfigs.quantization.calibration.samples import held_out
 from xnnconfigs.quantization.technique import Block
 
 INTEGERS = (formats.INT4, formats.INT4_G128, formats.INT4_G32, formats.INT8)

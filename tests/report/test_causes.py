@@ -18,7 +18,7 @@ PROGRAMS = {
     Cause.DTYPE: ("add", lambda: export(lambda x: x + x, torch.arange(4))),
     Cause.MIXED_DTYPES: ("maximum", lambda: export(torch.maximum, randn(4), randn(4).half())),
     Cause.RANK: ("relu", lambda: export(torch.relu, randn([2] * 7))),
-    Cause.EMPTY: ("sum", lambda: export(lambda x: x.sum(0), randn(0, 4))),
+    Cause.EMPTY: ("mean", lambda: export(lambda x: x.mean((2, 3), True), randn(1, 2, 0, 4))),
     Cause.UNBOUNDED_SIZE: (
         "sin",
         lambda: export(lambda n: torch.ones(n.item()).cumsum(0).sin(), torch.tensor(3)),

@@ -1,13 +1,16 @@
-"""What the release at bf0aeab wrote for `program` below is still read, and still written.
+"""What earlier releases wrote is still read, and their JSON keeps each key.
 
-released/ holds the output of its `lower`, `explain --json` and `plugins --json`.
+released/ holds their output for `program` below, and that of `export` for `models.bert()`.
 """
 
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
+
+from tests.hub import models
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -41,10 +44,17 @@ def test_inspect_reads_its_file(cli):
     assert all(node in out for node in ("FullyConnected", "BatchMatrixMultiply", "Softmax"))
 
 
-def test_the_json_keeps_each_key(cli, tmp_path):
+@pytest.mark.parametrize("command", ["explain", "plugins", "verify", "inspect", "export"])
+def test_the_json_keeps_each_key(command, cli, tmp_path):
     torch.export.save(program(), tmp_path / "model.pt2")
-    for command, *arguments in (["explain", tmp_path / "model.pt2"], ["plugins"]):
-        old = json.loads((RELEASED / f"{command}.json").read_text())
-        new = json.loads(cli(command, *arguments, "--json")[1])
-        assert new["format_version"] == old["format_version"]
-        assert key_paths(old) <= key_paths(new)
+    models.bert().save_pretrained(tmp_path / "bert")
+    arguments = {
+        "explain": [tmp_path / "model.pt2"],
+        "verify": [tmp_path / "model.pt2", "--quantize", "int8"],
+        "inspect": [RELEASED / "model.pte"],
+        "export": [tmp_path / "bert", "-o", tmp_path / "bert.pte", "--quantize", "int8"],
+    }
+    old = json.loads((RELEASED / f"{command}.json").read_text())
+    new = json.loads(cli(command, *arguments.get(command, ()), "--json")[1])
+    assert new["format_version"] == old["format_version"]
+    assert key_paths(old) <= key_paths(new)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx import Graph
@@ -9,6 +10,7 @@ STEPS = st.lists(
 )
 
 
+@pytest.mark.unit
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(STEPS)
 def test_stages_run_in_order_and_none_is_needless(steps):

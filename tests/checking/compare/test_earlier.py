@@ -32,8 +32,9 @@ def test_a_quantized_file_is_told_from_a_wrong_one(name, tmp_path):
         for sign in (1, -1)
     )
     xnnconfigs.lower(right, quantize="int8").save(str(tmp_path / "m.pte"))
-    assert xnnconfigs.verify(right, pte=tmp_path / "m.pte")
-    assert not xnnconfigs.verify(wrong, pte=tmp_path / "m.pte")
+    checks = xnnconfigs.verify(right, pte=tmp_path / "m.pte").checks
+    assert checks and all(check.status == "ok" for check in checks)
+    assert xnnconfigs.verify(wrong, pte=tmp_path / "m.pte").outcome == "failed"
 
 
 def test_what_follows_a_draw_is_compared(tmp_path):

@@ -15,7 +15,7 @@ from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.testing import Case, check
 
 aten = torch.ops.aten
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def tan(name="tan", **options):
@@ -189,7 +189,7 @@ def test_every_hook_is_documented():
     ("folder", "internal"),
     [
         ("xnnconfigs/configs", "analysis builder compat configs core quantization testing"),
-        ("plugins", "testing"),
+        ("plugins", "errors testing"),
     ],
 )
 def test_configs_use_no_private_name_and_plugins_only_the_public_api(folder, internal):

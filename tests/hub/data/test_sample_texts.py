@@ -3,23 +3,23 @@ import pytest
 from tests.hub import models
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError
+from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.data.stand_ins import SampleTexts
 
 
 def test_each_line_of_the_users_text_calibrates_or_checks():
     lines = [f"line {number}" for number in range(10)]
-    texts = SampleTexts.of(CalibrationData(["\n\n".join(lines)]), has_tokenizer=True)
-    assert texts.source == "your text" and texts.seen and texts.unseen
-    assert sorted(texts.seen + texts.unseen) == lines
+    texts = stand_ins.sentences(CalibrationData(["\n\n".join(lines)]), has_tokenizer=True)
+    assert texts.source == "your text" and texts.calibration and texts.held_out
+    assert sorted(texts.calibration + texts.held_out) == lines
 
 
 @pytest.mark.parametrize(
     ("has_tokenizer", "source"), [(True, "built-in sentences"), (False, "random tokens")]
 )
 def test_the_source_says_what_stands_in(has_tokenizer, source):
-    texts = SampleTexts.of(CalibrationData(), has_tokenizer)
-    assert texts.source == source and not set(texts.seen) & set(texts.unseen)
+    texts = stand_ins.sentences(CalibrationData(), has_tokenizer)
+    assert texts.source == source and not set(texts.calibration) & set(texts.held_out)
 
 
 @pytest.mark.parametrize("model", [models.t5, models.bert])
