@@ -10,8 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from xnnconfigs.analysis import control_flow
 from xnnconfigs.compat.names import assert_scalar, aten_op
-from xnnconfigs.core import marks
+from xnnconfigs.core import marks, routine
+from xnnconfigs.core.routine import Routines, regions_of
 
 T = TypeVar("T")
 Observer = Callable[[Node, Mapping[Node, Any], Any], Any]
@@ -30,6 +32,8 @@ class Snapshot:
     updated: dict[int, Node]  # The buffer that each of these results is written to.
     returned: list[int]
     written: Sequence[int] = ()  # These results are the inputs that the program writes to.
+    linked: "Linked | None" = None
+    """For a method of several regions. The other fields are those of its last region."""
 
     @classmethod
     def of(
@@ -60,6 +64,29 @@ class Snapshot:
             written=[at for at, spec in outputs if spec.kind == OutputKind.USER_INPUT_MUTATION],
         )
 
+    @classmethod
+    def of_method(
+        cls, name: str, routines: Routines, regions: Mapping[str, "Snapshot"]
+    ) -> "Snapshot":
+        called = regions_of(name, routines)
+        if name not in routines:
+            return regions[name]
+        linked = Linked(name, routines, {region: regions[region] for region in called})
+        return replace(regions[called[-1]], linked=linked)
+
+    @property
+    def regions(self) -> list["Snapshot"]:
+        return list(self.linked.regions.values()) if self.linked else [self]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those of all its regions."""
+        return [node for region in self.regions for node in region.graph.nodes]
+
+    @property
+    def is_stateful(self) -> bool:
+        return any(region.updated for region in self.regions)
+
     @cached_property
     def facts(self) -> "_SnapshotFacts":
         """For the analyses."""
@@ -81,6 +108,8 @@ class Snapshot:
         finals: Any = self.graph.output_node().args[0]
         buffers = {finals[at]: buffer for at, buffer in self.updated.items()}
         waiting = list(filter(is_source, self.graph.nodes))
+        if self.linked and any(is_source(n) for n in self.nodes if n.graph is not self.graph):
+            waiting += self.graph.find_nodes(op="placeholder")
         found = set(waiting)
         for node in waiting:
             new = {*node.users, buffers.get(node, node)} - found
@@ -102,6 +131,13 @@ class Snapshot:
         stored = {copies[node]: data for node, data in self.stored.items() if node in needed}
         inputs = [copies[node] for node in self.inputs]
         return Snapshot(graph, self.owner, stored, inputs, {}, {}, list(range(len(results))))
+
+
+@dataclass(frozen=True)
+class Linked:
+    name: str
+    routines: Routines
+    regions: Mapping[str, Snapshot]
 
 
 class _SnapshotFacts:
@@ -140,6 +176,13 @@ class Evaluator(Interpreter):
         self._observer = observer
         self._state = {} if state is None else state
         self._is_accepted = True
+        self.bodies_run: set[GraphModule] = set()
+        """The branches, and the bodies of loops, that its calls have entered."""
+        linked = snapshot.linked.regions if snapshot.linked else {}
+        self._regions = {
+            name: Evaluator(region.as_the_runtime_returns, observer, self._state)
+            for name, region in linked.items()
+        }
 
     def call(self, inputs: Sequence[Any], is_accepted: bool = True) -> list[Any]:
         """`is_accepted` says that the model is known to take these inputs.
@@ -150,6 +193,9 @@ class Evaluator(Interpreter):
         """
         self._is_accepted = is_accepted
         snapshot, state = self._snapshot, self._state
+        if linked := snapshot.linked:
+            found = routine.run(linked.name, inputs, linked.routines, self._call_region)
+            return found[len(snapshot.written) :]
         names = {node: snapshot.buffers.get(node, node.name) for node in snapshot.updated.values()}
         values: dict[Node, Any] = dict.fromkeys(snapshot.graph.find_nodes(op="placeholder"))
         values |= {node: _detached(data) for node, data in snapshot.stored.items()}
@@ -171,6 +217,21 @@ class Evaluator(Interpreter):
             return None
         result = super().run_node(n)
         return self._observer(n, self.env, result) if self._observer else result
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in control_flow.NAMES:
+            return control_flow.evaluate(target, args, self._run_body)
+        return target(*args, **kwargs)
+
+    def _call_region(self, name: str, inputs: list[Any]) -> list[Any]:
+        return self._regions[name].call(inputs)
+
+    def _run_body(self, body: GraphModule, inputs: list[Any]) -> Any:
+        self.bodies_run.add(body)
+        inner = Interpreter(body)
+        inner.extra_traceback = False
+        inner.call_function = self.call_function  # type: ignore[method-assign]
+        return inner.run(*inputs, enable_io_processing=False)
 
 
 def _detached(value: Any) -> Any:

@@ -155,7 +155,7 @@ def _is_float(node: Node) -> bool:
 def vocabularies(snapshots: Iterable[Snapshot]) -> set[int]:
     """The sizes of the embeddings in which an input of the program is looked up."""
     found = set()
-    for snapshot in snapshots:
+    for snapshot in (region for method in snapshots for region in method.regions):
         for node in snapshot.graph.find_nodes(op="call_function", target=aten.embedding.default):
             table, indices = node.all_input_nodes
             rows, width = fx.shape(table)

@@ -20,6 +20,7 @@ from xnnconfigs.runtime.calls import CallResult, Files
 from xnnconfigs.runtime.host import Host
 
 _LARGE_FILE = 10**8
+_SECONDS_TO_START, _EMULATION = 60, 10
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,13 @@ class Checker:
         calls = [trial.call for trial in self.trials]
         if is_large := files.program.stat().st_size > _LARGE_FILE:  # Freeing takes a moment.
             heap.collect()
+        waits = [trial.patience for trial in self.trials if trial.patience]
+        seconds = (
+            _SECONDS_TO_START + sum(waits) * (_EMULATION if self.cpu else 1) if waits else None
+        )
         if self.cpu:
-            return arm.run(files.program, calls, self.cpu, weights=files.weights)
-        results = self.host.run(files.program, calls, weights=files.weights)
+            return arm.run(files.program, calls, self.cpu, weights=files.weights, timeout=seconds)
+        results = self.host.run(files.program, calls, weights=files.weights, timeout=seconds)
         if is_large:
             self.host.release()
         return results

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from xnnconfigs import fx
 from xnnconfigs.analysis.evaluation import Evaluator, Snapshot
@@ -44,7 +44,7 @@ class Eager:
         self._rounded = {
             node.all_input_nodes[0]
             for method in methods.values()
-            for node in method.graph.nodes
+            for node in method.nodes
             if rounds_its_input(node)
         }
         state: dict[str, Any] = {}
@@ -54,6 +54,9 @@ class Eager:
             )
             for name, method in methods.items()
         }
+
+    def bodies_run(self, method: str) -> set[GraphModule]:
+        return self._evaluators[method].bodies_run
 
     @torch.no_grad()
     def call(self, call: Call, is_accepted: bool = True) -> list[Any]:

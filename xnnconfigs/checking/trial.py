@@ -21,3 +21,5 @@ class Trial:
     """Whether a quantized file's accuracy is measured on it."""
     meanings: Sequence[Meaning | None] | None = None
     """Of its outputs. By default they are read from the graph."""
+    patience: float | None = None
+    """For a method with a `while` loop: the seconds after which the file is taken to hang."""

@@ -7,6 +7,8 @@ from typing import Literal
 from xnnconfigs.checking.accuracy.summary import Accuracy
 from xnnconfigs.core.errors import CheckError, printable
 
+NOT_TAKEN = "no call has run it, so it is not checked"
+
 
 class Outcome(StrEnum):
     PASSED = "passed"
@@ -54,7 +56,8 @@ class Verdict:
             summary = f"not measured: {self.why_not_measured}"
         elif self.outcome is Outcome.FAILED:
             summary = f"failed: {self._problem}"
-        return [summary, *(self.accuracy.lines if self.accuracy else ())]
+        missed = [f"{c.label}: {c.detail}" for c in self.checks if c.detail == NOT_TAKEN]
+        return [summary, *missed, *(self.accuracy.lines if self.accuracy else ())]
 
     def require(self) -> None:
         """Raises if it failed."""

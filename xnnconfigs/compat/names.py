@@ -33,6 +33,7 @@ from torch.fx._pytree import tree_flatten_spec
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "detect_fake_mode",
     "enable_python_dispatcher",
     "exir_ops",
+    "int_oo",
     "is_contiguous_or_false",
     "scan",
     "tree_flatten_spec",

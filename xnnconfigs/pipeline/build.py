@@ -19,9 +19,12 @@ from xnnconfigs.compat.segments import file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.refusal import Cause
+from xnnconfigs.core.routine import regions_of
 from xnnconfigs.pipeline.job import Job, JobPartitioner
+from xnnconfigs.pipeline.link.methods import link_methods
 from xnnconfigs.pipeline.memory import settings
 from xnnconfigs.pipeline.memory.writes import write_state_in_place
+from xnnconfigs.pipeline.outline.outliner import Outliner
 from xnnconfigs.pipeline.request import LoweringRequest
 from xnnconfigs.pipeline.serialize.loading import SEAL_BYTES
 from xnnconfigs.quantization.mixed_precision.budget import Budget
@@ -72,14 +75,25 @@ def build(request: LoweringRequest, start: Delegated | None = None) -> BuiltFile
 def prepare(request: LoweringRequest, reserved_bytes: int = 0) -> Prepared:
     """Runs the rewrites on a copy of all methods."""
     budget = Budget(request.options.settings.quantization.max_size, True, reserved_bytes)
-    job = Job(request.options, request.progress, budget)
+    outliner = Outliner(_obstacle_to_linking(request), dict(request.routines))
+    job = Job(request.options, request.progress, budget, outliner)
     request.publish(job.report)
     request.progress("rewriting")
     earlier = request.earlier_partitioners
     keeps_whole = bool(earlier) or any(map(job.needs_ops_kept_whole, request.programs.values()))
     may_share = settings.shares_buffers(request.backend_config)
-    programs = job.prepare_together(request.programs, keeps_whole, earlier, may_share)
+    programs = job.prepare_together(
+        request.programs, request.methods, keeps_whole, earlier, may_share
+    )
     return Prepared(job, programs, keeps_whole)
+
+
+def _obstacle_to_linking(request: LoweringRequest) -> str:
+    if request.generate_etrecord:
+        return "an ETRecord needs each method to be one graph"
+    if not settings.can_link(request.backend_config):
+        return "linking their regions needs a plain MemoryPlanningPass that allocates the buffers"
+    return ""
 
 
 @torch_defaults()
@@ -120,15 +134,21 @@ def finish(request: LoweringRequest, start: Delegated) -> ExecutorchProgramManag
         write_state_in_place(method)
     is_stateful = any(method.graph_signature.buffers_to_mutate for method in methods.values())
     config = settings.merged(request.backend_config, is_stateful and len(methods) > 1)
+    routines = start.job.outliner.routines
+    called = {region for name in routines for region in regions_of(name, routines)}
     try:
-        manager = edge.to_executorch(config)
+        manager = edge.to_executorch(settings.for_regions(config, methods, called))
     except GuardOnDataDependentSymNode as error:
         raise LoweringError(
             "Cannot plan a tensor with a dynamic size beside one that depends on the data. "
             "Promise that the second is at least 2, with torch._check, or fix the first."
         ) from error
+    programs = {name: manager.exported_program(name) for name in methods}
+    if routines:
+        linked = [name for name in request.methods if name in routines or name in called]
+        link_methods(manager, linked, routines, request.programs, config)
     share_constants(manager, trailer=SEAL_BYTES)
-    report.footprint = footprint.of(manager)
+    report.footprint = footprint.of(manager, programs.values())
     return manager
 
 

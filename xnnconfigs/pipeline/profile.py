@@ -31,14 +31,19 @@ def measure(
 ) -> None:
     """`finish` turns the lowered `edge` program into a program manager.
 
-    There is one call for each method, in the report's order.
+    There is one call for each method. What it does not run, such as a branch, then costs nothing.
     """
-    pairs = zip(calls, report.methods, strict=True)
-    records = [_numbered(method, edge.exported_program(call.method)) for call, method in pairs]
+    records: dict[int, Leftover | Stretch] = {}
+    for region in dict.fromkeys(stretch.region for stretch in report.stretches):
+        stretches = [stretch for stretch in report.stretches if stretch.region == region]
+        program = edge.exported_program(region or "forward")
+        records |= _numbered(stretches, program, _FIRST_HANDLE + len(records))
+    for record in records.values():
+        record.cost_us = 0.0
     manager = finish()
     with temporary_files(manager) as files:
-        for call, numbered in zip(calls, records, strict=True):
-            _charge(numbered, _microseconds(files, call)[1:], manager.debug_handle_map[call.method])
+        for call in calls:
+            _charge(records, _microseconds(files, call)[1:], manager.debug_handle_map[call.method])
     for stretch in report.stretches:
         if not stretch.delegated:
             stretch.cost_us = sum(leftover.cost_us for leftover in stretch.leftovers)
@@ -50,23 +55,23 @@ def _charge(
     runs: list[dict[tuple[str, int], float]],
     handles: dict[int, Any],
 ) -> None:
-    for record in records.values():
-        record.cost_us = 0.0
     for key in {key for run in runs for key in run}:
         handle = handles.get(key[1])
         # A delegate call maps to the handles of all its nodes.
         candidates = handle if isinstance(handle, list) else [handle]
         if owner := next((records[h] for h in candidates if h in records), None):
-            owner.cost_us += statistics.median(run[key] for run in runs)
+            owner.cost_us += statistics.median(run.get(key, 0) for run in runs)
 
 
-def _numbered(method: list[Stretch], program: ExportedProgram) -> dict[int, Leftover | Stretch]:
+def _numbered(
+    method: list[Stretch], program: ExportedProgram, first: int
+) -> dict[int, Leftover | Stretch]:
     """Gives each leftover and delegate a debug handle of its own. Decomposed ops share theirs."""
     records: list[Leftover | Stretch] = [
         *(leftover for stretch in method for leftover in stretch.leftovers),
         *(stretch for stretch in method if stretch.delegated),
     ]
-    numbered = dict(enumerate(records, _FIRST_HANDLE))
+    numbered = dict(enumerate(records, first))
     waiting = defaultdict(list)  # Names repeat in branches.
     for handle, record in numbered.items():
         waiting[record.name if isinstance(record, Leftover) else record.nodes[0]].append(handle)

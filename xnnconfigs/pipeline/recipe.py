@@ -24,6 +24,7 @@ class _RecipePartitioner(ExtendedXnnpackPartitioner):
     _request: LoweringRequest
     _start: build.Prepared
     _waiting: list[ExportedProgram]
+    _shown: dict[str, ExportedProgram] | None = None
 
     def begin(
         self,
@@ -38,6 +39,10 @@ class _RecipePartitioner(ExtendedXnnpackPartitioner):
         )
         self._start = build.prepare(self._request)
         self._waiting = list(self._start.programs.values())
+        if self._start.job.outliner.routines:  # ExecuTorch then lowers the regions as methods.
+            self._shown = programs
+            programs.clear()
+            programs.update(self._start.programs)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         program = self._waiting.pop(0)
@@ -52,6 +57,11 @@ class _RecipePartitioner(ExtendedXnnpackPartitioner):
         return self._start.job.partition(exported_program, is_in_place=True)
 
     def take_over(self, edge: EdgeProgramManager) -> list[object]:
+        if self._shown is not None:  # The session hands these to its user.
+            self._shown.clear()
+            self._shown.update(self._request.programs)
+            self._shown = None
+
         def finish(config: ExecutorchBackendConfig | None) -> ExecutorchProgramManager:
             request = replace(
                 self._request,

@@ -1,6 +1,6 @@
 """What a lowering is asked for, and what it gives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.progress import Progress, silent
+from xnnconfigs.core.routine import Routines
 from xnnconfigs.pipeline.options import Options
 from xnnconfigs.pipeline.write import Destination
 from xnnconfigs.report.model import Report
@@ -59,8 +60,16 @@ class LoweringRequest:
     checks: Checks = Checks()
     destination: Destination | None = None
     progress: Progress = silent
+    routines: Routines = field(default_factory=dict)
+    """Methods that call some of the programs as their regions."""
+    regions: Collection[str] = ()
+    """The programs that are no methods of the file."""
     publish: Callable[[Report], object] = lambda report: None
     """It gets the report before the work starts, so that it can be read after an error too."""
+
+    @property
+    def methods(self) -> list[str]:
+        return [name for name in (*self.programs, *self.routines) if name not in self.regions]
 
 
 @dataclass(frozen=True)

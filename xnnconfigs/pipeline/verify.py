@@ -109,7 +109,7 @@ def _checker(
     if settings.samples.holds_out:
         are_named = bool(job.stages.exported)  # ExecuTorch's flows do not say the method.
         for name, program in request.programs.items():
-            is_stateful = bool(stages.exported[name].updated)
+            is_stateful = stages.exported[name].is_stateful
             split = settings.samples.split_for(program, name if are_named else None, is_stateful)
             if not stages.quantized:  # None of them has calibrated an earlier file.
                 split = Split(
@@ -120,6 +120,8 @@ def _checker(
         trials.add_calls(checks.inputs)
     if checks.effort:
         trials.add_walk(job.thresholds, checks.effort)
+    if not checks.reference:
+        trials.note_branches_not_taken()
     limits = settings.quantization.max_loss, checks.tolerance
     loose = difference.QUANTIZED if settings.has_half_math else None  # Arm sums in float16.
     found = Checker(host, trials.accepted, trials.basis, *limits, loose, checks.cpu)

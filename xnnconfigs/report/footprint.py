@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from executorch.exir import ExecutorchProgramManager, memory
@@ -20,11 +21,10 @@ aten = torch.ops.aten
 _PARTS = 5
 
 
-def of(manager: ExecutorchProgramManager) -> Footprint:
+def of(manager: ExecutorchProgramManager, programs: Iterable[ExportedProgram]) -> Footprint:
     stored: dict[str, Part] = {}  # By content or name, since methods share their constants.
     planned: Counter[str] = Counter()
-    for method in sorted(manager.methods):
-        program = manager.exported_program(method)
+    for program in programs:
         stored = _stored(program) | stored
         planned |= _planned(program)
     in_file: Counter[str] = Counter()

@@ -123,6 +123,10 @@ class Stretch:
     ops: dict[str, int]
     nodes: list[str]
     leftovers: list[Leftover] = field(default_factory=list)
+    region: str = ""
+    """The method, or the straight-line part of it, that this is in."""
+    place: str = ""
+    """The branch or loop that this is in, if it is in one."""
 
 
 @dataclass

@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,8 +51,9 @@ class Group:
 
 def groups(report: Report) -> list[Group]:
     found: dict[tuple[str, Cause, str], Group] = defaultdict(Group)
-    for method in report.methods:
-        leftovers = [node for stretch in method for node in stretch.leftovers]
+    regions = (groupby(method, lambda stretch: stretch.region) for method in report.methods)
+    for _, stretches in chain.from_iterable(regions):
+        leftovers = [node for stretch in stretches for node in stretch.leftovers]
         by_name = {node.name: node for node in leftovers}
         for node in sorted(leftovers, key=lambda n: -n.cost_us):
             culprit = node if node.charged_to == node.name else by_name.get(node.charged_to, node)
@@ -100,6 +102,7 @@ def render(report: Report, everything: bool = False) -> str:
     if rest := found[len(shown) :]:
         names = counted(Counter({group.culprits[0].called: 1 for group in rest}), 8)
         lines.append(f"{sum(group.cost_us for group in rest) / total:6.1%}  also {names}")
+    lines += _control_flow_lines(report, everything)
     lines += footprint_lines(report.footprint)
     lines += weight_lines(report.weights)
     if everything:
@@ -115,6 +118,20 @@ def render(report: Report, everything: bool = False) -> str:
         "plugins: " + ", ".join(f"{n} {v or ''}".strip() for n, v in report.plugins.items())
     )
     return "\n".join(map(printable, lines))
+
+
+def _control_flow_lines(report: Report, everything: bool) -> list[str]:
+    places = defaultdict(list)
+    for stretch in filter(lambda each: each.place, report.stretches):
+        places[stretch.place].append(stretch)
+    lines = [
+        f"in {place}: delegates {sum(each.delegated for each in found)}, "
+        f"nodes outside {sum(len(each.leftovers) for each in found)}"
+        for place, found in places.items()
+    ]
+    if everything or len(lines) <= _LINES:
+        return lines
+    return [*lines[:_LINES], f"and {len(lines) - _LINES} more branches and loops"]
 
 
 def _details(group: Group, everything: bool) -> list[str]:

@@ -14,7 +14,7 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from xnnconfigs.core.dtypes import raw
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import POISON, Call, CallResult, crash, place_file
+from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, crash, place_file
 from xnnconfigs.runtime.toolchain import cpu_named
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
@@ -28,6 +28,7 @@ def run(
     cpu: str,
     cores: int | None = None,
     weights: Path | None = None,
+    timeout: float | None = None,
 ) -> list[CallResult]:
     """Makes the calls in turn on one default `Module`. A crash is the last result."""
     processor, qemu = cpu_named(cpu), toolchain.qemu()
@@ -55,13 +56,18 @@ def run(
         if weights:
             place_file(weights, root / "weights.ptd")
             command.append("weights.ptd")
-        done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
+        try:
+            done = subprocess.run(command, cwd=root, capture_output=True, timeout=timeout)
+            log = done.stderr.decode(errors="replace")
+            failure = crash(done.returncode, log) if done.returncode else None
+        except subprocess.TimeoutExpired:
+            log, failure = "", HANGS
         stream = io.BytesIO((root / "results").read_bytes())
     results = []
     while stream.tell() < len(stream.getbuffer()):
-        results.append(_read_result(stream, done.stderr))
-    if done.returncode:
-        results[len(calls) - 1 :] = [crash(done.returncode, done.stderr)]
+        results.append(_read_result(stream, log))
+    if failure:
+        results[len(calls) - 1 :] = [failure]
     return results
 
 

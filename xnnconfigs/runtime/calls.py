@@ -16,6 +16,9 @@ class CallResult:
     is_unavailable: bool = False  # This runtime lacks a kernel or a backend that the file needs.
 
 
+HANGS = CallResult(error="a loop does not end, though it does in eager PyTorch")
+
+
 @dataclass
 class Call:
     inputs: list[Any]

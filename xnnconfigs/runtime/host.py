@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from xnnconfigs.runtime.calls import POISON, Call, CallResult, crash, place_file
+from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, crash, place_file
 
 
 class Host:
@@ -42,6 +44,7 @@ class Host:
         etdump: Path | None = None,
         weights: Path | None = None,
         resumes: bool = False,
+        timeout: float | None = None,
     ) -> list[CallResult]:
         """Makes the calls in turn on one loaded file. A crash is the last result.
 
@@ -58,13 +61,15 @@ class Host:
                 "libraries": sorted(torch.ops.loaded_libraries),  # They may hold kernels.
             }
             torch.save(request, folder / "request")
-            survived = self._serve(name)
+            start = time.monotonic()
+            survived = self._serve(name, timeout)
+            is_late = timeout is not None and time.monotonic() - start >= timeout
             done = (folder / str(number) for number in range(len(calls)))
             results = [CallResult(**torch.load(path)) for path in done if path.exists()]
         if not survived:
             exit_code = self._stop()
             self._log.seek(0)
-            results[len(calls) - 1 :] = [crash(exit_code, self._log.read())]
+            results[len(calls) - 1 :] = [HANGS if is_late else crash(exit_code, self._log.read())]
         return results
 
     def start(self) -> "subprocess.Popen[str]":
@@ -79,12 +84,17 @@ class Host:
         )
         return self._worker
 
-    def _serve(self, folder: str) -> bool:
+    def _serve(self, folder: str, timeout: float | None) -> bool:
         worker = self.start()
         assert worker.stdin and worker.stdout
         with contextlib.suppress(BrokenPipeError):
             print(folder, file=worker.stdin, flush=True)
-        return bool(worker.stdout.readline())
+        timer = threading.Timer(timeout or threading.TIMEOUT_MAX, worker.kill)
+        timer.start()
+        try:
+            return bool(worker.stdout.readline())
+        finally:
+            timer.cancel()
 
     def _stop(self) -> int:
         worker, self._worker = self._worker, None

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from executorch.exir import schema
+
 from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
 from xnnconfigs.core.errors import printable
 
@@ -18,6 +20,7 @@ class Delegate:
     index: int
     backend: str
     graph: dict[str, Any] | None  # As schema.fbs names things. None for another backend.
+    place: str = ""  # "a branch" or "a loop", if it is called inside one.
 
 
 def delegates(pte: bytes) -> list[Delegate]:
@@ -30,10 +33,21 @@ def delegates(pte: bytes) -> list[Delegate]:
             _graph_of(program.backend_delegate_data[entry.processed.index].data)
             if entry.id == "XnnpackBackend"
             else None,
+            _place_of(index, plan),
         )
         for plan in program.execution_plan
         for index, entry in enumerate(plan.delegates)
     ]
+
+
+def _place_of(delegate: int, plan: schema.ExecutionPlan) -> str:
+    """A jump back is a loop's, and a jump forward skips a branch."""
+    steps = list(enumerate(each.instr_args for each in plan.chains[0].instructions))
+    calls = [at for at, step in steps if getattr(step, "delegate_index", None) == delegate]
+    jumps = [(at, s.destination_instruction) for at, s in steps if type(s) is schema.JumpFalseCall]
+    if any(to <= call < at for at, to in jumps for call in calls):
+        return "a loop"
+    return "a branch" if any(at < call < to for at, to in jumps for call in calls) else ""
 
 
 def _graph_of(blob: bytes) -> dict[str, Any]:
@@ -81,7 +95,8 @@ def kind_of(node: dict[str, Any]) -> str:
 
 def listing(delegate: Delegate) -> Iterator[str]:
     """One line for each input, node and output. Dynamic axes show their declared size."""
-    title = printable(f"{delegate.method}, delegate {delegate.index}: {delegate.backend}")
+    place = f", in {delegate.place}" if delegate.place else ""
+    title = printable(f"{delegate.method}, delegate {delegate.index}{place}: {delegate.backend}")
     if not (graph := delegate.graph):
         yield f"{title} (not shown)"
         return

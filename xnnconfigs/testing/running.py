@@ -67,9 +67,8 @@ def lower_in_flow(program: ExportedProgram, flow: str, options: Mapping[str, Any
     else:
         edge = to_edge(partitioner.prepare(program) if flow == "prepared" else program)
         edge = edge.to_backend(partitioner)
-    outside = {
-        fx.base_name(node) for node in filter(_computes, edge.exported_program().graph.nodes)
-    }
+    nodes = (node for name in edge.methods for node in edge.exported_program(name).graph.nodes)
+    outside = {fx.base_name(node) for node in filter(_computes, nodes)}
     manager = build.finish(request, start) if flow == "lower" else edge.to_executorch()
     return LoweredCase(manager.buffer, partitioner.report, outside)
 

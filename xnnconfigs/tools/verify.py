@@ -11,7 +11,7 @@ from executorch.exir import ExecutorchBackendConfig
 from xnnconfigs.analysis.inputs import flat
 from xnnconfigs.checking.accuracy.summary import Accuracy
 from xnnconfigs.checking.inputs.walk import FULL
-from xnnconfigs.checking.verdict import Check, Outcome, Verdict
+from xnnconfigs.checking.verdict import NOT_TAKEN, Check, Outcome, Verdict
 from xnnconfigs.core.errors import InputError, printable, unknown
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.pipeline import run
@@ -77,6 +77,7 @@ class Verification:
         shown = self.checks
         if len(shown) > _LISTED:  # A long walk is summed up.
             shown = [*shown[:2], *(check for check in shown[2:] if not check.holds)][:_LISTED]
+            shown += [check for check in self.checks[2:] if check.detail == NOT_TAKEN]
         lines = [f"{check.status:9}{check.label}: {check.detail}" for check in shown]
         if len(shown) < len(self.checks):
             right = sum(check.status == "ok" for check in self.checks)

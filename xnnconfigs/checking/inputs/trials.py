@@ -1,24 +1,28 @@
 """The calls with which an exported program's file is checked, and eager's results for them."""
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
 from xnnconfigs.analysis import inputs
+from xnnconfigs.analysis.control_flow import WHILE_LOOP, bodies_of, nested_in, parts_of
 from xnnconfigs.analysis.evaluation import Snapshot
 from xnnconfigs.checking.accuracy.summary import EXAMPLE, Basis
 from xnnconfigs.checking.eager import Eager
 from xnnconfigs.checking.inputs.walk import Effort, walk
 from xnnconfigs.checking.trial import Trial
-from xnnconfigs.checking.verdict import Check
+from xnnconfigs.checking.verdict import NOT_TAKEN, Check
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.split import Split
 from xnnconfigs.quantization.calibration.samples import Sample
 from xnnconfigs.runtime.calls import Call
 
+_SLOWEST = 100  # How many times as long as eager the fallback kernels may take.
 _REJECTIONS = (RuntimeError, IndexError, AssertionError, ValueError)
 
 
@@ -41,7 +45,7 @@ class TrialBuilder:
     def add_samples(self, method: str, split: Split[Sample]) -> None:
         """Adds those that calibration did not see. A stateful program needs the others first."""
         measured = split.held_out or split.calibration
-        is_stateful = bool(self.exported[method].updated)
+        is_stateful = self.exported[method].is_stateful
         if measured:
             self._models[method] = measured[0].inputs
             has_calibrated = self.basis.has_calibrated or not split.held_out
@@ -76,6 +80,15 @@ class TrialBuilder:
             for method, model in self._models.items():  # It may read what a later one wrote.
                 self._add(method, "after the other methods", model, is_made_up=True)
 
+    def note_branches_not_taken(self) -> None:
+        """Lists each branch and each loop's body that no call has run as a skipped check."""
+        for method in self.exported:
+            entered = self._eager.bodies_run(method)
+            for node, owner in self._control_flow(method):
+                bodies = zip(bodies_of(node, owner), parts_of(node), strict=True)
+                missed = [part for body, part in bodies if body not in entered]
+                self.skipped += [Check(part, "skipped", NOT_TAKEN) for part in missed]
+
     def _add(
         self,
         method: str,
@@ -89,6 +102,7 @@ class TrialBuilder:
             self.skipped.append(Check(label, "skipped", "the inputs hold NaN, which 8 bits cannot"))
             return
         call = Call(inputs.laid_out(self.programs[method], leaves), method)
+        start = time.perf_counter()
         try:
             wanted = self._eager.call(call, is_accepted=False)
         except _REJECTIONS as error:
@@ -105,7 +119,12 @@ class TrialBuilder:
         if is_spoiled and not self.exported[method].updated:
             self.skipped.append(Check(label, "skipped", "the float model gives NaN for it"))
         else:
-            self.accepted.append(Trial(label, call, wanted, is_measured=is_measured))
+            has_loops = any(node.target is WHILE_LOOP for node, _ in self._control_flow(method))
+            patience = _SLOWEST * (time.perf_counter() - start) if has_loops else None
+            self.accepted.append(Trial(label, call, wanted, True, is_measured, patience=patience))
+
+    def _control_flow(self, method: str) -> list[tuple[Node, GraphModule]]:
+        return nested_in(self.exported[method].graph, self.exported[method].owner)
 
 
 def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:

@@ -212,8 +212,10 @@ def _looped(
 
 
 def _at_run_time(graph: GraphEditor, weight: Node) -> Node:
-    """A loop takes only float weights. As a lookup, one can be stored quantized all the same."""
-    if len(fx.shape(weight)) < 2 or not graph.requested_quantization(next(iter(weight.users))):
+    """ExecuTorch's own loop takes only float weights. As a lookup, one is stored quantized."""
+    if graph.lowers_loops or len(fx.shape(weight)) < 2:
+        return weight
+    if not graph.requested_quantization(next(iter(weight.users))):
         return weight
     count = fx.shape(weight)[0]
     # No rewrite folds what is computed from `empty`.

@@ -1,9 +1,15 @@
 """Merges our backend settings into the user's."""
 
-from dataclasses import replace
+import copy
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.pass_base import PassResult
 from executorch.exir.passes import MemoryPlanningPass
+from torch.export import ExportGraphSignature
+from torch.fx import GraphModule
 
 from xnnconfigs.pipeline.memory.prefixes import PrefixSharingPlanner
 
@@ -36,3 +42,33 @@ def merged(
         alignment=theirs.alignment,
     )
     return replace(config, memory_planning_pass=ours)
+
+
+def can_link(given: ExecutorchBackendConfig | None) -> bool:
+    planner = (given or ExecutorchBackendConfig()).memory_planning_pass
+    return type(planner) is MemoryPlanningPass and planner.alloc_mutable_buffers
+
+
+def for_regions(
+    config: ExecutorchBackendConfig, programs: Iterable[str], regions: Collection[str]
+) -> ExecutorchBackendConfig:
+    """A region's inputs and outputs get no memory here, since the linker places them."""
+    planner = config.memory_planning_pass
+    if not regions:
+        return config
+    assert isinstance(planner, MemoryPlanningPass)
+    by_name: dict[str, Any] = {name: _OneProgram(planner, name in regions) for name in programs}
+    # ExecuTorch has each entry place the shared buffers, which must happen only once.
+    return replace(config, memory_planning_pass=by_name | {"": planner})
+
+
+@dataclass(frozen=True)
+class _OneProgram:
+    planner: MemoryPlanningPass
+    is_region: bool
+
+    def run(self, module: GraphModule, signature: ExportGraphSignature) -> PassResult:
+        planner = copy.copy(self.planner)  # It shares the records of the buffers.
+        if self.is_region:
+            planner.alloc_graph_input = planner.alloc_graph_output = False
+        return planner.run(module, signature)

@@ -270,6 +270,11 @@ class GraphEditor:
         """Whether `quantize` or `half_math` applies to this graph."""
         return self._settings.is_lossy
 
+    @property
+    def lowers_loops(self) -> bool:
+        """Whether the body of a `scan` is rewritten and quantized too, as it is in `lower`."""
+        return self._space.links_loops
+
     def is_enabled(self, name: str) -> bool:
         """Whether the user has named a config in `enable`, even if it is on by default."""
         return name in self._settings.enabled

@@ -13,6 +13,7 @@ from xnnconfigs.compat.guards import forget_derived_ranges
 from xnnconfigs.compat.names import OpOverload, SpecViolationError, schema_of
 from xnnconfigs.core import marks
 from xnnconfigs.core.dtypes import HALVES
+from xnnconfigs.pipeline.prepare.body_constants import with_body_constants_lifted
 from xnnconfigs.pipeline.prepare.copies import copied_graph, with_graph
 from xnnconfigs.pipeline.prepare.dynamism import with_results_apart
 
@@ -23,7 +24,8 @@ _STRIDED = (aten.as_strided.default, aten.diagonal.default, aten.unfold.default)
 def functional_copy(original: ExportedProgram) -> ExportedProgram:
     """A graph of our own, which shares the caller's weights and remembers its sizes' names."""
     forget_derived_ranges(original)
-    program = _with_plain_strided_writes(with_results_apart(_with_explicit_dtypes(original)))
+    lifted = with_body_constants_lifted(original)
+    program = _with_plain_strided_writes(with_results_apart(_with_explicit_dtypes(lifted)))
     try:
         functional = program.run_decompositions({})
     except SpecViolationError:

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnconfigs import fx
@@ -13,8 +15,12 @@ from xnnconfigs.core.config import Config, Phase, TechniqueConfig
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause, Refusal
+from xnnconfigs.core.routine import Routines
+from xnnconfigs.core.split import Split
 from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
+from xnnconfigs.quantization.calibration import recording
+from xnnconfigs.quantization.calibration.samples import Sample
 from xnnconfigs.quantization.layers import Weights
 from xnnconfigs.quantization.mixed_precision.budget import Budget
 from xnnconfigs.quantization.model import Method, Weight
@@ -40,6 +46,8 @@ class Quantizer:
         """Each method just after the plan was applied."""
         self.refused: dict[Weight, str] = {}
         """Why a weight that the plan rounds has stayed float."""
+        self.routines: Routines = {}
+        """Those that joined the regions when the plan was made."""
         self.layer_names: set[str] = set()
         self._settings = settings
         self._weights = Weights()
@@ -47,9 +55,16 @@ class Quantizer:
         self._planner = Planner(settings.quantization, techniques, budget, progress)
         self._methods: dict[Workspace, Method] = {}
 
-    def make_plan(self, spaces: Spaces) -> Counter[str]:
+    def make_plan(
+        self, spaces: Spaces, routines: Routines, uncut: Mapping[str | None, ExportedProgram]
+    ) -> Counter[str]:
         """Gives each workspace its part of the plan. Returns the techniques that it used."""
-        self._methods = {space: self._method(name, space) for name, space in spaces.items()}
+        self.routines = dict(routines)
+        models = {name: Snapshot.of(space.program, space.specs) for name, space in spaces.items()}
+        methods_by_name: dict[str | None, Method] = {}
+        for name, program in uncut.items():
+            methods_by_name |= self._methods_of(name, program, models)
+        self._methods = {space: methods_by_name[name] for name, space in spaces.items()}
         methods = list(self._methods.values())
         layers = [layer for method in methods for layer in self._weights.layers_of(method)]
         self.layer_names.update(*(fx.module_names(layer.node) for layer in layers))
@@ -70,10 +85,30 @@ class Quantizer:
             self.quantized[method] = Snapshot.of(space.program, space.specs)
         self._methods = {}
 
-    def _method(self, name: str | None, space: Workspace) -> Method:
-        snapshot, example = Snapshot.of(space.program, space.specs), inputs.example(space.program)
-        samples = self._settings.samples.split_for(space.program, name, bool(snapshot.updated))
-        return Method(name, snapshot, samples, [example] if example else [])
+    def _methods_of(
+        self, name: str | None, program: ExportedProgram, models: Mapping[Any, Snapshot]
+    ) -> dict[str | None, Method]:
+        """The quantizer takes each region for a method, with the inputs that reach it."""
+        is_cut, example = name not in models, inputs.example(program)
+        whole = Snapshot.of_method(str(name), self.routines, models) if is_cut else models[name]
+        samples = self._settings.samples.split_for(program, name, whole.is_stateful)
+        examples = [example] if example else []
+        if not is_cut:
+            return {name: Method(name, whole, samples, examples)}
+        calls = [sample.inputs for sample in samples.calibration]
+        reached, shown = (
+            recording.region_calls(whole, calls),
+            recording.region_calls(whole, examples),
+        )
+        return {
+            region: Method(
+                region,
+                models[region],
+                Split([Sample(*each) for each in enumerate(found, 1)]),
+                shown[region][:1],
+            )
+            for region, found in reached.items()
+        }
 
     def _leave_float(self, node: Node, planned: NodePlan, refusal: Refusal) -> None:
         name = fx.module_of(node) or node.name

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputSpec
 from torch.fx import Node
 
 from xnnconfigs import fx
@@ -18,12 +19,13 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.config import NodeRewrite, Rewrite, Upstream
 from xnnconfigs.core.errors import PluginError, blamed_on
 from xnnconfigs.core.refusal import Failure, Refusal
+from xnnconfigs.core.routine import Routine
 from xnnconfigs.core.widened import plain
 from xnnconfigs.pipeline.prepare import decomposing, state
 from xnnconfigs.pipeline.prepare.dynamism import with_results_apart
 from xnnconfigs.pipeline.prepare.editor import GraphEditor
 from xnnconfigs.pipeline.prepare.opaque_ops import needs_opaque_form, opaque_form
-from xnnconfigs.pipeline.prepare.quantizing import Quantizer, follows_plan
+from xnnconfigs.pipeline.prepare.quantizing import Quantizer, Spaces, follows_plan
 from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
 from xnnconfigs.registry.order import BUILTIN
@@ -44,33 +46,74 @@ class RewriteLog:
     thresholds: set[int] = field(default_factory=set)
 
 
+class Outlining(Protocol):
+    """What cuts programs at their branches and loops."""
+
+    obstacle: str
+    routines: dict[str, Routine]
+    places: dict[str, str]
+
+    def regions_of(
+        self,
+        name: str | None,
+        program: ExportedProgram,
+        specs: Mapping[Node, InputSpec],
+        is_last_chance: bool,
+    ) -> dict[str, ExportedProgram]:
+        """Returns the programs that take its place, or none."""
+
+
 def run_rewrites(
     programs: Mapping[str | None, ExportedProgram],
     selection: Selection,
     settings: RewriteSettings,
     quantizer: Quantizer,
+    outliner: Outlining,
     unshielded: Collection[OpOverload],
     log: RewriteLog,
-) -> list[ExportedProgram]:
-    """Changes the functional programs. The ops in `unshielded` keep their ATen names.
+) -> dict[Any, ExportedProgram]:
+    """Changes the functional programs, and returns them or the regions that they were cut into.
 
-    All go through one rewrite before the next, since they are quantized by one plan.
+    All go through one rewrite before the next, since they are quantized by one plan. The ops in
+    `unshielded` keep their ATen names.
     """
-    spaces = {name: Workspace(program, selection) for name, program in programs.items()}
-    for space in spaces.values():
+    done: list[Rewrite] = []
+
+    def opened(program: ExportedProgram) -> Workspace:
+        space = Workspace(program, selection, links_loops=not outliner.obstacle)
         normalize(space)
+        return space
+
+    def outlined(spaces: Spaces, is_last_chance: bool) -> dict[str | None, Workspace]:
+        """A body's region catches up on the rewrites that have not seen it."""
+        found: dict[str | None, Workspace] = {}
+        for name, space in spaces.items():
+            regions = outliner.regions_of(name, space.program, space.specs, is_last_chance)
+            new: Spaces = {region: opened(program) for region, program in regions.items()}
+            for region, part in new.items():
+                is_body = outliner.places[str(region)] != outliner.places.get(str(name), "")
+                for config in done if is_body else ():
+                    apply(config, part, settings, log)
+            log.thresholds.update(space.thresholds)
+            found |= outlined(new, is_last_chance) or {name: space}
+        return found
+
+    spaces = outlined({name: opened(program) for name, program in programs.items()}, False)
     if len(spaces) > 1:
         _mark_shared_filters(spaces.values())
     for config in selection.active(Rewrite):
         is_planned = settings.is_lossy and follows_plan(config)
         if is_planned:
-            log.fired += quantizer.make_plan(spaces)
+            log.fired += quantizer.make_plan(spaces, outliner.routines, programs)
         for space in spaces.values():
             apply(config, space, settings, log)
         if is_planned:
             quantizer.confirm(m for m in log.near_misses if m[1].config == config.name)
+        done.append(config)
+        spaces = outlined(spaces, False)
+    spaces = outlined(spaces, True)
     log.thresholds.update(*(space.thresholds for space in spaces.values()))
-    return [_finished(space, unshielded) for space in spaces.values()]
+    return {name: _finished(space, unshielded) for name, space in spaces.items()}
 
 
 def _mark_shared_filters(spaces: Collection[Workspace]) -> None:

@@ -45,7 +45,10 @@ _BINDINGS = "unbacked_bindings"
 class Workspace:
     """A private, functional copy of the program. New nodes go before `anchor`."""
 
-    def __init__(self, program: ExportedProgram, selection: Selection) -> None:
+    def __init__(
+        self, program: ExportedProgram, selection: Selection, links_loops: bool = False
+    ) -> None:
+        self.links_loops = links_loops
         self.program = program
         self.graph = program.graph
         self.selection = selection

@@ -1,0 +1,1 @@
+"""Joins the instructions of lowered regions into methods, with jumps between them."""

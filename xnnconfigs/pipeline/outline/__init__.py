@@ -1,0 +1,1 @@
+"""Cuts a method with branches and loops into straight-line regions."""
