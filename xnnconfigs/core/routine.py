@@ -5,7 +5,7 @@ jumps. `run` does in eager PyTorch what the linked method does on the runtime.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -83,6 +83,18 @@ class Routine:
 
 
 Routines: TypeAlias = Mapping[str, Routine]
+
+
+@dataclass(frozen=True)
+class Linking:
+    """How a caller joins programs that it has traced one by one."""
+
+    routines: Routines = field(default_factory=dict)
+    """Methods that call some of the programs as their regions."""
+    hidden: Collection[str] = ()
+    """The programs that are no methods of the file."""
+    guessing: Collection[str] = ()
+    """Those whose errors cost only time, as a draft model's do. They are quantized apart."""
 
 
 class EndlessLoop(RuntimeError):
@@ -173,3 +185,13 @@ class _Frame:
             self.put(scan.carried, results[: len(scan.carried)])
             made.append(results[len(scan.carried) :])
         self.put(scan.stacked, [torch.stack(each) for each in zip(*made, strict=True)])
+
+
+def call(region: str, *inputs: Slot, outputs: int = 0) -> RegionCall:
+    return RegionCall(region, list(inputs), [Slot() for _ in range(outputs)])
+
+
+def repeat(at_first: Slot, steps: list[Step], again: Slot) -> Loop:
+    """Returns a loop that starts if `at_first` holds, and goes on while its steps give `again`."""
+    holds = Slot()
+    return Loop([at_first], [holds], Block([], [holds]), Block(steps, [again]))

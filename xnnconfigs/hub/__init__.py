@@ -2,8 +2,9 @@
 
 import importlib
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from executorch.exir import ExecutorchProgramManager
@@ -11,7 +12,7 @@ from executorch.exir import ExecutorchProgramManager
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.split import Split
-from xnnconfigs.hub.task import Blueprint, Sizes, Subject, Task, trial
+from xnnconfigs.hub.task import Blueprint, Shortcuts, Sizes, Subject, Task, trial
 
 if TYPE_CHECKING:
     from xnnconfigs.hub.data.calibration_data import CalibrationData
@@ -37,6 +38,9 @@ def export(
     seconds: int | None = None,
     image_size: int | tuple[int, int] | None = None,
     logits: int | None = None,
+    draft: str | os.PathLike[str] | torch.nn.Module | None = None,
+    prefix_cache: bool = True,
+    short_audio: bool = False,
     one_file: bool = False,
     weights: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -67,4 +71,5 @@ def export(
     request = ExportRequest(
         model, destination, task, sizes, options, trust_remote_code, revision, cpu, one_file
     )
-    return export(request, progress).manager
+    shortcuts = Shortcuts(cast(Any, draft), prefix_cache, short_audio)
+    return export(replace(request, shortcuts=shortcuts), progress).manager

@@ -43,6 +43,7 @@ from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.running import llm_runner
 from xnnconfigs.hub.task import (
     Blueprint,
+    Shortcuts,
     Sizes,
     Subject,
     Task,
@@ -67,6 +68,7 @@ class ExportRequest:
     cpu: str | None = None
     one_file: bool = False
     profile: bool = False
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
 
 @dataclass
@@ -100,6 +102,7 @@ def export(request: ExportRequest, progress: Progress) -> Exported:
     if request.cpu:
         toolchain.ready(request.cpu)
     task, subject = _subject(request, Tasks.of(checked.registry), quantizes, progress)
+    subject = replace(subject, shortcuts=_with_draft_loaded(request, checked, quantizes, progress))
     progress(f"exporting for {task.name}")
     plan = _make_blueprint(partial(task.planned, subject), task, subject)
     if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
@@ -156,6 +159,17 @@ def _subject(
     )
 
 
+def _with_draft_loaded(
+    request: ExportRequest, options: Options, stays_mapped: bool, progress: Progress
+) -> Shortcuts:
+    draft: Any = request.shortcuts.draft
+    if draft in (None, "lookup", "none"):
+        return request.shortcuts
+    other = replace(request, model=draft, task="text-generation", revision=None, sizes=Sizes())
+    _, subject = _subject(other, Tasks.of(options.registry), stays_mapped, progress)
+    return replace(request.shortcuts, draft=subject)
+
+
 def _make_blueprint(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
     try:
         with torch.no_grad():
@@ -165,7 +179,8 @@ def _make_blueprint(planner: Callable[[], Blueprint], task: Task, subject: Subje
     except Exception as error:
         kind = type(subject.model).__name__
         raise LoweringError(f"cannot export a {kind}: {trace_failure(error)}") from error
-    if unused := [name for name in subject.sizes.given if name not in plan.honours]:
+    given = [*subject.sizes.given, *subject.shortcuts.given]
+    if unused := [name for name in given if name not in plan.honours]:
         takes = " and ".join(map(_flag, sorted(plan.honours))) or "no sizes"
         raise InputError(
             f"{_flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
@@ -249,7 +264,9 @@ def _export_file(
         cpu=request.cpu,
         try_out=try_out,
     )
-    wanted = LoweringRequest(plan.programs, options, plan.constants or None, config, checks=checks)
+    wanted = LoweringRequest(
+        plan.programs, options, plan.constants or None, config, checks=checks, linking=plan.linking
+    )
     result = run.run(replace(wanted, destination=destination, progress=progress))
     result.report.notes += plan.notes
     verify.require_right(result.verdict)
@@ -275,7 +292,7 @@ def _profile(request: LoweringRequest, plan: Blueprint, report: Report) -> None:
     start = build.delegate(request, build.prepare(request))
     calls = {trial.call.method: trial.call for trial in reversed(plan.trials)}
     finish = partial(build.finish, request, start)
-    measure(report, start.edge, finish, [calls[name] for name in plan.programs])
+    measure(report, start.edge, finish, list(calls.values()))
 
 
 def _runner(host: Host, files: Files) -> Callable[[Call], list[Any]]:

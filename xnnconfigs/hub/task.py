@@ -1,7 +1,7 @@
 """What a task makes of a model: its methods, and the calls that check and calibrate them."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,6 +12,7 @@ from xnnconfigs.analysis.inputs import user_inputs
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.routine import Linking
 from xnnconfigs.core.split import Split
 from xnnconfigs.runtime.calls import Call
 
@@ -56,6 +57,21 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Shortcuts:
+    """The work that the user lets a file skip. None leaves the choice to the task."""
+
+    draft: "str | Subject | None" = None  # "lookup", "none", or a smaller model.
+    prefix_cache: bool = True
+    short_audio: bool = False
+
+    @property
+    def given(self) -> list[str]:
+        """Those that ask for something which only some tasks have."""
+        asked = {"draft": self.draft not in (None, "none"), "short_audio": self.short_audio}
+        return [name for name, is_asked in asked.items() if is_asked]
+
+
+@dataclass(frozen=True)
 class Subject:
     """A transformers model, with its tokenizer or processor if it has one."""
 
@@ -65,6 +81,7 @@ class Subject:
     checkpoint: "Checkpoint | None" = None
     missing_weights: Collection[str] = ()  # Those that the checkpoint lacks, so they are random.
     processor_class: str = "AutoProcessor"  # The one that loads it.
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     @property
     def tokenizer(self) -> Any:
@@ -116,6 +133,8 @@ class Blueprint:
     """A caller uses one of the methods that write a buffer, so they may share its memory."""
     notes: list[str] = field(default_factory=list)
     """For the report: what the file does without, and why."""
+    linking: Linking = field(default_factory=Linking)
+    """For the built-in tasks, whose methods may have branches and loops."""
 
 
 class Task(Protocol):
@@ -173,7 +192,7 @@ def trace(
         for axes in most
     )
     program = torch.export.export(
-        module, tuple(x.clone() for x in inputs), dynamic_shapes=(shapes,)
+        module, tuple(x.clone() for x in inputs), dynamic_shapes=(shapes,) if shapes else None
     )
     for node in program.graph.nodes:
         if stack := node.meta.get("nn_module_stack"):
@@ -181,6 +200,28 @@ def trace(
                 key: (_unwrapped(path), kind) for key, (path, kind) in stack.items()
             }
     return program
+
+
+class _Region(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any], parts: Mapping[str, torch.nn.Module]) -> None:
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        results = self.function(*inputs)
+        return () if results is None else results
+
+
+def trace_region(
+    function: Callable[..., Any],
+    inputs: Tensors = (),
+    most: list[dict[int, int]] | None = None,
+    **parts: torch.nn.Module,
+) -> ExportedProgram:
+    """Traces one region of a routine. Regions share the buffers of the `parts` of one name."""
+    return trace(_Region(function, parts), inputs, most or [{} for _ in inputs])
 
 
 def reading_pixels(program: ExportedProgram) -> ExportedProgram:

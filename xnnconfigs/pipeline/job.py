@@ -1,7 +1,7 @@
 """The state of one lowering, from its first rewrite until its delegates are serialized."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,7 @@ class Job:
         progress: Progress = silent,
         budget: Budget = NO_BUDGET,
         outliner: Outliner | None = None,
+        guessing: Collection[str] = (),
     ) -> None:
         self.outliner = outliner or Outliner(obstacle=_NEEDS_LOWER)
         self.methods: list[str] = []
@@ -66,7 +67,7 @@ class Job:
         self.report = Report(plugins=versions)
         self.thresholds: set[int] = set()
         self._exported: dict[str, Snapshot] = {}
-        self._quantizer = Quantizer(options.settings, options.selection, budget, progress)
+        self._quantizer = Quantizer(options.settings, options.selection, budget, progress, guessing)
         self._strictness = Strictness(options.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()

@@ -1,6 +1,6 @@
 """What a lowering is asked for, and what it gives."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.progress import Progress, silent
-from xnnconfigs.core.routine import Routines
+from xnnconfigs.core.routine import Linking
 from xnnconfigs.pipeline.options import Options
 from xnnconfigs.pipeline.write import Destination
 from xnnconfigs.report.model import Report
@@ -60,16 +60,14 @@ class LoweringRequest:
     checks: Checks = Checks()
     destination: Destination | None = None
     progress: Progress = silent
-    routines: Routines = field(default_factory=dict)
-    """Methods that call some of the programs as their regions."""
-    regions: Collection[str] = ()
-    """The programs that are no methods of the file."""
+    linking: Linking = field(default_factory=Linking)
     publish: Callable[[Report], object] = lambda report: None
     """It gets the report before the work starts, so that it can be read after an error too."""
 
     @property
     def methods(self) -> list[str]:
-        return [name for name in (*self.programs, *self.routines) if name not in self.regions]
+        names = (*self.programs, *self.linking.routines)
+        return [name for name in names if name not in self.linking.hidden]
 
 
 @dataclass(frozen=True)

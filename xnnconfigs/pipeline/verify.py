@@ -109,6 +109,8 @@ def _checker(
     if settings.samples.holds_out:
         are_named = bool(job.stages.exported)  # ExecuTorch's flows do not say the method.
         for name, program in request.programs.items():
+            if name in request.linking.hidden:
+                continue
             is_stateful = stages.exported[name].is_stateful
             split = settings.samples.split_for(program, name if are_named else None, is_stateful)
             if not stages.quantized:  # None of them has calibrated an earlier file.

@@ -29,6 +29,8 @@ def records(
             write = write.all_input_nodes[0]
         if fx.op(write) not in _WRITES or len(fx.shape(node)) < 2:
             continue
+        if write in (in_place or ()) and marks.SHARED_STATE.of(node) and len(write.users) == 1:
+            continue  # Another region reads it.
         is_in_place = write in (in_place or ())
         read, why_read = _reading(node, write)
         tensor = f"{dtype_name(node.meta['val'].dtype)}{list(fx.shape(node))}"

@@ -30,7 +30,7 @@ def records(plan: Plan, refused: Mapping[Weight, str]) -> list[StoredWeight]:
         model, counted = method.model, {layer.source for layer in plan.layers_of(method)}
         for node, data in model.stored.items():
             is_large = torch.is_tensor(data) and data.is_floating_point() and data.numel() >= _LARGE
-            if not is_large or node in counted or node in model.updated.values():
+            if not is_large or node in counted or model.facts.value(node) is None:
                 continue
             if max(data.shape) == data.numel():  # A bias or a norm's gain.
                 continue

@@ -134,6 +134,20 @@ def export(
     logits: Annotated[
         int | None, Option(metavar="N", help="Return the logits of a call's last N tokens.")
     ] = None,
+    draft: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help='A smaller model that guesses tokens ahead, "lookup" (the default) or "none".',
+        ),
+    ] = None,
+    no_prefix_cache: Annotated[
+        bool, Option("--no-prefix-cache", help="Compute a prompt again even if the cache holds it.")
+    ] = False,
+    short_audio: Annotated[
+        bool,
+        Option("--short-audio", help="Skip Whisper's padding. It needs speech in --calibration."),
+    ] = False,
     one_file: Annotated[
         bool, Option("--one-file", help="Leave out the second file, for the ASR runner.")
     ] = False,
@@ -169,7 +183,7 @@ def export(
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))
         from xnnconfigs.hub import summary
-        from xnnconfigs.hub.exporter import Destination, ExportRequest, Sizes, export
+        from xnnconfigs.hub.exporter import Destination, ExportRequest, Shortcuts, Sizes, export
 
         sizes = Sizes(capacity, chunk, batch, seconds, image_size_of(image_size), logits)
         is_saved = calibration and calibration.suffix in (".pt", ".pth")
@@ -189,6 +203,7 @@ def export(
             cpu,
             one_file,
             profile,
+            Shortcuts(draft, not no_prefix_cache, short_audio),
         )
         result = export(request, say)
         if html:

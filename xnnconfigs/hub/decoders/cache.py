@@ -49,6 +49,11 @@ def is_recurrent(filled: Any) -> bool:
     return any(_states(layer, "recurrent_states") for layer in filled.layers)
 
 
+def goes_back(filled: Any) -> bool:
+    """Whether it holds only keys and values, so that it can take a draft back."""
+    return not any(_states(layer, kind) for layer in filled.layers for kind in _RECURRENT)
+
+
 def windows(filled: Any) -> set[int]:
     return {layer.sliding_window for layer in filled.layers if hasattr(layer, "sliding_window")}
 
@@ -116,19 +121,28 @@ class RewindGuard(torch.nn.Module):
 
     @classmethod
     def of(cls, filled: Any, ring: int | None) -> "RewindGuard | None":
-        if any(_states(layer, kind) for layer in filled.layers for kind in _RECURRENT):
+        if not goes_back(filled):
             return cls(0, 0)
         window = longest_window(filled)
         return cls(ring - window + 1, ring) if ring and window else None
 
     def forward(self, positions: torch.Tensor, count: int) -> torch.Tensor:
-        """The first position. The runtime has no assertion, but it checks each index."""
-        start = positions[:1]
-        reached = self.reached * start.clamp(max=1)  # Position 0 starts a new text.
-        is_lost = (start + self.reach < reached) & (reached > self.whole_up_to)
-        start = start.index_select(0, is_lost.long())
-        self.reached.copy_(torch.maximum(reached, start + count))
+        """Returns the first position of a call."""
+        start = self.checked(positions[:1])
+        self.advance(start, start + count)
         return start[0]
+
+    def allows(self, start: torch.Tensor, capacity: int | None = None) -> torch.Tensor:
+        """Position 0 starts a new text. All positions past `capacity` count as one."""
+        reached = self.reached.clamp(max=capacity) if capacity else self.reached
+        return (start == 0) | (start + self.reach >= reached) | (self.reached <= self.whole_up_to)
+
+    def checked(self, start: torch.Tensor, capacity: int | None = None) -> torch.Tensor:
+        """The runtime has no assertion, but it checks each index."""
+        return start.index_select(0, (~self.allows(start, capacity)).long())
+
+    def advance(self, start: torch.Tensor, end: torch.Tensor) -> None:
+        self.reached.copy_(torch.maximum(self.reached * start.clamp(max=1), end))
 
 
 class _LayerState(torch.nn.Module):

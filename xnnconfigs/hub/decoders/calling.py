@@ -1,6 +1,6 @@
 """The ways to call a decoder on a cache of fixed capacity, and the first that suits a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 
 from xnnconfigs import fx
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.decoders.decoding import ContextLimits, Head
+from xnnconfigs.hub.decoders.decoding import ContextLimits
 from xnnconfigs.hub.decoders.forms import CacheLayout
-from xnnconfigs.hub.task import Subject, tokens, trace
+from xnnconfigs.hub.task import Subject
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,22 @@ class Decoder:
     subject: Subject
     filled: Any  # A cache after one call.
     limits: ContextLimits
-    head: Head
+    drafts: int | None = 0
+    """How many a ring must have room for. With None, no cache is a ring."""
 
-    def trace(self, ids: torch.Tensor, logits: torch.Tensor) -> TracedDecoder:
+    def trace(
+        self,
+        ids: torch.Tensor,
+        logits: torch.Tensor,
+        traced: Callable[[CacheLayout], ExportedProgram],
+    ) -> TracedDecoder:
         """`logits` are the model's for `ids`, without a cache."""
         errors, unbounded = [], []
         for convention in self._conventions(ids, logits):
-            form = (
-                self._form(convention).with_blocks(ids, logits, self.subject.sizes).with_rings(ids)
-            )
-            count = form.limits.example
-            example = tokens(form.model, 1, count), torch.arange(count)
+            form = self._form(convention).with_blocks(ids, logits, self.subject.sizes)
+            form = form if self.drafts is None else form.with_rings(ids, self.drafts)
             try:
-                program = trace(form.step(self.head), example, form.limits.bounds)
+                program = traced(form)
             except Exception as error:  # Each model rejects a way with an error of its own.
                 errors.append(error)
                 continue

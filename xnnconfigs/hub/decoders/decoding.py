@@ -1,6 +1,6 @@
 """One step of a decoder, and the walk that checks it, for all tasks that generate text."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, cycle, pairwise, takewhile
 from typing import Any
@@ -155,10 +155,14 @@ class Head:
         end = ends[0] if ends else getattr(subject.tokenizer, "eos_token_id", None)
         return cls(len(subject.tokenizer or ()), end, subject.sizes.logits or 1)
 
-    def last(self, logits: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-        """float32[1, tokens, vocabulary], of a call from position `start` on."""
+    def last(
+        self, logits: torch.Tensor, start: torch.Tensor, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Returns the last tokens' logits, or those of `rows`, for a call from `start` on."""
         length, lowest = logits.shape[1], torch.finfo(logits.dtype).min
-        if self.count == 1:
+        if rows is not None:
+            last = logits.index_select(1, rows)
+        elif self.count == 1:
             last = logits[:, -1].unsqueeze(1)
         else:
             rows = torch.arange(torch.sym_min(length, self.count))
@@ -189,11 +193,21 @@ class DecoderStep(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         x, positions, *rest = inputs
         start = self.rewind_guard(positions, x.shape[1]) if self.rewind_guard else positions[0]
+        return self.step(x, start, rest)
+
+    def step(
+        self,
+        x: torch.Tensor,
+        start: torch.Tensor,
+        rest: Sequence[torch.Tensor] = (),
+        rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         end = self.head.end_token
         if end is None:
-            return self.head.last(self.run(self.model, self.caches(start), x, *rest), start)
+            return self.head.last(self.run(self.model, self.caches(start), x, *rest), start, rows)
         excess = (start + (x.shape[1] - self.capacity)).clamp(min=0)
-        logits = self.head.last(self.run(self.model, self.caches(start - excess), x, *rest), start)
+        logits = self.run(self.model, self.caches(start - excess), x, *rest)
+        logits = self.head.last(logits, start, rows)
         if not 0 <= end < logits.shape[-1]:
             return logits
         bonus = excess.view(1).to(logits.dtype) * _CERTAIN

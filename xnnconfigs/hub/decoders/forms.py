@@ -57,10 +57,10 @@ class CacheLayout:
         note = f"A prompt is read one token in each call, since this model's recurrence {why}."
         return replace(self, limits=replace(self.limits, chunk=1), notes=(*self.notes, note))
 
-    def with_rings(self, x: torch.Tensor) -> "CacheLayout":
+    def with_rings(self, x: torch.Tensor, drafts: int = 0) -> "CacheLayout":
         """Only if the model asks the cache for its mask's positions, as most do."""
         longest = caches.longest_window(self.filled)
-        length = (longest or 0) + self.limits.chunk
+        length = (longest or 0) + self.limits.chunk + drafts
         if not longest or length >= self.limits.capacity:
             return self
         form = replace(self, limits=replace(self.limits, ring=length))

@@ -1,27 +1,22 @@
 """Causal language models, in the form that ExecuTorch's LLM runner takes."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from xnnconfigs.checking.trial import Trial
-from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.decoders import decoding, sampling
-from xnnconfigs.hub.decoders.calling import CallConvention, Decoder, TracedDecoder
+from xnnconfigs.hub.decoders import causal, chat_trials, decoding, sampling
+from xnnconfigs.hub.decoders.causal import CausalDecoder
 from xnnconfigs.hub.decoders.decoding import ContextLimits, Head, TrialMaker
-from xnnconfigs.hub.decoders.forms import PROBED, differs
 from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.task import Blueprint, Model, Question, Run, Subject, tokens, trial
+from xnnconfigs.hub.task import Blueprint, Question, Run, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
-_by_cache = CallConvention()
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
 _RUNNER = f"""\
 import transformers
@@ -40,76 +35,30 @@ answer = "".join(pieces)"""
 
 def planned(subject: Subject) -> Blueprint:
     model, head = subject.model, Head.of(subject)
-    filled = _filled_cache(model)
-    limits = _within_masked_windows(subject, ContextLimits.of(subject), filled)
-    other = tokens(model, 1, PROBED, seed=1)
-    logits = model(other, use_cache=False).logits
-    found = Decoder(subject, filled, limits, head).trace(other, logits)
-    limits = found.form.limits
-    again = TrialMaker("forward", head, other).from_logits(limits.chunks(PROBED), logits)
+    decoder = causal.build(subject, head)
+    limits = decoder.traced.form.limits
     return Blueprint(
-        {"forward": found.program},
-        [*_walk(model, found, head), *again],
+        decoder.programs,
+        list(decoder.with_rules(chat_trials.trials(subject, decoder, head))),
         _usage(subject.tokenizer),
-        decoding.HONOURS,
+        (*decoding.HONOURS, "draft"),
         limits.constants(model, head),
-        partial(_real_inputs, subject, limits, head),
+        partial(_real_inputs, subject, decoder, head),
         most_tokens=limits.capacity,
         answer=partial(_answer, subject, limits) if subject.tokenizer else None,
         question=_question(subject, limits) if subject.tokenizer else None,
-        notes=list(found.form.notes),
+        notes=decoder.notes,
+        linking=decoder.linking,
     )
-
-
-def _walk(model: Model, found: TracedDecoder, head: Head) -> Iterator[Trial]:
-    form, ids = found.form, tokens(model, 1, found.form.limits.capacity)
-    reference = TrialMaker("forward", head, ids, rings=form.rings)
-    if caches.is_recurrent(form.filled):  # With a cache, some of those read only single tokens.
-        spans = form.limits.unbroken_spans(model)
-        return reference.from_logits(spans, model(ids[:, : spans[-1].stop], use_cache=False).logits)
-    cache, eager = form.reference_cache(model), found.convention.on_a_growing_cache
-    return reference.walked(
-        form.limits.spans(model, form.filled),
-        cache,
-        lambda span: eager(model, cache, ids[:, span.start : span.stop]),
-    )
-
-
-def _filled_cache(model: Model) -> Any:
-    """It refuses a model that keeps some of its state in its modules."""
-    filled, ids = caches.growing_cache(model), tokens(model, 1, 4)
-    _by_cache(model, filled, ids[:, :3])
-    caches.State(filled, 1)
-    held = [x for m in model.modules() for x in vars(m).values() if isinstance(x, torch.Tensor)]
-    if held:
-        wanted = model(ids, use_cache=False).logits[:, -1:].float()
-        _by_cache(model, caches.growing_cache(model), tokens(model, 1, 3, seed=1))
-        if differs(model, _by_cache(model, filled, ids[:, 3:]), wanted):
-            raise InputError("the model keeps some of its state outside transformers' cache")
-    return filled
-
-
-def _within_masked_windows(subject: Subject, limits: ContextLimits, filled: Any) -> ContextLimits:
-    """Some models leave their sliding window to a cache that drops old keys. Ours keeps them."""
-    model, ids = subject.model, tokens(subject.model, 1, 3)
-    for size in sorted(size for size in caches.windows(filled) if size < limits.capacity):
-        results = []
-        for cache in (caches.growing_cache(model), caches.without_windows(model)):
-            _by_cache(model, cache, ids[:, :2])
-            caches.skip(cache, size - 1)
-            results.append(_by_cache(model, cache, ids[:, 2:]))
-        if differs(model, *results):
-            reason = "the model leaves its sliding window to its cache, and does not mask it"
-            return limits.up_to(size, reason, subject)
-    return limits
 
 
 def _real_inputs(
     subject: Subject,
-    limits: ContextLimits,
+    decoder: CausalDecoder,
     head: Head,
     data: CalibrationData,
 ) -> Split[Trial]:
+    limits = decoder.traced.form.limits
     data.require("texts")
     texts = sampling.texts_for(subject, data, limits.capacity)
     logits = subject.model(torch.stack(texts.held_out), use_cache=False).logits
@@ -121,7 +70,7 @@ def _real_inputs(
     calls = limits.calibration(texts.calibration)
     if not data.wants_many:  # With a chunk of 1, each token reads all the weights.
         calls = calls[: max(int(_CALIBRATION_WORK / subject.model.num_parameters()), _LEAST_CALLS)]
-    return texts.with_samples([trial("forward", call) for call in calls], held_out)
+    return texts.with_samples(decoder.calibration(calls), list(decoder.with_rules(held_out)))
 
 
 def _question(subject: Subject, limits: ContextLimits) -> Question | None:

@@ -1,7 +1,8 @@
 """Makes the quantization plan before the `quantize` rewrite, and holds that rewrite to it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -15,7 +16,7 @@ from xnnconfigs.core.config import Config, Phase, TechniqueConfig
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.core.routine import Routines
+from xnnconfigs.core.routine import Routines, regions_of
 from xnnconfigs.core.split import Split
 from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
@@ -39,8 +40,14 @@ def follows_plan(config: Config) -> bool:
 
 class Quantizer:
     def __init__(
-        self, settings: RewriteSettings, selection: Selection, budget: Budget, progress: Progress
+        self,
+        settings: RewriteSettings,
+        selection: Selection,
+        budget: Budget,
+        progress: Progress,
+        guessing: Collection[str] = (),
     ) -> None:
+        self._guessing = guessing
         self.plan = Plan()
         self.quantized: dict[Method, Snapshot] = {}
         """Each method just after the plan was applied."""
@@ -65,14 +72,24 @@ class Quantizer:
         for name, program in uncut.items():
             methods_by_name |= self._methods_of(name, program, models)
         self._methods = {space: methods_by_name[name] for name, space in spaces.items()}
-        methods = list(self._methods.values())
-        layers = [layer for method in methods for layer in self._weights.layers_of(method)]
-        self.layer_names.update(*(fx.module_names(layer.node) for layer in layers))
-        self.plan = self._planner.extended(self.plan, methods, layers)
+        guessing = {region for name in self._guessing for region in regions_of(name, routines)}
+        apart = [method for method in self._methods.values() if method.name in guessing]
+        used: Counter[str] = Counter()
+        if apart:  # First, so that `max_size` counts them, and not by what is left of it.
+            used += self._extend(
+                replace(self._planner, budget=replace(self._planner.budget, max_size=None)), apart
+            )
+        used += self._extend(self._planner, [m for m in self._methods.values() if m not in apart])
         for space, method in self._methods.items():
             nodes = self.plan.nodes[method]
             space.planned = {n: nodes[n.name] for n in space.graph.nodes if n.name in nodes}
             space.choices = self.plan.choices
+        return used
+
+    def _extend(self, planner: Planner, methods: list[Method]) -> Counter[str]:
+        layers = [layer for method in methods for layer in self._weights.layers_of(method)]
+        self.layer_names.update(*(fx.module_names(layer.node) for layer in layers))
+        self.plan = planner.extended(self.plan, methods, layers)
         return Counter(self.plan.used)
 
     def confirm(self, refusals: Iterable[tuple[Node, Denial]]) -> None:
