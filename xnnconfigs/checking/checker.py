@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Literal
 
+import torch
+
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.outputs import Measured
 from xnnconfigs.checking.accuracy import measuring
@@ -55,6 +57,7 @@ class Checker:
         got = [result.outputs for result in results[: len(checked)]]
         got = got[: got.index(None)] if None in got else got  # The state is unknown from there on.
         checks = comparer.checks(checked[: len(got)], got, wanted[: len(got)])
+        checks += self._judged(results, bool(stages.quantized))
         verdict = self._with_failures(checks, results)
         if not stages.quantized or any(not check.holds for check in verdict.checks[len(checks) :]):
             return verdict
@@ -84,6 +87,15 @@ class Checker:
     def accuracy_in_eager(self, stages: Stages) -> Accuracy | None:
         pairs = self._in_eager(stages, self.trials, Tensors.of(stages.floats).all)
         return self._accuracy(pairs, stages)
+
+    def _judged(self, results: Sequence[CallResult], is_lossy: bool) -> list[Check]:
+        found = []
+        for trial, result in zip(self.trials, results, strict=False):
+            if trial.judge and result.outputs is not None:
+                with torch.no_grad():
+                    problem = trial.judge(result.outputs, is_lossy)
+                found.append(Check(trial.label, "mismatch" if problem else "ok", problem))
+        return found
 
     def _accuracy(self, pairs: Iterable[Pair], stages: Stages) -> Accuracy | None:
         """Rounding swaps close ranks, and so the rows of all that a top-k has picked.

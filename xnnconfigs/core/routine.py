@@ -6,7 +6,7 @@ jumps. `run` does in eager PyTorch what the linked method does on the runtime.
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -95,6 +95,11 @@ class Linking:
     """The programs that are no methods of the file."""
     guessing: Collection[str] = ()
     """Those whose errors cost only time, as a draft model's do. They are quantized apart."""
+    exact: Collection[str] = ()
+    """Those that are never quantized, such as a spectrogram."""
+
+    def joined(self, routines: Routines, hidden: Collection[str]) -> "Linking":
+        return replace(self, routines={**self.routines, **routines}, hidden=[*self.hidden, *hidden])
 
 
 class EndlessLoop(RuntimeError):

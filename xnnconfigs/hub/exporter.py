@@ -34,6 +34,7 @@ except ImportError as error:
 from collections import defaultdict
 
 from xnnconfigs.checking.trial import Trial
+from xnnconfigs.core.errors import CheckError
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.split import Split
@@ -95,16 +96,20 @@ def export(request: ExportRequest, progress: Progress) -> Exported:
         )
     data = CalibrationData.of(calibration)
     checked = Options.of(**options)  # A slip is answered before the long work.
-    require_a_loss(checked)
-    quantizes = checked.is_lossy
-    if calibration is not None and not quantizes:
+    quantizes, is_short = checked.is_lossy, request.shortcuts.short_audio
+    if not is_short:
+        require_a_loss(checked)
+    if calibration is not None and not (quantizes or is_short):
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
     if request.cpu:
         toolchain.ready(request.cpu)
     task, subject = _subject(request, Tasks.of(checked.registry), quantizes, progress)
-    subject = replace(subject, shortcuts=_with_draft_loaded(request, checked, quantizes, progress))
+    shortcuts = _with_draft_loaded(request, checked, quantizes, progress)
+    shortcuts = replace(shortcuts, speech=data, max_loss=checked.settings.quantization.max_loss)
+    subject = replace(subject, shortcuts=shortcuts)
     progress(f"exporting for {task.name}")
     plan = _make_blueprint(partial(task.planned, subject), task, subject)
+    _require_little_loss(plan)
     if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
         options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
         options["registry"] = checked.registry
@@ -121,6 +126,18 @@ def export(request: ExportRequest, progress: Progress) -> Exported:
         progress(f"exporting {destination.program.name}")
         result.files += one_file(_make_blueprint(planner, task, subject), destination, None).files
     return result
+
+
+def _require_little_loss(plan: Blueprint) -> None:
+    if not plan.accuracy:
+        return
+    figures = "; ".join(plan.accuracy.lines)
+    if plan.accuracy.is_over_limit:
+        raise CheckError(
+            f"--short-audio is over the loss limit of {plan.accuracy.max_loss:g} {figures}. Give "
+            "other clips of speech, raise --max-loss, or leave the option out."
+        )
+    plan.notes.append(f"The loss of --short-audio alone, {figures}.")
 
 
 def _formats_all_layers_alike(quantize: object) -> bool:
@@ -257,7 +274,7 @@ def _export_file(
             answers.append(plan.answer(_runner(host, files)))
 
     tolerance = difference.whole_model_tolerance(subject.model.dtype)
-    trials = [*plan.trials, *real.held_out]
+    trials = sorted([*plan.trials, *real.held_out], key=lambda trial: not trial.is_checked)
     basis = Basis(real.source, real.is_synthetic, real.has_calibrated)
     checks = Checks(
         reference=ModelReference(trials, basis, tolerance),

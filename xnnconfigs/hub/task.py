@@ -9,12 +9,14 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from xnnconfigs.analysis.inputs import user_inputs
+from xnnconfigs.checking.accuracy.summary import Accuracy
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.routine import Linking
 from xnnconfigs.core.split import Split
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.pte import Names
 
 if TYPE_CHECKING:  # These need the `hub` extra.
     from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint
@@ -63,6 +65,8 @@ class Shortcuts:
     draft: "str | Subject | None" = None  # "lookup", "none", or a smaller model.
     prefix_cache: bool = True
     short_audio: bool = False
+    speech: "CalibrationData | None" = None  # What `short_audio` learns from.
+    max_loss: float | None = None
 
     @property
     def given(self) -> list[str]:
@@ -133,6 +137,12 @@ class Blueprint:
     """A caller uses one of the methods that write a buffer, so they may share its memory."""
     notes: list[str] = field(default_factory=list)
     """For the report: what the file does without, and why."""
+    names: dict[str, Names] = field(default_factory=dict)
+    """Of each method's inputs and outputs, for the manifest."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """What an app must know to prepare inputs and read results. The manifest holds it as JSON."""
+    accuracy: Accuracy | None = None
+    """What the methods lose even in float, as they do with `--short-audio`."""
     linking: Linking = field(default_factory=Linking)
     """For the built-in tasks, whose methods may have branches and loops."""
 
@@ -218,10 +228,11 @@ def trace_region(
     function: Callable[..., Any],
     inputs: Tensors = (),
     most: list[dict[int, int]] | None = None,
+    least: int = 1,
     **parts: torch.nn.Module,
 ) -> ExportedProgram:
     """Traces one region of a routine. Regions share the buffers of the `parts` of one name."""
-    return trace(_Region(function, parts), inputs, most or [{} for _ in inputs])
+    return trace(_Region(function, parts), inputs, most or [{} for _ in inputs], least)
 
 
 def reading_pixels(program: ExportedProgram) -> ExportedProgram:

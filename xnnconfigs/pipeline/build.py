@@ -76,7 +76,7 @@ def prepare(request: LoweringRequest, reserved_bytes: int = 0) -> Prepared:
     """Runs the rewrites on a copy of all methods."""
     budget = Budget(request.options.settings.quantization.max_size, True, reserved_bytes)
     outliner = Outliner(_obstacle_to_linking(request), dict(request.linking.routines))
-    job = Job(request.options, request.progress, budget, outliner, request.linking.guessing)
+    job = Job(request.options, request.progress, budget, outliner, request.linking)
     request.publish(job.report)
     request.progress("rewriting")
     earlier = request.earlier_partitioners

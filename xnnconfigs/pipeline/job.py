@@ -1,7 +1,7 @@
 """The state of one lowering, from its first rewrite until its delegates are serialized."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from xnnconfigs.core.dtypes import HALVES
 from xnnconfigs.core.errors import InputError, LoweringError, printable, unknown
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import Progress, silent
-from xnnconfigs.core.routine import regions_of
+from xnnconfigs.core.routine import Linking, regions_of
 from xnnconfigs.pipeline.memory.prefixes import shared_slices
 from xnnconfigs.pipeline.memory.writes import writes_in_place
 from xnnconfigs.pipeline.options import Options
@@ -57,7 +57,7 @@ class Job:
         progress: Progress = silent,
         budget: Budget = NO_BUDGET,
         outliner: Outliner | None = None,
-        guessing: Collection[str] = (),
+        linking: Linking | None = None,
     ) -> None:
         self.outliner = outliner or Outliner(obstacle=_NEEDS_LOWER)
         self.methods: list[str] = []
@@ -67,7 +67,9 @@ class Job:
         self.report = Report(plugins=versions)
         self.thresholds: set[int] = set()
         self._exported: dict[str, Snapshot] = {}
-        self._quantizer = Quantizer(options.settings, options.selection, budget, progress, guessing)
+        self._quantizer = Quantizer(
+            options.settings, options.selection, budget, progress, linking or Linking()
+        )
         self._strictness = Strictness(options.strict)
         self._ledger = StateLedger()
         self._dynamic_inputs = DynamicInputs()

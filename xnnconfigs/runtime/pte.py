@@ -1,6 +1,6 @@
 """Reads the XNNPACK graphs out of a .pte, ours or stock's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,14 @@ from xnnconfigs.core.errors import printable
 _NO_ID = 2**32 - 1
 VERSION_GUARD = "ApproxGelu"
 _NARROW = ("BYTE", "CHAR", "HALF")
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of a method's inputs and outputs."""
+
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
 
 
 @dataclass

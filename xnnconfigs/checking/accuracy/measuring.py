@@ -80,7 +80,7 @@ def pairs_in_eager(
     runs = rounded, exact
     for trial in trials:
         method = trial.call.method
-        if not trial.is_measured and not floats[method].is_stateful:
+        if trial.judge or not (trial.is_measured or floats[method].is_stateful):
             continue
         with torch.random.fork_rng():  # Both then draw the same numbers.
             exact.call(trial.call)

@@ -1,6 +1,6 @@
 """The pixels that a vision model takes."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -103,3 +103,14 @@ def pixels_of(subject: Subject, picture: Image.Image) -> torch.Tensor:
     if list(pixels.shape[2:]) != size:
         pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
     return pixels.to(subject.model.dtype).contiguous()
+
+
+def preprocessing(subject: Subject) -> dict[str, Any]:
+    """Says how a picture becomes the file's pixels."""
+    channels, height, width = shape_of(subject)
+    processor = processor_of(subject)
+    if timm := getattr(processor, "data_config", None):
+        levels = Levels(1 / 255, tuple(timm["mean"]), tuple(timm["std"]))
+    else:
+        levels = Levels.of(processor)
+    return {"channels": channels, "height": height, "width": width, **asdict(levels)}

@@ -1,5 +1,6 @@
 """The waveforms and spectrograms that a speech model takes."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data.media import Sound
 from xnnconfigs.hub.task import Subject, noise
 
+SHORTEST_SECONDS = 0.1
 _RATE, _SECONDS = 16000, 30
 _FRAMES_PER_SECOND, _MEL_BINS = 100, 80
 
@@ -63,6 +65,30 @@ class Listener:
     def fixed_seconds(self) -> int:
         """What the feature extractor of a model of fixed length pads or cuts the sound to."""
         return getattr(self.extractor, "chunk_length", None) or _SECONDS
+
+    @property
+    def window(self) -> int:
+        """The most samples that the model hears at once."""
+        return (self.seconds if self.bounds else self.fixed_seconds) * self.rate
+
+    @property
+    def masked_frames(self) -> set[int]:
+        """How many last frames the extractor's attention mask hides, at several lengths."""
+        takes_mask = "attention_mask" in inspect.signature(self.subject.model.forward).parameters
+        if not (self.extractor and takes_mask and self.bounds):
+            return {0}
+        sounds = (np.zeros(self.rate + self.rate * step // 200, np.float32) for step in range(9))
+        found = (self.extractor(x, sampling_rate=self.rate, return_tensors="pt") for x in sounds)
+        return {int((each.get("attention_mask", torch.ones(1)) == 0).sum()) for each in found}
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        return {
+            "sampling_rate": self.rate,
+            "max_samples": self.window,
+            "input": self.name,
+            "masked_frames": min(self.masked_frames),
+        }
 
     @property
     def honours(self) -> tuple[str, ...]:

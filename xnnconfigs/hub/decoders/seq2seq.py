@@ -8,6 +8,7 @@ import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from xnnconfigs import fx
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.split import Split
@@ -16,6 +17,7 @@ from xnnconfigs.hub.decoders import cache as caches
 from xnnconfigs.hub.decoders import decoding, transposed_keys
 from xnnconfigs.hub.decoders.calling import is_unbounded
 from xnnconfigs.hub.decoders.decoding import ContextLimits, DecoderStep, Head, TrialMaker
+from xnnconfigs.hub.decoders.search import Halves
 from xnnconfigs.hub.task import (
     Blueprint,
     Model,
@@ -27,23 +29,11 @@ from xnnconfigs.hub.task import (
     trial,
 )
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.pte import Names
 
 _CAPACITY, _CHUNK = 512, 64
 MOST_SAMPLES = 24, 4  # For calibration, and held out.
 _WRITTEN_TOKENS = 24
-METHODS = "{methods}"
-"""Where the printed code defines `decoder`, and `encode(source)`, which gives its `cross`."""
-_PLAIN_METHODS = """\
-encoder, decoder = program.load_method("encoder"), program.load_method("text_decoder")
-def encode(source):
-    return encoder.execute([source.contiguous()])"""
-_TRANSPOSED_METHODS = f"""\
-encoder, decoder = program.load_method("encoder"), program.load_method("{transposed_keys.DECODER}")
-transpose = program.load_method("{transposed_keys.TRANSPOSE}")
-def encode(source):
-    cross = list(encoder.execute([source.contiguous()]))
-    cross[::2] = transpose.execute(cross[::2])
-    return cross"""
 
 
 @dataclass(frozen=True)
@@ -55,6 +45,30 @@ class Source:
     bounds: dict[int, int] = field(default_factory=dict)
     least: int = 1
     honours: tuple[str, ...] = ()
+    masked: int = 0
+    """How many last frames the processor's attention mask always hides."""
+
+
+@dataclass(frozen=True)
+class EncoderDecoder:
+    """The traced halves of a model, for the methods that call both."""
+
+    plan: Blueprint
+    model: Model
+    source: Source
+    limits: ContextLimits
+    halves: Halves
+    logits: torch.Tensor  # An example of the decoder's.
+    logits_bounds: dict[int, int]
+
+    def teacher(self, source: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Returns what gives the model's logits after each of the decoder's tokens."""
+
+        def logits(ids: torch.Tensor) -> torch.Tensor:
+            states = _states(self.model, source, self.source.masked)
+            return logits_after(self.model, states, ids[None])[0].float()
+
+        return logits
 
 
 def window_of(subject: Subject) -> ContextLimits:
@@ -66,26 +80,34 @@ class _Encoded(BaseModelOutput):
     attention_mask = None  # Some speech encoders return one, for their shorter states.
 
 
-def _filled(model: Model, source: torch.Tensor) -> Any:
+def _states(model: Model, source: torch.Tensor, masked: int) -> torch.Tensor:
+    return model.get_encoder()(source[:, :-masked] if masked else source)[0]
+
+
+def filled_cache(model: Model, hidden: torch.Tensor) -> Any:
+    """Returns the decoder's cache after one token, for the encoder's `hidden` states."""
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-    states = _Encoded(last_hidden_state=model.get_encoder()(source)[0])
+    states = _Encoded(last_hidden_state=hidden)
     first = torch.zeros(1, 1, dtype=torch.long)
     caches.logits_of(model, cache, decoder_input_ids=first, encoder_outputs=states)
     return cache
 
 
 @dataclass(frozen=True)
-class _Halves:
-    """The two methods, in eager."""
+class Convention:
+    """How the two methods call the model."""
 
     width: int  # Of the encoder's states.
     is_stacked: bool  # The encoder gives one tensor, as ExecuTorch's ASR runner wants.
     counts: bool = False  # The decoder gets its cache's length as a number.
     has_transposed_keys: bool = False
+    masked: int = 0
 
     def encode(self, model: Model, source: torch.Tensor) -> Tensors:
         """Tracing drops the rest of the decoder, since nothing returned depends on it."""
-        cross = caches.tensors_of(_filled(model, source).cross_attention_cache)
+        cross = caches.tensors_of(
+            filled_cache(model, _states(model, source, self.masked)).cross_attention_cache
+        )
         return (torch.cat(cross),) if self.is_stacked else cross
 
     def decode(
@@ -106,14 +128,17 @@ class _AsrStep(DecoderStep):
         return super().forward(ids, positions, cross)
 
 
-def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = None) -> Blueprint:
+def build(subject: Subject, given: Source, asr_head: Head | None = None) -> EncoderDecoder:
     """With `asr_head`, the methods have the form that ExecuTorch's ASR runner takes."""
     model, limits, for_asr_runner = subject.model, window_of(subject), asr_head is not None
     head = asr_head or Head(count=subject.sizes.logits or 1)
     sources, bounds, least = given.examples, given.bounds, given.least
-    hidden = [model.get_encoder()(source)[0] for source in sources]
-    parts = _Halves(hidden[0].shape[2], for_asr_runner)
-    filled, cross = _filled(model, sources[0]).self_attention_cache, parts.encode(model, sources[0])
+    hidden = [_states(model, source, given.masked) for source in sources]
+    parts = Convention(hidden[0].shape[2], for_asr_runner, masked=given.masked)
+    filled, cross = (
+        filled_cache(model, hidden[0]).self_attention_cache,
+        parts.encode(model, sources[0]),
+    )
 
     def ordered(inputs: Any) -> Any:
         return [inputs[0], inputs[2], inputs[1]] if for_asr_runner else list(inputs)
@@ -156,7 +181,7 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
     trials = list(reordered(walk.walked(spans, cache.self_attention_cache, run)))
     for source, states in zip(sources, hidden, strict=True):
         cross, short = parts.encode(model, source), tokens(model, 1, 6, seed=1)
-        logits = _logits(model, states, short)
+        logits = logits_after(model, states, short)
         again = TrialMaker("text_decoder", head, short, cross).from_logits(limits.chunks(6), logits)
         label = f"an input of shape {list(source.shape)}"
         trials += [Trial(label, Call([source], "encoder"), cross), *reordered(again)]
@@ -171,27 +196,49 @@ def planned(subject: Subject, given: Source, code: str, asr_head: Head | None = 
             found.calibration.extend(trial(transposed_keys.DECODER, each) for each in others)
         return found.flat_map(lambda t: reordered([t]) if t.call.method == "text_decoder" else [t])
 
-    return Blueprint(
+    plan = Blueprint(
         programs,
         trials,
-        code.replace(METHODS, _TRANSPOSED_METHODS if transposes else _PLAIN_METHODS),
+        "",
         (*decoding.HONOURS, *given.honours),
         limits.constants(model, head),
         real_inputs,
         copies_inputs=False,
         most_tokens=limits.capacity,
         has_alternatives=transposes,
+        names=_names(model.main_input_name, len(cross), for_asr_runner),
     )
+    halves = Halves("encoder", "text_decoder", len(cross))
+    if transposes:
+        halves = replace(
+            halves, decoder=transposed_keys.DECODER, transpose=transposed_keys.TRANSPOSE
+        )
+    example_logits = torch.zeros(1, min(head.count, 2), fx.shape(fx.results(decoder.graph)[-1])[2])
+    return EncoderDecoder(plan, model, given, limits, halves, example_logits, {1: head.count})
 
 
-def _logits(model: Model, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def _names(source: str, count: int, for_asr_runner: bool) -> dict[str, Names]:
+    cross = [f"{kind}_{layer}" for layer in range(count // 2) for kind in ("keys", "values")]
+    if for_asr_runner:
+        step = Names(["input_ids", "keys_and_values", "positions"], ["logits"])
+        return {"encoder": Names([source], ["keys_and_values"]), "text_decoder": step}
+    step = Names(["input_ids", "positions", *cross], ["logits"])
+    return {
+        "encoder": Names([source], cross),
+        "text_decoder": step,
+        transposed_keys.DECODER: step,
+        transposed_keys.TRANSPOSE: Names(cross[::2], cross[::2]),
+    }
+
+
+def logits_after(model: Model, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     encoded = _Encoded(last_hidden_state=states)
     return model(encoder_outputs=encoded, decoder_input_ids=ids, use_cache=False).logits
 
 
 def _real_inputs(
     model: Model,
-    parts: _Halves,
+    parts: Convention,
     limits: ContextLimits,
     head: Head,
     sources: Split[torch.Tensor],
@@ -201,8 +248,8 @@ def _real_inputs(
     items = [*sources.calibration, *sources.held_out]
     for number, source in enumerate(items):
         progress(f"running the model: sample {number + 1} of {len(items)}")
-        states, cross = model.get_encoder()(source)[0], parts.encode(model, source)
-        ids = _greedy(model, states, min(_WRITTEN_TOKENS, limits.capacity))
+        states, cross = _states(model, source, parts.masked), parts.encode(model, source)
+        ids = greedy_ids(model, states, min(_WRITTEN_TOKENS, limits.capacity))
         if number < len(sources.calibration):
             found.calibration.append(trial("encoder", [source]))
             found.calibration.extend(
@@ -211,11 +258,11 @@ def _real_inputs(
             continue
         found.held_out.append(Trial(sources.source, Call([source], "encoder"), cross))
         reference = TrialMaker("text_decoder", head, ids, cross)
-        found.held_out.extend(reference.held_out(_logits(model, states, ids)))
+        found.held_out.extend(reference.held_out(logits_after(model, states, ids)))
     return found
 
 
-def _greedy(model: Model, states: torch.Tensor, length: int) -> torch.Tensor:
+def greedy_ids(model: Model, states: torch.Tensor, length: int) -> torch.Tensor:
     ids, ends = [decoding.start_token(model)], decoding.end_tokens(model)
     cache, encoded = EncoderDecoderCache(DynamicCache(), DynamicCache()), _Encoded(states)
     while len(ids) < length and (len(ids) == 1 or ids[-1] not in ends):

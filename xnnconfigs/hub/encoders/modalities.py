@@ -1,6 +1,7 @@
 """The inputs of an encoder: made-up ones up to its limits, and real ones."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -10,13 +11,14 @@ from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.data.sounds import Listener
+from xnnconfigs.hub.data.sounds import SHORTEST_SECONDS, Listener
 from xnnconfigs.hub.task import Model, Subject, known_positions, noise, sharing_weights, tokens
 
 Inputs = dict[str, torch.Tensor]
-_LENGTH, _IMAGES = 512, 4
+_LENGTH, _LONGEST, _IMAGES = 512, 2048, 4
+_NO_LIMIT = 10**9  # A tokenizer without one names a huge number.
 _LARGE_IMAGE = 512 * 512
-_SHORTEST_SECONDS, _CHECKED_SECONDS = 0.1, 8
+_CHECKED_SECONDS = 8
 _SEEN, _UNSEEN = 96, 64
 _ANY_SIDE = 32, 512  # For a dense model that names no size.
 
@@ -45,8 +47,7 @@ def of(subject: Subject) -> Modality:
 def text(subject: Subject, model: Model = None, has_types: bool = False) -> Modality:
     """`model` is the part that reads text, if that is not the whole."""
     model, batch = model or subject.model, subject.sizes.batch or 1
-    capacity = subject.sizes.positions(known_positions(model), _LENGTH)
-    capacity = _within_one_mode(subject, model, capacity)
+    capacity = _within_one_mode(subject, model, text_capacity(subject, model))
 
     def made_up(rows: int, length: int) -> Inputs:
         ids, mask = tokens(model, rows, length), torch.ones(rows, length, dtype=torch.long)
@@ -81,6 +82,13 @@ def text(subject: Subject, model: Model = None, has_types: bool = False) -> Moda
     examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
     limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
     return Modality("texts", ("capacity", "batch"), examples, {0: batch, 1: capacity}, real, limits)
+
+
+def text_capacity(subject: Subject, model: Model) -> int:
+    """Returns the user's, or else as many tokens as the checkpoint's own library reads."""
+    known, named = known_positions(model), getattr(subject.tokenizer, "model_max_length", math.inf)
+    read = named if named < _NO_LIMIT else known or _LENGTH
+    return subject.sizes.positions(known, int(min(read, _LONGEST)))
 
 
 def takes_token_types(subject: Subject) -> bool:
@@ -161,7 +169,7 @@ def sound(subject: Subject) -> Modality:
         found = given.split("sounds", stand_ins.sounds).at_most(_SEEN, _UNSEEN)
         return found.map(lambda each: {name: listener.input_of(each)})
 
-    lengths = (0.9, _SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
+    lengths = (0.9, SHORTEST_SECONDS, min(listener.seconds, _CHECKED_SECONDS)) if bounds else (1,)
     examples = [{name: listener.example(seconds)} for seconds in lengths]
     least = examples[1][name].shape[min(bounds)] if bounds else 1
     limits = {"get_sample_rate": listener.rate, "get_max_seconds": listener.seconds}

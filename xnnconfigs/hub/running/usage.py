@@ -75,3 +75,7 @@ import numpy, torch
 levels = numpy.asarray(image.convert("RGB").resize(({width}, {height}), 2)) * {levels.scale}
 levels = (levels - {levels.mean}) / {levels.deviation}
 pixels = torch.tensor(levels).permute(2, 0, 1)[None].float().contiguous()"""
+
+
+def calling(arguments: str) -> str:
+    return f"from xnnconfigs import hub\nmodel = hub.load(path)\nprint(model({arguments}))"

@@ -9,16 +9,12 @@ import torch
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
+from xnnconfigs.hub.decoders import generating, seq2seq
 from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
 from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import Blueprint, Subject
 
 _CLASS = "VisionEncoderDecoderModel"
-_READ = """
-cross = encode(inputs["pixel_values"])
-# A model that takes a task, as Donut does, starts with the tokens of that prompt instead.
-ids = generate([{start}], cross)"""
 
 
 class ImageToText:
@@ -34,9 +30,11 @@ class ImageToText:
         source = Source(
             [images.example(subject, 1)], partial(_pictures, subject), honours=("image_size",)
         )
-        read = _READ.format(start=decoding.start_token(subject.model))
-        code = greedy.search(subject) + usage.pixels(subject) + read + greedy.ANSWER
-        return seq2seq.planned(subject, source, code)
+        parts = seq2seq.build(subject, source)
+        generating.add_generate(parts.plan, subject, parts)
+        parts.plan.usage = usage.calling('image="page.png"')
+        parts.plan.preprocessing["image"] = images.preprocessing(subject)
+        return parts.plan
 
 
 def _pictures(subject: Subject, data: CalibrationData) -> Split[torch.Tensor]:

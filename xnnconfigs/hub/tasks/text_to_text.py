@@ -7,22 +7,28 @@ import torch
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import decoding, greedy, seq2seq
+from xnnconfigs.hub.decoders import generating, seq2seq
 from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
+from xnnconfigs.hub.encoders import modalities
+from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import Blueprint, Subject, tokens
 from xnnconfigs.hub.tasks.auto import AutoTask
 
-_TRANSLATE = """\
-source = processor(text, truncation=True, return_tensors="pt").input_ids
-ids = generate([{start}], encode(source))"""
-
 
 def planned(subject: Subject) -> Blueprint:
-    model, capacity = subject.model, seq2seq.window_of(subject).capacity
+    model = subject.model
+    capacity = modalities.text_capacity(subject, model)
     examples = [tokens(model, 1, length) for length in (7, capacity)]
-    source = Source(examples, partial(_texts, subject, capacity), {1: capacity})
-    code = greedy.search(subject) + _TRANSLATE.format(start=decoding.start_token(model))
-    return seq2seq.planned(subject, source, code + greedy.ANSWER)
+    parts = seq2seq.build(
+        subject, Source(examples, partial(_texts, subject, capacity), {1: capacity})
+    )
+    plan = parts.plan
+    generating.add_generate(plan, subject, parts)
+    plan.usage, plan.most_tokens = (
+        usage.calling('"translate English to German: Good morning."'),
+        capacity,
+    )
+    return plan
 
 
 def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Split[torch.Tensor]:

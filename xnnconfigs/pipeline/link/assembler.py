@@ -117,7 +117,7 @@ class Assembler:
         # A region that is called twice has its delegates once, and so its packed weights.
         if plan.name not in self._first_delegates:
             self._first_delegates[plan.name] = len(self.delegates)
-            self.delegates += plan.delegates
+            self.delegates += copy.deepcopy(plan.delegates)  # The serializer changes each once.
         for number, instruction in enumerate(plan.chains[0].instructions):
             step = copy.copy(instruction.instr_args)
             if isinstance(step, schema.KernelCall):

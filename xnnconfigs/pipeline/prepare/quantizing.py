@@ -1,7 +1,7 @@
 """Makes the quantization plan before the `quantize` rewrite, and holds that rewrite to it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from xnnconfigs.core.config import Config, Phase, TechniqueConfig
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.refusal import Cause, Refusal
-from xnnconfigs.core.routine import Routines, regions_of
+from xnnconfigs.core.routine import Linking, Routines, regions_of
 from xnnconfigs.core.split import Split
 from xnnconfigs.pipeline.prepare.settings import RewriteSettings
 from xnnconfigs.pipeline.prepare.workspace import Workspace
@@ -45,9 +45,9 @@ class Quantizer:
         selection: Selection,
         budget: Budget,
         progress: Progress,
-        guessing: Collection[str] = (),
+        linking: Linking,
     ) -> None:
-        self._guessing = guessing
+        self._linking = linking
         self.plan = Plan()
         self.quantized: dict[Method, Snapshot] = {}
         """Each method just after the plan was applied."""
@@ -72,16 +72,19 @@ class Quantizer:
         for name, program in uncut.items():
             methods_by_name |= self._methods_of(name, program, models)
         self._methods = {space: methods_by_name[name] for name, space in spaces.items()}
-        guessing = {region for name in self._guessing for region in regions_of(name, routines)}
-        apart = [method for method in self._methods.values() if method.name in guessing]
+        guessing, exact = (
+            {region for name in names for region in regions_of(name, routines)}
+            for names in (self._linking.guessing, self._linking.exact)
+        )
+        planned = [method for method in self._methods.values() if method.name not in exact]
         used: Counter[str] = Counter()
-        if apart:  # First, so that `max_size` counts them, and not by what is left of it.
-            used += self._extend(
-                replace(self._planner, budget=replace(self._planner.budget, max_size=None)), apart
-            )
-        used += self._extend(self._planner, [m for m in self._methods.values() if m not in apart])
+        # These come first, so that `max_size` counts them and does not decide their formats.
+        if apart := [method for method in planned if method.name in guessing]:
+            budget = replace(self._planner.budget, max_size=None)
+            used += self._extend(replace(self._planner, budget=budget), apart)
+        used += self._extend(self._planner, [method for method in planned if method not in apart])
         for space, method in self._methods.items():
-            nodes = self.plan.nodes[method]
+            nodes = self.plan.nodes.get(method, {})
             space.planned = {n: nodes[n.name] for n in space.graph.nodes if n.name in nodes}
             space.choices = self.plan.choices
         return used

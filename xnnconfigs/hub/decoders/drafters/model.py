@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from xnnconfigs import fx
 from xnnconfigs.core.routine import Step, call, repeat
+from xnnconfigs.hub.decoders.choosing import best_token
 from xnnconfigs.hub.decoders.context import Context, counter
 from xnnconfigs.hub.task import trace_region
 
@@ -16,6 +17,7 @@ REGION = "draft_model"
 _LEAST_FIRST, _LEAST_TOGETHER = 0.25, 0.55
 # What checking drafts costs, in steps of the model: once, and for each.
 _COST_OF_ANY, _COST_OF_EACH = 0.25, 0.08
+_SHORT_PROMPT = 64  # It is read with the first drafts, so that the first token does not wait.
 _HOPE, _BALANCE_STEP, _PAUSE = 0.3, 0.12, 8
 
 
@@ -74,7 +76,7 @@ class DraftModel(torch.nn.Module):
         self.drafted.zero_()
         self.runs.zero_()
         self.chance.fill_(1)
-        return wants_drafts | (is_prompt & (held < fed))
+        return wants_drafts | (is_prompt & (held + _SHORT_PROMPT < fed))
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         self.stop.copy_(self.context.end.minimum(self.held + self.chunk))
@@ -83,7 +85,7 @@ class DraftModel(torch.nn.Module):
     def choose(self, logits: Tensor) -> Tensor:
         """Returns whether to run again."""
         context, scores = self.context, logits[0, 0]
-        end, token = context.end, scores.argmax(0, True)
+        end, token = context.end, best_token(scores)
         chance = self.chance / (scores - scores.index_select(0, token)).exp().sum(0, True)
         is_behind = self.stop < end
         tries = ~is_behind & (end < context.draft_limit)

@@ -1,0 +1,1 @@
+"""`transcribe`: from the samples of a sound to its tokens, in one call of the file."""
