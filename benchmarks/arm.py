@@ -13,10 +13,10 @@ import torch
 
 import xnnconfigs
 from benchmarks import models, quantized, vision
-from benchmarks.counting import mean_count
 from benchmarks.harness import Figures, built, saved, show
 from benchmarks.models import Model
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.counting import mean_count
 
 RECIPES = models.ENCODERS | vision.MODELS
 DTYPES = ("float32", "float16", "int8", "int4")

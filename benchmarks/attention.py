@@ -71,7 +71,7 @@ def main() -> None:
         for engine in options.engines:
             path = options.folder / f"attention-{heads.replace('/', '-')}-{engine}.pte"
             built(path, engine in options.reuse, _build, engine, heads, options)
-            workers[engine] = Worker(load_pte, options.threads, path, True)
+            workers[engine] = Worker(load_pte, options.threads, path)
         for tokens in () if options.build_only else (options.prefill, 1):
             for filled in options.filled:
                 inputs = _step(heads, options.width, tokens, filled)

@@ -116,7 +116,7 @@ def _plot(path: Path, lengths: list[int], rates: dict[str, list[float]]) -> None
 def _start(engine: str, path: Path, options: Namespace) -> Worker:
     if engine == "llama.cpp":
         return Worker(llama_cpp.load, options.threads, path, options.capacity)
-    return Worker(load_pte, options.threads, path, engine == "custom-op")
+    return Worker(load_pte, options.threads, path)
 
 
 def main() -> None:
@@ -160,7 +160,7 @@ def main() -> None:
             "engine": engine,
             f"differs from {first}": relative_error(worker.output, workers[first].output),
             "load and first call s": first_answers[engine],
-            "peak growth MB": worker.peak_mb - worker.start_mb,
+            "peak growth MB": worker.peak_bytes / 1e6,
         }
         rows.append(row | figures[engine])
     for row, worker in zip(rows, workers.values(), strict=True):

@@ -35,7 +35,7 @@ def compare(name: str, recipe: engines.Recipe, options: Namespace) -> dict[str, 
                 "% of GEMM": round(100 * flop / seconds[e] / rate),
                 "error": f"{relative_error(entrants[e][0].output, wanted):.0e}",
                 "load and first call ms": first_answers[e] * 1e3,
-                "peak MB": entrants[e][0].peak_mb,
+                "peak MB": entrants[e][0].peak_bytes / 1e6,
                 **figures[e],
             }
             for e in figures

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from benchmarks import litert, mobile_peers
-from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved, start_loading
+from benchmarks.harness import Figures, Run, Worker, built, load_pte, saved
+from xnnconfigs.runtime.timing import start_loading
 
 if TYPE_CHECKING:
     from benchmarks.models import Model

@@ -71,6 +71,7 @@ def _build(path: Path, family: str, engine: str) -> Figures:
 
         # Random weights give no distribution that rounding could keep.
         quick: dict[str, Any] = {"quantize": "int4g32", "disable": ["gptq", "rotation"]}
+        quick |= {"draft": "none", "prefix_cache": False}  # A repeated call must not be skipped.
         return saved(path, lambda: hub.export(model, capacity=_CAPACITY, max_loss=1e9, **quick))
     from executorch.examples.models.lfm2.convert_weights import lfm_2_to_meta
 
@@ -80,12 +81,12 @@ def _build(path: Path, family: str, engine: str) -> Figures:
     return saved(path, lambda: exporter.exported(config))
 
 
-def _load(threads: int, path: Path, llm_kernels: bool) -> Run:
+def _load(threads: int, path: Path) -> Run:
     """Recurrent state cannot repeat a position, so decode steps move on, and now and then restart.
 
     A restart costs a second call, which the median leaves out.
     """
-    run, turns = load_pte(threads, path, llm_kernels), cycle(range(_STEPS))
+    run, turns = load_pte(threads, path), cycle(range(_STEPS))
     reached = 0
 
     def advancing(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -113,7 +114,7 @@ def main() -> None:
             continue
         steps = {f"decode at {n}": step(1, n) for n in (_PROMPT, 2000)}
         steps[f"prefill {_PROMPT}"] = step(_PROMPT, 0)
-        workers = {e: Worker(_load, options.threads, p, e != "ours") for e, p in paths.items()}
+        workers = {e: Worker(_load, options.threads, p) for e, p in paths.items()}
         rows = []
         for name, inputs in steps.items():
             seconds = race({e: (worker, inputs) for e, worker in workers.items()}, options.rounds)

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmarks.counting import mean_count
 from benchmarks.harness import Figures, built, saved, show
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.counting import mean_count
 
 _STEPS, _CAPACITY = 16, 2048
 

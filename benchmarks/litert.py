@@ -22,7 +22,7 @@ def build(path: Path, name: str, form: str, python: str) -> dict[str, float]:
 def load(threads: int, path: Path) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
     from ai_edge_litert.interpreter import Interpreter
 
-    from benchmarks.harness import start_loading
+    from xnnconfigs.runtime.timing import start_loading
 
     start_loading()
     interpreter = Interpreter(str(path), num_threads=threads)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import Figures, Run, start_loading
+from benchmarks.harness import Figures, Run
+from xnnconfigs.runtime.timing import start_loading
 
 
 def build(path: Path, model: Any, format: str = "Q4_0", tokenizer: Any = None) -> Figures:

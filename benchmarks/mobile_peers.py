@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Figures, Run, start_loading
+from benchmarks.harness import Figures, Run
+from xnnconfigs.runtime.timing import start_loading
 
 # MNN's Python converter installs a telemetry package, so this calls the native module under it.
 _MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"

@@ -51,7 +51,7 @@ def main() -> None:
                 "ms": seconds[label, n] * 1e3,
                 f"time / {first}": seconds[label, n] / seconds[first, n],
                 "error": f"{relative_error(worker.output, wanted[n]):.0e}",
-                "peak MB": worker.peak_mb,
+                "peak MB": worker.peak_bytes / 1e6,
                 **figures[label],
             }
         )

@@ -26,10 +26,10 @@ def test_it_describes_the_file_and_says_how_to_run_it(cli, folder, tmp_path):
     assert code == 0 and "checking against eager" in progress
     assert all(words in out for words in ("file: ", "planned memory: ", "1 delegate", "cosine"))
     assert (tmp_path / "tokenizer.json").read_text() == "another model's"
-    names = {"text": "abc"}
-    exec("\n".join(line[4:] for line in out.partition("To run it:")[2].splitlines()), names)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    assert (names["logits"] - model(**names["inputs"]).logits).abs().max() < 0.05
+    assert "peak memory" in out
+    exec("\n".join(line[4:] for line in out.partition("To run it:")[2].splitlines()), names := {})
+    (wanted,) = transformers.pipeline("text-classification", str(folder))("What a fine day.")
+    assert names["answer"] == [wanted | {"score": pytest.approx(wanted["score"], abs=0.02)}]
 
 
 def with_config(folder, **changes):
@@ -67,6 +67,13 @@ SLIPS = {
     "at least 1": lambda folder: [folder, "--batch", "0"],
     "--chunk does not apply": lambda folder: [folder, "--chunk", "4"],
     "not from there": lambda folder: [folder, "--revision", "v2"],
+    "Did you mean 'classifier'": lambda folder: [
+        folder,
+        "--quantize",
+        "int8",
+        "--keep-float",
+        "clasifier",
+    ],
     "int3": lambda folder: [folder, "--quantize", "int3"],
 }
 
@@ -76,7 +83,7 @@ def test_a_slip_gets_one_line_and_loses_nothing(cli, folder, tmp_path, words):
     (output := tmp_path / "a.pte").write_text("earlier")
     code, out, err = cli("export", *SLIPS[words](folder), "-o", output)
     (line,) = (line for line in err.splitlines() if line.startswith("xnnconfigs:"))
-    assert (code, out) == (2, "") and words in line
+    assert (code, out) == (2, "") and words in line and "rewriting" not in err
     assert output.read_text() == "earlier" and not (folder / "ran").exists()
 
 

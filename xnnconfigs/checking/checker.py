@@ -84,6 +84,26 @@ class Checker:
         pairs = measuring.pairs_from_file(exported, self.trials, got)
         return Verdict(checks, Accuracy.of(pairs, self.basis, self.max_loss))
 
+    def verdict_on_export(
+        self, exported: Models, files: Files, is_quantized: bool, is_lossy: bool
+    ) -> Verdict:
+        """For a file that was exported earlier. A quantized one is judged by its loss."""
+        results = self._run(files)
+        if (verdict := self._with_failures([], results)).checks:
+            return verdict
+        got, checked = [result.outputs or () for result in results], self._checked
+        comparer, first = self._comparer(exported), got[: len(checked)]
+        judged = self._judged(results, is_lossy)
+        if not is_quantized:
+            return Verdict(comparer.checks(checked, first, [t.wanted for t in checked]) + judged)
+        if (verdict := Verdict(comparer.shape_checks(checked, first) + judged)).fault:
+            return verdict
+        accuracy = Accuracy.of(
+            measuring.pairs_from_file(exported, self.trials, got), self.basis, self.max_loss
+        )
+        why = "" if accuracy else "no output can be compared with the float model's"
+        return replace(verdict, accuracy=accuracy, why_not_measured=why)
+
     def accuracy_in_eager(self, stages: Stages) -> Accuracy | None:
         pairs = self._in_eager(stages, self.trials, Tensors.of(stages.floats).all)
         return self._accuracy(pairs, stages)

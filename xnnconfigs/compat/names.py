@@ -112,3 +112,10 @@ def flatbuffer_to_json(blob: bytes) -> dict[str, Any]:
 
 STOCK_OPTIONS = ("enable_bf16", "force_non_static_weights_for_f32_linear")
 """The keywords that stock's configs read."""
+
+
+def set_runtime_threads(count: int) -> None:
+    """Call it before any file is loaded."""
+    from executorch.extension.pybindings import portable_lib
+
+    portable_lib._unsafe_reset_threadpool(count)

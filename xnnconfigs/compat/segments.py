@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import IO, Any
 
-from executorch.exir import ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir._serialize._cord import Cord, FileBackedData
 from executorch.exir._serialize._program import _ExtendedHeader
 from flatbuffers.number_types import Uint32Flags, Uint64Flags
@@ -74,13 +74,13 @@ def share_constants(manager: ExecutorchProgramManager, trailer: int) -> None:
         start, size = segment.offset, segment.size - trailer
         segment.offset -= removed
         if index in candidates and size in sizes and size > _LEAST_BYTES:
-            twins = (s for s in starts if len(body.get(s, b"")) == size)
-            twin = next((s for s in twins if _bytes(body[start]).startswith(body[s])), None)
-            if twin is not None:
-                starts.remove(twin)  # The weight cache tells its weights apart by their address.
+            equals = (s for s in starts if len(body.get(s, b"")) == size)
+            copy = next((s for s in equals if _bytes(body[start]).startswith(body[s])), None)
+            if copy is not None:
+                starts.remove(copy)  # The weight cache tells its weights apart by their address.
                 cut = size // _ALIGNMENT * _ALIGNMENT
                 body[start], removed = _bytes(body[start])[cut:], removed + cut
-                segment.offset, segment.size = twin, size
+                segment.offset, segment.size = copy, size
         segment.write(head)
     header.segment_data_size -= removed
     head[_HEADER_AT : _HEADER_AT + header.length] = header.to_bytes()
@@ -116,3 +116,24 @@ def weight_files(manager: ExecutorchProgramManager) -> dict[str, Callable[[IO[by
 def file_size(manager: ExecutorchProgramManager) -> int:
     """Its `buffer` would join all pieces into one more copy."""
     return len(manager._pte_data)
+
+
+def add_named_data(edge: EdgeProgramManager, key: str, data: bytes) -> None:
+    """Stores bytes in the .pte under a name. The runtime reads only what a delegate asks for."""
+    edge._named_data_store.add_named_data(key, data)
+
+
+def replace_string(manager: ExecutorchProgramManager, method: str, new: str) -> int:
+    """Lets a constant method return another string of the same length. Returns its offset."""
+    plan = next(each for each in manager.executorch_program.execution_plan if each.name == method)
+    value: Any = plan.values[plan.outputs[0]].val
+    old, value.string_val = value.string_val.encode(), new
+    assert len(old) == len(new.encode())
+    pieces = _pieces(manager._pte_data)
+    start = next(at for at, piece in pieces.items() if old in _bytes(piece))
+    offset = start + _bytes(pieces[start]).index(old)
+    pieces[start] = _bytes(pieces[start]).replace(old, new.encode(), 1)
+    manager._pte_data, manager._buffer = Cord(), None
+    for piece in pieces.values():
+        manager._pte_data.append(piece)
+    return offset

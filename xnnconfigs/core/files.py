@@ -1,4 +1,4 @@
-"""Writes users' files without risk."""
+"""Tells users' files apart, and writes them without risk."""
 
 import os
 import re
@@ -76,3 +76,25 @@ def _reported(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def head_of(path: Path) -> bytes:
+    """Returns a file's first bytes, by which its format is known."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(16)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if not head:
+        raise InputError(f"{path} is empty")
+    return head
+
+
+def is_pte(head: bytes) -> bool:
+    return re.match(rb"(?s).{4}ET\d\d", head) is not None
+
+
+def require_pte(path: Path) -> None:
+    if not is_pte(head := head_of(path)):
+        kind = "a .pt2 or another zip archive, " if head.startswith(b"PK") else ""
+        raise InputError(f"{path} is {kind}not an ExecuTorch .pte")

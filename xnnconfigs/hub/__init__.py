@@ -16,9 +16,22 @@ from xnnconfigs.hub.task import Blueprint, Shortcuts, Sizes, Subject, Task, tria
 
 if TYPE_CHECKING:
     from xnnconfigs.hub.data.calibration_data import CalibrationData
+    from xnnconfigs.hub.running.model import LoadedModel
+    from xnnconfigs.registry.plugins import Registry
 
-__all__ = ["Blueprint", "CalibrationData", "Split", "Subject", "Task", "Trial", "export", "trial"]
-_NEEDING_THE_EXTRA = {"CalibrationData": "data.calibration_data"}
+__all__ = [
+    "Blueprint",
+    "CalibrationData",
+    "LoadedModel",
+    "Split",
+    "Subject",
+    "Task",
+    "Trial",
+    "export",
+    "load",
+    "trial",
+]
+_NEEDING_THE_EXTRA = {"CalibrationData": "data.calibration_data", "LoadedModel": "running.model"}
 
 
 def __getattr__(name: str) -> Any:
@@ -59,7 +72,9 @@ def export(
     on. `calibration` also takes a file or folder, or a list of paths, texts, PIL images or arrays
     of sound. Other `options`, such as `quantize`, go to the partitioner.
     """
-    from xnnconfigs.hub.exporter import ExportRequest, export
+    require_extra()
+    from xnnconfigs.hub.exporter import export
+    from xnnconfigs.hub.request import ExportRequest
     from xnnconfigs.pipeline.write import Destination
 
     if weights is not None and output is None:
@@ -73,3 +88,32 @@ def export(
     )
     shortcuts = Shortcuts(cast(Any, draft), prefix_cache, short_audio)
     return export(replace(request, shortcuts=shortcuts), progress).manager
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    registry: "Registry | None" = None,
+) -> "LoadedModel":
+    """Loads a file that `export` wrote, on the real runtime.
+
+    Call the result with a text, an `image` or an `audio`. It returns what transformers gives for
+    the checkpoint. `weights` names the .ptd, if that is not beside the file.
+    """
+    require_extra()
+    from xnnconfigs.hub.running.model import LoadedModel, OpenFile
+    from xnnconfigs.hub.tasks import Tasks
+    from xnnconfigs.registry.plugins import Registry
+
+    file = OpenFile.at(Path(path), None if weights is None else Path(weights), trust_remote_code)
+    task = Tasks.of(registry or Registry()).by_name.get(file.manifest.task)
+    return getattr(task, "loaded_as", LoadedModel)(file)
+
+
+def require_extra() -> None:
+    try:
+        importlib.import_module("transformers")
+    except ImportError as error:
+        raise ImportError('this needs transformers: pip install "xnnconfigs[hub]"') from error

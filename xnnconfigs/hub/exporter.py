@@ -1,46 +1,32 @@
 """The steps of one export."""
 
+import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 
 from xnnconfigs.checking import difference
 from xnnconfigs.checking.accuracy.summary import Basis
+from xnnconfigs.checking.trial import Trial
 from xnnconfigs.checking.verdict import Verdict
 from xnnconfigs.core.config import names
-from xnnconfigs.core.errors import InputError, LoweringError
-from xnnconfigs.pipeline import build, run, verify
-from xnnconfigs.pipeline.options import Options
-from xnnconfigs.pipeline.request import Checks, LoweringRequest, ModelReference, require_a_loss
-from xnnconfigs.pipeline.write import Destination, send_weights_out
-from xnnconfigs.quantization.calibration.samples import Samples
-from xnnconfigs.report.model import Report
-from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import Call, Files
-from xnnconfigs.runtime.host import Host
-
-try:
-    from transformers import PreTrainedModel
-except ImportError as error:
-    raise ImportError('export needs transformers: pip install "xnnconfigs[hub]"') from error
-
-from collections import defaultdict
-
-from xnnconfigs.checking.trial import Trial
-from xnnconfigs.core.errors import CheckError
+from xnnconfigs.core.errors import CheckError, InputError, LoweringError
+from xnnconfigs.core.files import write_atomically
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.split import Split
-from xnnconfigs.hub.checkpoints import loading, tokenizer_files
-from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint, Processor
+from xnnconfigs.hub import describing
+from xnnconfigs.hub.checkpoints import tokenizer_files
 from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.planning import check_before_tracing, load_subject, make_blueprint, real_inputs
+from xnnconfigs.hub.request import Exported, ExportRequest
 from xnnconfigs.hub.running import llm_runner
 from xnnconfigs.hub.task import (
     Blueprint,
@@ -48,41 +34,19 @@ from xnnconfigs.hub.task import (
     Sizes,
     Subject,
     Task,
-    sharing_weights,
-    weights_read,
 )
 from xnnconfigs.hub.tasks import Tasks
-from xnnconfigs.hub.trace_errors import trace_failure
-
-
-@dataclass(frozen=True)
-class ExportRequest:
-    """The arguments of `export`."""
-
-    model: str | os.PathLike[str] | torch.nn.Module
-    destination: Destination | None
-    task: str | None
-    sizes: Sizes
-    options: dict[str, Any]
-    trust_remote_code: bool = False
-    revision: str | None = None
-    cpu: str | None = None
-    one_file: bool = False
-    profile: bool = False
-    shortcuts: Shortcuts = field(default_factory=Shortcuts)
-
-
-@dataclass
-class Exported:
-    manager: ExecutorchProgramManager
-    report: Report
-    task: str
-    verdict: Verdict
-    usage: str
-    answer: str = ""
-    files: list[Path] = field(default_factory=list)
-    weights: Path | None = None
-    folder: Path | None = None  # The tokenizer's.
+from xnnconfigs.pipeline import build, run, verify
+from xnnconfigs.pipeline.options import Options
+from xnnconfigs.pipeline.request import Checks, LoweringRequest, ModelReference, require_a_loss
+from xnnconfigs.pipeline.signatures import signatures_of
+from xnnconfigs.pipeline.write import Destination, send_weights_out
+from xnnconfigs.quantization.calibration.samples import Samples
+from xnnconfigs.report.model import Report
+from xnnconfigs.runtime import toolchain
+from xnnconfigs.runtime.calls import Call, Files
+from xnnconfigs.runtime.host import Host
+from xnnconfigs.runtime.manifest import Manifest, path_beside
 
 
 @torch_defaults()
@@ -103,28 +67,49 @@ def export(request: ExportRequest, progress: Progress) -> Exported:
         raise InputError("calibration gives samples to quantize, so it needs quantize.")
     if request.cpu:
         toolchain.ready(request.cpu)
-    task, subject = _subject(request, Tasks.of(checked.registry), quantizes, progress)
+    task, subject = load_subject(request, Tasks.of(checked.registry), quantizes, progress)
+    check_before_tracing(task, replace(subject, shortcuts=request.shortcuts), checked, data)
     shortcuts = _with_draft_loaded(request, checked, quantizes, progress)
     shortcuts = replace(shortcuts, speech=data, max_loss=checked.settings.quantization.max_loss)
     subject = replace(subject, shortcuts=shortcuts)
     progress(f"exporting for {task.name}")
-    plan = _make_blueprint(partial(task.planned, subject), task, subject)
+    plan = make_blueprint(partial(task.planned, subject), task, subject)
     _require_little_loss(plan)
     if plan.keeps_float and _formats_all_layers_alike(options.get("quantize")):
         options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
         options["registry"] = checked.registry
         checked = Options.of(**options)
-    one_file = partial(_export_file, request, checked, data, progress, task, subject)
+    export_files = partial(_export_files, request, checked, data, progress, task, subject)
+    try:
+        return export_files(plan)
+    except LoweringError:
+        if plan.fallback is None:
+            raise
+    progress("exporting again, for one fixed size")
+    return export_files(make_blueprint(plan.fallback, task, subject))
+
+
+def _export_files(
+    request: ExportRequest,
+    options: Options,
+    data: CalibrationData,
+    progress: Progress,
+    task: Task,
+    subject: Subject,
+    plan: Blueprint,
+) -> Exported:
+    one_file = partial(_export_file, request, options, data, progress, task, subject)
     if not request.destination:
         return one_file(plan, None, None)
     with tokenizer_files.saved(subject, plan) as tokenizer:
         result = one_file(plan, request.destination, tokenizer)
         result.weights = request.destination.weights
         result.folder = tokenizer_files.write(tokenizer, request.destination.program)
-    for suffix, planner in {} if request.one_file else plan.companions.items():
-        destination = request.destination.beside(suffix)
-        progress(f"exporting {destination.program.name}")
-        result.files += one_file(_make_blueprint(planner, task, subject), destination, None).files
+        for suffix, planner in {} if request.one_file else plan.companions.items():
+            destination = request.destination.beside(suffix)
+            progress(f"exporting {destination.program.name}")
+            companion = make_blueprint(planner, task, subject)
+            result.files += one_file(companion, destination, tokenizer, suffix).files
     return result
 
 
@@ -144,38 +129,6 @@ def _formats_all_layers_alike(quantize: object) -> bool:
     return isinstance(quantize, str) or (isinstance(quantize, Mapping) and set(quantize) == {"*"})
 
 
-def _subject(
-    request: ExportRequest, tasks: Tasks, stays_mapped: bool, progress: Progress
-) -> tuple[Task, Subject]:
-    task = tasks.named(request.task) if request.task else None
-    if isinstance(request.model, PreTrainedModel):
-        model = sharing_weights(request.model)
-        checkpoint = Checkpoint(model.name_or_path, request.trust_remote_code, request.revision)
-        classes = [kind.__name__ for kind in type(model).__mro__]
-        loaded: loading.Loaded | None = loading.Loaded(model, task or tasks.fitting(classes))
-    elif isinstance(request.model, str | os.PathLike):
-        progress("loading the model")
-        checkpoint = Checkpoint(
-            os.fspath(request.model), request.trust_remote_code, request.revision
-        )
-        loaded = None
-    else:
-        kind = type(request.model).__name__
-        raise TypeError(f"Expected a name, a folder or a transformers model, not a {kind}.")
-    if request.revision and (not checkpoint.name or Path(checkpoint.name).is_dir()):
-        raise InputError("a revision is one of a model on the hub, and this is not from there")
-    loaded = loaded or loading.load(checkpoint, tasks, task, stays_mapped)
-    processor = checkpoint.processor() if checkpoint.name else Processor()
-    return loaded.task, Subject(
-        loaded.model.eval(),
-        processor.loaded,
-        request.sizes,
-        checkpoint if checkpoint.name else None,
-        loaded.missing_weights,
-        processor.auto_class,
-    )
-
-
 def _with_draft_loaded(
     request: ExportRequest, options: Options, stays_mapped: bool, progress: Progress
 ) -> Shortcuts:
@@ -183,52 +136,8 @@ def _with_draft_loaded(
     if draft in (None, "lookup", "none"):
         return request.shortcuts
     other = replace(request, model=draft, task="text-generation", revision=None, sizes=Sizes())
-    _, subject = _subject(other, Tasks.of(options.registry), stays_mapped, progress)
+    _, subject = load_subject(other, Tasks.of(options.registry), stays_mapped, progress)
     return replace(request.shortcuts, draft=subject)
-
-
-def _make_blueprint(planner: Callable[[], Blueprint], task: Task, subject: Subject) -> Blueprint:
-    try:
-        with torch.no_grad():
-            plan = planner()
-    except InputError:
-        raise
-    except Exception as error:
-        kind = type(subject.model).__name__
-        raise LoweringError(f"cannot export a {kind}: {trace_failure(error)}") from error
-    given = [*subject.sizes.given, *subject.shortcuts.given]
-    if unused := [name for name in given if name not in plan.honours]:
-        takes = " and ".join(map(_flag, sorted(plan.honours))) or "no sizes"
-        raise InputError(
-            f"{_flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
-        )
-    read = set().union(*map(weights_read, plan.programs.values()))
-    if random := sorted(read.intersection(subject.missing_weights)):
-        raise InputError(
-            f"the checkpoint lacks {len(random)} weights that the outputs depend on, such as "
-            f"{random[0]}, so they would be random. Is it trained for {task.name}? If it is for "
-            "another task, name that with --task."
-        )
-    return plan
-
-
-def _flag(size: str) -> str:
-    return f"--{size.replace('_', '-')}"
-
-
-def _real_inputs(
-    plan: Blueprint, options: Options, data: CalibrationData, progress: Progress
-) -> Split[Trial]:
-    if plan.real_inputs is None:
-        if data.kinds:
-            raise InputError("this task reads no calibration files. Give its methods' inputs.")
-        found = Split([], plan.trials, "made-up inputs", is_synthetic=True)
-    else:
-        wants_many = options.weighs_errors and options.settings.quantization.has_four_bits
-        with torch.no_grad():
-            found = plan.real_inputs(replace(data, wants_many=wants_many, progress=progress))
-    measured = [replace(each, is_checked=False, is_measured=True) for each in found.held_out]
-    return replace(found, held_out=measured)
 
 
 def _samples_of(trials: list[Trial]) -> Samples:
@@ -248,12 +157,13 @@ def _export_file(
     plan: Blueprint,
     destination: Destination | None,
     tokenizer: tokenizer_files.Saved | None,
+    companion: str | None = None,
 ) -> Exported:
     real: Split[Trial] = Split()
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
     elif options.is_lossy:
-        real, settings = _real_inputs(plan, options, data, progress), options.settings
+        real, settings = real_inputs(plan, options, data, progress), options.settings
         needs_samples = settings.quantization.rounds_inputs or settings.has_half_math
         if needs_samples and real.calibration:
             options = options.with_samples(_samples_of(real.calibration))
@@ -269,8 +179,8 @@ def _export_file(
         if plan.question and tokenizer and tokenizer.loads_in_cpp:
             host.release()
             progress("asking through ExecuTorch's runner")
-            answers.append(llm_runner.answer(files, tokenizer.alone, plan.question))
-        elif plan.answer:
+            answers.extend(filter(None, [llm_runner.answer(files, tokenizer.alone, plan.question)]))
+        if plan.answer and not answers:
             answers.append(plan.answer(_runner(host, files)))
 
     tolerance = difference.whole_model_tolerance(subject.model.dtype)
@@ -282,8 +192,28 @@ def _export_file(
         try_out=try_out,
     )
     wanted = LoweringRequest(
-        plan.programs, options, plan.constants or None, config, checks=checks, linking=plan.linking
+        plan.programs,
+        options,
+        plan.constants or None,
+        config,
+        checks=checks,
+        linking=plan.linking,
+        names=plan.names,
     )
+    manifest = replace(
+        describing.manifest_of(request, task, subject, plan, tokenizer, companion),
+        methods=signatures_of(wanted),
+        weights=destination.weights.name if destination and destination.weights else None,
+    )
+
+    def measured(verdict: Verdict | None) -> Manifest:
+        return (
+            replace(manifest, loss=describing.loss_of(verdict.accuracy or plan.accuracy))
+            if verdict
+            else manifest
+        )
+
+    wanted = replace(wanted, manifest=lambda verdict: measured(verdict).to_json())
     result = run.run(replace(wanted, destination=destination, progress=progress))
     result.report.notes += plan.notes
     verify.require_right(result.verdict)
@@ -291,12 +221,17 @@ def _export_file(
         progress("profiling")
         _profile(wanted, plan, result.report)
     written = destination.paths if destination else []
+    if destination and destination.program.is_file():
+        text = json.dumps(measured(result.verdict).to_dict(), indent=2) + "\n"
+        write_atomically(path_beside(destination.program), lambda file: file.write(text.encode()))
     return Exported(
         result.manager,
         result.report,
         task.name,
         result.verdict,
-        plan.usage,
+        measured(result.verdict),
+        plan.usage or describing.usage_of(task, measured(result.verdict)),
+        plan.honours,
         "".join(answers),
         written,
     )

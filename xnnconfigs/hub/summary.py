@@ -3,15 +3,21 @@
 import os
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from xnnconfigs.hub.exporter import Exported
-from xnnconfigs.hub.running import usage
+from rich.filesize import decimal
+
+from xnnconfigs.hub import describing
+from xnnconfigs.hub.request import Exported
 from xnnconfigs.report import text
 
+_LARGE_SHARE = 0.2
+_SIZES = ("chunk", "batch", "image_size", "seconds", "capacity")
 
-def lines(result: Exported, has_full_report: bool) -> list[str]:
+
+def lines(result: Exported, has_full_report: bool, memory: Sequence[str]) -> list[str]:
     report, verdict = result.report, result.verdict
     if has_full_report:
         found = text.render(report, everything=True).splitlines()
@@ -26,6 +32,7 @@ def lines(result: Exported, has_full_report: bool) -> list[str]:
             *text.note_lines(report),
             *verdict.lines,
         ]
+    found += memory
     found += [result.answer] if result.answer else []
     wrote = f"wrote {' and '.join(map(str, result.files))}"
     found.append(
@@ -35,12 +42,17 @@ def lines(result: Exported, has_full_report: bool) -> list[str]:
 
 
 def script(result: Exported) -> str:
-    path, weights = result.files[0], result.weights
-    code = result.usage.replace(usage.WEIGHTS, f", data_path={str(weights)!r}" if weights else "")
+    """A plugin's own `usage` also gets `folder`, and the argument for a .ptd at "{weights}"."""
+    path, weights, code = result.files[0], result.weights, result.usage
+    if describing.LOAD in code and "folder" not in code:
+        is_apart = weights and weights.parent != path.parent
+        load = f"{describing.LOAD[:-1]}, weights={str(weights)!r})" if is_apart else describing.LOAD
+        return f"path = {str(path)!r}\n{code.replace(describing.LOAD, load)}"
+    code = code.replace("{weights}", f", data_path={str(weights)!r}" if weights else "")
     return f"path, folder = {str(path)!r}, {str(result.folder or path.parent)!r}\n{code}"
 
 
-def as_json(result: Exported) -> dict[str, Any]:
+def as_json(result: Exported, peak_bytes: int | None) -> dict[str, Any]:
     """docs/cli.md describes it."""
     accuracy = result.verdict.accuracy
     return {
@@ -53,5 +65,36 @@ def as_json(result: Exported) -> dict[str, Any]:
         "outcome": result.verdict.outcome,
         "answer": result.answer,
         "usage": script(result),
+        "manifest": result.manifest.to_dict(),
+        "peak_bytes": peak_bytes,
         "report": result.report.to_dict(),
     }
+
+
+def memory_lines(result: Exported, peak_bytes: int) -> list[str]:
+    """Gives the peak memory, and an option for each large part of it."""
+    footprint, options, advice = result.report.footprint, result.manifest.options, []
+    assert footprint
+    state = sum(part.bytes for part in footprint.in_memory if part.name.startswith("buffer "))
+    weights = sum(path.stat().st_size for path in filter(None, (result.files[0], result.weights)))
+    rest, large = peak_bytes - state - weights, _LARGE_SHARE * peak_bytes
+    if state > large:
+        half = "--enable half_cache, or " * ("half_cache" not in options.get("enable", ()))
+        advice.append(
+            f"the caches take {decimal(state)}, and {half}half the --capacity halves that"
+        )
+    if weights > large and not options.keys() & {"quantize", "max_size"}:
+        advice.append(f"the weights take {decimal(weights)}, and --quantize int8 leaves a quarter")
+    elif (
+        weights > large
+        and options.get("quantize") == "int8"
+        and "generation" in result.manifest.preprocessing
+    ):
+        advice.append(f"the weights take {decimal(weights)}, and --quantize int4 leaves about half")
+    if rest > large and (sizes := [name for name in _SIZES if name in result.honours]):
+        flags = " or ".join(f"--{name.replace('_', '-')}" for name in sizes)
+        advice.append(f"activations take {decimal(rest)}, and a smaller {flags} lowers that")
+    return [
+        f"peak memory on this machine: {decimal(peak_bytes)}",
+        *(f"  {each}" for each in advice),
+    ]

@@ -16,7 +16,7 @@ from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.routine import Linking
 from xnnconfigs.core.split import Split
 from xnnconfigs.runtime.calls import Call
-from xnnconfigs.runtime.pte import Names
+from xnnconfigs.runtime.signature import Names
 
 if TYPE_CHECKING:  # These need the `hub` extra.
     from xnnconfigs.hub.checkpoints.checkpoint import Checkpoint
@@ -112,8 +112,11 @@ class Blueprint:
     programs: dict[str, ExportedProgram]
     trials: list[Trial]
     """They run first, on the file as it is when loaded."""
-    usage: str
-    """Python that runs the file, given `path` and the tokenizer's `folder`."""
+    usage: str = ""
+    """Python that runs the file, given `path` and the tokenizer's `folder`.
+
+    By default it calls `hub.load`, with the `example` of the task's class.
+    """
     honours: Collection[str] = ()
     """The fields of `Sizes` that it has applied. If the user gave another, that is an error."""
     constants: dict[str, Any] = field(default_factory=dict)
@@ -141,14 +144,32 @@ class Blueprint:
     """Of each method's inputs and outputs, for the manifest."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """What an app must know to prepare inputs and read results. The manifest holds it as JSON."""
+    fallback: Callable[[], "Blueprint"] | None = None
+    """A simpler form of the file, for when this one cannot be lowered."""
     accuracy: Accuracy | None = None
     """What the methods lose even in float, as they do with `--short-audio`."""
     linking: Linking = field(default_factory=Linking)
     """For the built-in tasks, whose methods may have branches and loops."""
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """What a built-in task takes for a model. It is known before the model is traced."""
+
+    options: Collection[str]
+    data: Sequence[str]  # The kinds of calibration data.
+
+
+def text_limits(capacity: int, truncate_at: int | None = None) -> dict[str, Any]:
+    """For the manifest. `truncate_at` is where the checkpoint's own library cuts a text."""
+    return {"max_tokens": capacity, "truncate_at": truncate_at}
+
+
 class Task(Protocol):
-    """What `export` makes of one kind of model. The hook `xnnconfigs_tasks` adds one."""
+    """What `export` makes of one kind of model. The hook `xnnconfigs_tasks` adds one.
+
+    A task may also have the attribute `loaded_as`, a subclass of `LoadedModel` for `hub.load`.
+    """
 
     @property
     def name(self) -> str:

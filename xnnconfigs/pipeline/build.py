@@ -1,5 +1,6 @@
 """From exported programs to a finished file, step by step."""
 
+import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 
 from xnnconfigs.compat.edge import to_edge_quickly
 from xnnconfigs.compat.names import GuardOnDataDependentSymNode
-from xnnconfigs.compat.segments import file_size, share_constants
+from xnnconfigs.compat.segments import add_named_data, file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
 from xnnconfigs.core.process import torch_defaults
 from xnnconfigs.core.refusal import Cause
@@ -27,8 +28,10 @@ from xnnconfigs.pipeline.memory.writes import write_state_in_place
 from xnnconfigs.pipeline.outline.outliner import Outliner
 from xnnconfigs.pipeline.request import LoweringRequest
 from xnnconfigs.pipeline.serialize.loading import SEAL_BYTES
+from xnnconfigs.pipeline.signatures import signatures_of
 from xnnconfigs.quantization.mixed_precision.budget import Budget
 from xnnconfigs.report import footprint, text
+from xnnconfigs.runtime import manifest, signature
 
 _SIZE_MARGIN = 1.1
 
@@ -100,6 +103,8 @@ def _obstacle_to_linking(request: LoweringRequest) -> str:
 def delegate(request: LoweringRequest, start: Prepared) -> Delegated:
     """Converts to the edge dialect, partitions, and serializes each delegate."""
     ours, constants = JobPartitioner(start.job), request.constant_methods
+    if request.manifest:
+        constants = (constants or {}) | {manifest.METHOD: request.manifest(None)}
     if start.keeps_whole:
         request.progress("partitioning and serializing")
         partitioners = [*request.earlier_partitioners, ours]
@@ -136,6 +141,8 @@ def finish(request: LoweringRequest, start: Delegated) -> ExecutorchProgramManag
     config = settings.merged(request.backend_config, is_stateful and len(methods) > 1)
     routines = start.job.outliner.routines
     called = {region for name in routines for region in regions_of(name, routines)}
+    described = json.dumps(signature.to_dict(signatures_of(request)))
+    add_named_data(edge, signature.KEY, described.encode())
     try:
         manager = edge.to_executorch(settings.for_regions(config, methods, called))
     except GuardOnDataDependentSymNode as error:

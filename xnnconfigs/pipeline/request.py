@@ -20,6 +20,7 @@ from xnnconfigs.pipeline.write import Destination
 from xnnconfigs.report.model import Report
 from xnnconfigs.runtime.calls import Files
 from xnnconfigs.runtime.host import Host
+from xnnconfigs.runtime.signature import Names
 
 Programs = ExportedProgram | Mapping[str, ExportedProgram]
 
@@ -61,6 +62,10 @@ class LoweringRequest:
     destination: Destination | None = None
     progress: Progress = silent
     linking: Linking = field(default_factory=Linking)
+    names: Mapping[str, Names] = field(default_factory=dict)
+    """Of each method's inputs and outputs, where the programs' own names say nothing."""
+    manifest: Callable[[Verdict | None], str] | None = None
+    """Returns the manifest: first without a verdict, and then with it, at the same length."""
     publish: Callable[[Report], object] = lambda report: None
     """It gets the report before the work starts, so that it can be read after an error too."""
 

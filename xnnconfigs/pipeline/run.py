@@ -11,7 +11,7 @@ from xnnconfigs.pipeline import build, verify
 from xnnconfigs.pipeline.build import Delegated
 from xnnconfigs.pipeline.prepare.functional import functional_copy
 from xnnconfigs.pipeline.request import LoweringRequest, LoweringResult
-from xnnconfigs.pipeline.write import temporary_files
+from xnnconfigs.pipeline.write import rewrite_manifest, temporary_files
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.host import Host
 
@@ -51,19 +51,22 @@ def run(request: LoweringRequest, delegated: Delegated | None = None) -> Lowerin
             if checks.try_out and verdict.outcome is Outcome.PASSED:
                 heap.collect()
                 checks.try_out(files, host)
+            if request.manifest:
+                host.release()  # Windows does not write to a file that is mapped.
+                rewrite_manifest(manager, files, request.manifest(verdict))
     return LoweringResult(manager, report, verdict)
 
 
 def _with_fixed_draws(request: LoweringRequest, verdict: Verdict) -> Verdict:
-    """The file draws other numbers than eager, so a twin in which they are fixed is checked too."""
+    """The file draws other numbers than eager, so this checks a copy in which they are fixed."""
     has_draws = any(map(draws.draws_of, request.programs.values()))
     if not has_draws or not request.checks.effort or verdict.outcome is not Outcome.PASSED:
         return verdict
     request.progress("lowering again, with the random draws fixed")
-    twins = {name: functional_copy(program) for name, program in request.programs.items()}
-    for twin in twins.values():
-        draws.fix_draws(twin)
-    quiet = replace(verify.aside(request), programs=twins, options=request.options.without(()))
+    copies = {name: functional_copy(program) for name, program in request.programs.items()}
+    for copy in copies.values():
+        draws.fix_draws(copy)
+    quiet = replace(verify.aside(request), programs=copies, options=request.options.without(()))
     manager, job = build.build(quiet)
     with Host() as host, temporary_files(manager) as files:
         found = verify.verdict_on(quiet, job, files, host)

@@ -10,10 +10,11 @@ from executorch.exir import ExecutorchBackendConfig, ExecutorchProgramManager
 from torch.export import ExportedProgram
 
 from xnnconfigs.analysis.program_state import Constants
-from xnnconfigs.compat.segments import weight_files
+from xnnconfigs.compat.segments import replace_string, weight_files
 from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.files import check_writable, staged
+from xnnconfigs.runtime import manifest
 from xnnconfigs.runtime.calls import Files
 
 
@@ -72,3 +73,11 @@ def send_weights_out(programs: Iterable[ExportedProgram]) -> ExecutorchBackendCo
         for node in Constants(program).data:
             marks.EXTERNAL_FILE.put(node, marks.OUR_FILE)
     return ExecutorchBackendConfig(external_constants=marks.EXTERNAL_FILE.of)
+
+
+def rewrite_manifest(manager: ExecutorchProgramManager, files: Files, text: str) -> None:
+    """Changes the manifest in a file that is already staged, and in its manager."""
+    offset = replace_string(manager, manifest.METHOD, text)
+    with files.program.open("r+b") as file:
+        file.seek(offset)
+        file.write(text.encode())

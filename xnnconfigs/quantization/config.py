@@ -56,7 +56,9 @@ class QuantizationConfig:
             raise InputError(f"max_loss takes a number above 0, not {max_loss!r}.")
         rules = [Rule(*entry) for entry in formats.items()]
         rules += [Rule(pattern, None) for pattern in keep_float]
-        return cls(tuple(rules), None if max_size is None else _bytes(max_size), max_loss)
+        return cls(
+            tuple(rules), None if max_size is None else bytes_of(max_size, "max_size"), max_loss
+        )
 
     def __bool__(self) -> bool:
         return bool(self.rules)
@@ -89,9 +91,9 @@ class QuantizationConfig:
                 )
 
 
-def _bytes(size: int | str) -> int:
+def bytes_of(size: int | str, option: str) -> int:
     parts = re.fullmatch(r"(\d+\.?\d*|\.\d+) *((?:[kmg]i?)?)b?", str(size).strip().lower())
     count = round(float(parts[1]) * _UNITS[parts[2]]) if parts else 0
     if count < 1:
-        raise InputError(f"max_size takes bytes, or a size such as 92MB or 1.5GiB, not {size!r}.")
+        raise InputError(f"{option} takes bytes, or a size such as 92MB or 1.5GiB, not {size!r}.")
     return count

@@ -14,11 +14,12 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from xnnconfigs.core.dtypes import raw
 from xnnconfigs.core.errors import warn
 from xnnconfigs.runtime import toolchain
-from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, crash, place_file
+from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, as_file, crash
 from xnnconfigs.runtime.toolchain import cpu_named
 
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL, _TEXT = range(6)
 _QEMU_FOR_SME = 10
+_LOADER = "ld-linux-aarch64.so.1"
 _CORES = "sys/devices/system/cpu"
 
 
@@ -29,8 +30,12 @@ def run(
     cores: int | None = None,
     weights: Path | None = None,
     timeout: float | None = None,
+    counter: str | None = None,
 ) -> list[CallResult]:
-    """Makes the calls in turn on one default `Module`. A crash is the last result."""
+    """Makes the calls in turn on one default `Module`. A crash is the last result.
+
+    `counter` is a qemu plugin that counts instructions, with its arguments.
+    """
     processor, qemu = cpu_named(cpu), toolchain.qemu()
     runner, cores = toolchain.runner(), cores or os.cpu_count() or 1
     if cpu == "sme" and (version := toolchain.qemu_version()) < _QEMU_FOR_SME:
@@ -40,22 +45,21 @@ def run(
         )
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)  # qemu looks here first for any absolute path.
-        (root / "lib").symlink_to(toolchain.c_library())
         (root / "proc").mkdir()
         (root / "proc/cpuinfo").write_text(_cpuinfo(processor.part, cores))
         (root / _CORES).mkdir(parents=True)
         for listing in ("possible", "present"):
             (root / _CORES / listing).write_text(f"0-{cores - 1}\n")
-        place_file(pte, root / "model.pte")
         (root / "calls").write_bytes(b"".join(map(_call, calls)))
         (root / "results").touch()
         command = [qemu, "-L", name, "-cpu", processor.model]
-        for variable, value in POISON.items():
+        command += ["-plugin", str(counter)] if counter else []
+        for variable, value in ({} if counter else POISON).items():
             command += ["-E", f"{variable}={value}"]
-        command += [str(runner), "model.pte", "calls", "results"]
-        if weights:
-            place_file(weights, root / "weights.ptd")
-            command.append("weights.ptd")
+        libraries = toolchain.c_library()
+        command += [str(libraries / _LOADER), "--library-path", str(libraries)]
+        command += [str(runner), str(as_file(pte, root)), "calls", "results"]
+        command += [str(weights.resolve())] if weights else []
         try:
             done = subprocess.run(command, cwd=root, capture_output=True, timeout=timeout)
             log = done.stderr.decode(errors="replace")

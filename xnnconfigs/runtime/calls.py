@@ -31,11 +31,12 @@ class Files:
     weights: Path | None = None
 
 
-def place_file(source: bytes | Path, path: Path) -> None:
-    if isinstance(source, Path):
-        path.symlink_to(source.resolve())
-    else:
-        path.write_bytes(source)
+def as_file(pte: bytes | Path, folder: Path) -> Path:
+    """Returns the absolute path of a .pte. Bytes are first written into the folder."""
+    if isinstance(pte, Path):
+        return pte.resolve()
+    (folder / "model.pte").write_bytes(pte)
+    return folder / "model.pte"
 
 
 def crash(exit_code: int, log: str) -> CallResult:

@@ -13,7 +13,7 @@ from typing import Self
 
 import torch
 
-from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, crash, place_file
+from xnnconfigs.runtime.calls import HANGS, POISON, Call, CallResult, as_file, crash
 
 
 class Host:
@@ -52,8 +52,8 @@ class Host:
         """
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            place_file(pte, folder / "model.pte")
             request = {
+                "program": str(as_file(pte, folder)),
                 "calls": [vars(call) for call in calls],
                 "weights": weights and str(weights),
                 "resumes": resumes,

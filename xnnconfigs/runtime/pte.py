@@ -1,25 +1,23 @@
 """Reads the XNNPACK graphs out of a .pte, ours or stock's."""
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
 
 from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
 from xnnconfigs.core.errors import printable
+from xnnconfigs.runtime import manifest, signature
+from xnnconfigs.runtime.manifest import Manifest
+from xnnconfigs.runtime.signature import Argument, Signature, SizeRange
 
 _NO_ID = 2**32 - 1
 VERSION_GUARD = "ApproxGelu"
+_SCALARS = (schema.Int, schema.Double, schema.Bool, schema.String)
 _NARROW = ("BYTE", "CHAR", "HALF")
-
-
-@dataclass(frozen=True)
-class Names:
-    """Of a method's inputs and outputs."""
-
-    inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()
 
 
 @dataclass
@@ -134,3 +132,59 @@ def listing(delegate: Delegate) -> Iterator[str]:
         ]
         yield f"  {', '.join(results)} = {kind_of(node)}({', '.join(arguments)})"
     yield f"  output {', '.join(f'%{index}' for index in graph.get('output_ids', []))}"
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a file says about itself. Stock's files say only their inputs' greatest sizes."""
+
+    manifest: Manifest | None
+    methods: dict[str, Signature]
+    constants: dict[str, list[Any]]
+    """The results of the methods that only return numbers or strings."""
+
+
+def description(pte: bytes) -> Description:
+    whole = deserialize_pte_binary(pte)
+    plans, constants, methods = whole.program.execution_plan, {}, {}
+    for plan in plans:
+        taken, outputs = (
+            [plan.values[at].val for at in side] for side in (plan.inputs, plan.outputs)
+        )
+        if not taken and all(isinstance(each, _SCALARS) for each in outputs):
+            constants[plan.name] = [astuple(each)[0] for each in outputs]
+        else:
+            methods[plan.name] = Signature(
+                _arguments("input", taken), _arguments("output", outputs)
+            )
+    named = whole.named_data
+    if named and (entry := named.pte_data.get(signature.KEY)):
+        recorded = signature.from_dict(json.loads(bytes(named.buffers[entry.buffer_index])))
+        for name in recorded.keys() & methods.keys():
+            inputs = map(_bounded, recorded[name].inputs, methods[name].inputs)
+            methods[name] = Signature(list(inputs), recorded[name].outputs)
+    found = Manifest.from_json(constants.pop(manifest.METHOD, [""])[0])
+    return Description(found, methods, constants)
+
+
+def _arguments(side: str, values: Sequence[Any]) -> list[Argument]:
+    found = []
+    for number, value in enumerate(values):
+        kind, shape = type(value).__name__.lower(), None
+        if isinstance(value, schema.Tensor):
+            kind = str(get_scalar_type(value.scalar_type)).removeprefix("torch.")
+            is_fixed = value.shape_dynamism == schema.TensorShapeDynamism.STATIC
+            shape = [n if is_fixed or n == 1 else SizeRange(0, n) for n in value.sizes]
+        found.append(Argument(f"{side}_{number}", kind, shape))
+    return found
+
+
+def _bounded(recorded: Argument, planned: Argument) -> Argument:
+    """An axis that was exported without a bound has the one that its memory was planned for."""
+    if not recorded.shape or len(recorded.shape) != len(planned.shape or ()):
+        return recorded
+    shape = [
+        size if isinstance(size, int) else replace(size, max=size.max or planned.most(axis))
+        for axis, size in enumerate(recorded.shape)
+    ]
+    return replace(recorded, shape=shape)

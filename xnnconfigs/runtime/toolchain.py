@@ -58,6 +58,16 @@ def runner() -> Path:
     return home / "runner"
 
 
+def build_counter(folder: Path) -> Path:
+    """Compiles the qemu plugin that counts instructions."""
+    if not shutil.which("cc"):
+        raise InputError("counting instructions needs a C compiler named cc")
+    version = f"-DAPI_VERSION={1 if qemu_version() < 9 else 2}"
+    source, library = _SOURCE.with_name("count.c"), folder / "count.so"
+    _run("cc", "-O2", "-shared", "-fPIC", version, source, "-o", library)
+    return library
+
+
 def _build(scratch: Path, version: str) -> Path:
     wheel_for_arm = ["--platform", "manylinux_2_28_aarch64", "--python-version", "3.11"]
     download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]

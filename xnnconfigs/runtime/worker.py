@@ -5,8 +5,6 @@ Loading from bytes frees nothing, and so hides a read of freed weights.
 
 import contextlib
 import copy
-import importlib
-import mmap
 import os
 import sys
 from pathlib import Path
@@ -15,21 +13,16 @@ from typing import Any
 import torch
 from executorch.runtime import Runtime
 
-_KERNELS = {
-    b"llama::": "executorch.extension.llm.custom_ops.custom_ops",
-    b"quantized_decomposed::": "executorch.kernels.quantized",
-}
+from xnnconfigs.core.errors import InputError
+from xnnconfigs.runtime.loading import load_program
 
 
 def _serve(runtime: Runtime, folder: Path, loaded: list[Any]) -> None:
     """`loaded` holds the last run's program, if there is one."""
-    path, request = folder / "model.pte", torch.load(folder / "request")
+    request = torch.load(folder / "request")
+    path, weights = Path(request["program"]), request["weights"] and Path(request["weights"])
     program = loaded.pop() if loaded and request["resumes"] else None
     loaded.clear()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        for namespace, module in _KERNELS.items():
-            if not program and contents.find(namespace) >= 0:
-                importlib.import_module(module)
     for library in request["libraries"]:
         with contextlib.suppress(OSError):  # A kernel that is then missing says so itself.
             torch.ops.load_library(library)
@@ -37,11 +30,10 @@ def _serve(runtime: Runtime, folder: Path, loaded: list[Any]) -> None:
     for number, call in enumerate(request["calls"]):
         result: dict[str, object]
         try:
-            settings = {"enable_etdump": bool(etdump), "data_path": request["weights"]}
-            program = program or runtime.load_program(path, **settings)
+            program = program or load_program(path, weights, bool(etdump))
             inputs = copy.deepcopy(call["inputs"])  # It may write to one that other calls share.
             result = {"outputs": list(program.load_method(call["method"]).execute(inputs))}
-        except (RuntimeError, AttributeError) as error:
+        except (RuntimeError, AttributeError, InputError) as error:
             result, program = {"error": " ".join(str(error).split())}, None
             if lacking := _lacking(runtime, path):
                 result = {"error": f"this runtime lacks {lacking}", "is_unavailable": True}
@@ -67,7 +59,6 @@ def main() -> None:
     os.dup2(2, 1)  # Native code may print.
     # Before any library of kernels, or XNNPACK misjudges the processor.
     runtime = Runtime.get()
-    runtime.backend_registry.set_option("XnnpackBackend", {"weight_cache_enabled": True})
     loaded: list[Any] = []
     for line in sys.stdin:
         _serve(runtime, Path(line.removesuffix("\n")), loaded)

@@ -49,6 +49,12 @@ Cpu = Annotated[str | None, Option(metavar="|".join(CPUS), help="Check on this e
 Page = Annotated[Path | None, Option("--html", help="Also write the report as a page.")]
 Profile = Annotated[bool, Option("--profile", help="Measure the report's costs with ETDump.")]
 KeepFloat = Annotated[Names, many(metavar="MODULE", help="Leave a layer out of --quantize.")]
+RemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
+]
+WeightsOfFile = Annotated[
+    Path | None, Option(metavar="FILE.ptd", help="The .pte's weights, if they are not beside it.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 
 

@@ -1,13 +1,14 @@
 """The command line's output: results on stdout, progress and one-line errors on stderr."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NoReturn
 
@@ -22,6 +23,7 @@ from xnnconfigs.core.errors import (
     printable,
 )
 from xnnconfigs.core.progress import Progress
+from xnnconfigs.report.model import FORMAT_VERSION
 
 _HEARTBEAT_SECONDS = 15
 
@@ -45,10 +47,17 @@ def _show_warning(message: Warning | str, *where: object, **more: object) -> Non
 
 @contextlib.contextmanager
 def working() -> Iterator[Progress]:
-    """Yields the function that announces a step. XNNCONFIGS_DEBUG=1 keeps logs and tracebacks."""
+    """Yields the function that announces a step. Inside, nothing reaches stdout."""
+    with reported(), stdout_to_stderr(), _progress() as say:
+        yield say
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """Turns an error into one line and an exit code. XNNCONFIGS_DEBUG=1 keeps the traceback."""
     debug = os.environ.get("XNNCONFIGS_DEBUG") == "1"
     try:
-        with _stdout_to_stderr(), _progress() as say, warnings.catch_warnings():
+        with warnings.catch_warnings():
             if not debug:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("once", LoweringWarning)
@@ -56,7 +65,7 @@ def working() -> Iterator[Progress]:
                 warnings.showwarning = _show_warning  # catch_warnings puts it back.
                 logging.getLogger("torch.utils._pytree").addFilter(lambda record: False)
             require_supported()
-            yield say
+            yield
     except Exception as error:
         if debug:
             raise
@@ -71,7 +80,7 @@ def working() -> Iterator[Progress]:
 
 
 @contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Models, plugins and native code may print, and stdout is for the result alone."""
     sys.stdout.flush()
     saved = os.dup(1)
@@ -108,3 +117,17 @@ def _progress() -> Iterator[Progress]:
         yield say
     finally:
         done.set()
+
+
+def print_json(**entries: object) -> None:
+    print(json.dumps({"format_version": FORMAT_VERSION, **entries}, indent=2))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print("\n".join(map(printable, lines)))
+
+
+def quiet_transformers() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(not sys.stderr.isatty()))

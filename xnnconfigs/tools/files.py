@@ -4,32 +4,21 @@ import logging
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xnnconfigs.compat.messages import unregistered_in
 from xnnconfigs.compat.versions import SUPPORTED
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.files import head_of, is_pte, require_pte
 
-
-def _head(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            head = file.read(16)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if not head:
-        raise InputError(f"{path} is empty")
-    return head
-
-
-def _is_pte(head: bytes) -> bool:
-    return re.match(rb"(?s).{4}ET\d\d", head) is not None
+if TYPE_CHECKING:
+    from xnnconfigs.runtime.pte import Description
 
 
 def check_pt2(path: Path) -> None:
     """Needs no torch, so that a slip is answered at once."""
-    head, wanted = _head(path), "a .pt2 from torch.export.save"
-    if _is_pte(head):
+    head, wanted = head_of(path), "a .pt2 from torch.export.save"
+    if is_pte(head):
         raise InputError(f"{path} is an ExecuTorch .pte, not {wanted}")
     if head[8:9] == b"{" or head.startswith(b"\x80"):
         raise InputError(f"{path} is a checkpoint of weights, not {wanted}")
@@ -99,7 +88,7 @@ def _why_not_loaded(path: Path, error: BaseException) -> str:
 
 
 def load_inputs(path: Path) -> Any:
-    _head(path)
+    head_of(path)
     import torch
 
     try:
@@ -112,9 +101,7 @@ def load_inputs(path: Path) -> Any:
 
 
 def read_pte(path: Path) -> bytes:
-    if not _is_pte(head := _head(path)):
-        kind = "a .pt2 or another zip archive, " if head.startswith(b"PK") else ""
-        raise InputError(f"{path} is {kind}not an ExecuTorch .pte")
+    require_pte(path)
     return path.read_bytes()
 
 
@@ -126,7 +113,7 @@ def check_written(program: Path, weights: Path | None) -> None:
         pte.delegates(data)
     except Exception as error:
         raise InputError(f"{program} is truncated or damaged") from error
-    if weights and not re.match(rb"(?s).{4}FT\d\d", _head(weights)):
+    if weights and not re.match(rb"(?s).{4}FT\d\d", head_of(weights)):
         raise InputError(f"{weights} is not an ExecuTorch .ptd")
 
 
@@ -135,3 +122,15 @@ def load_samples(path: Path) -> Any:
     if not isinstance(samples, list | tuple | dict):
         raise InputError(f"{path} holds one tensor, not a list with the inputs of each call")
     return samples
+
+
+def described(path: Path) -> "Description":
+    from xnnconfigs.runtime import pte
+
+    data = read_pte(path)
+    try:
+        return pte.description(data)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is truncated or damaged") from error

@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 import xnnconfigs_choices
-from executorch.runtime import Runtime
 
 from xnnconfigs import Registry, hub
 
@@ -32,6 +31,11 @@ def test_it_scores_choices_as_transformers_does(checkpoint, tmp_path):
     registry.register(xnnconfigs_choices, "choices")
     manager = hub.export(folder, tmp_path / "choices.pte", registry=registry, capacity=48)
     assert manager.executorch_program.execution_plan[0].delegates
-    method = Runtime.get().load_program(tmp_path / "choices.pte").load_method("forward")
-    names = ("input_ids", "attention_mask", "token_type_ids")
-    torch.testing.assert_close(method.execute([inputs[name] for name in names])[0], wanted)
+    model = hub.load(tmp_path / "choices.pte", registry=registry)
+    torch.testing.assert_close(model.run_named("forward", inputs)["output_0"], wanted)
+    scores = model(QUESTION, *CHOICES)
+    assert [scores[each] for each in CHOICES] == pytest.approx(wanted[0].softmax(0).tolist(), 1e-5)
+    with pytest.raises(
+        ValueError, match=r"input_ids has the size \d+, and the file takes at most 48"
+    ):
+        model(QUESTION * 9, *CHOICES)

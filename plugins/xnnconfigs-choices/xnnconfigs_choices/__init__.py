@@ -13,9 +13,6 @@ from xnnconfigs.errors import InputError
 
 _CAPACITY, _CHOICES = 128, 8
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_USAGE = """\
-from xnnconfigs import hub
-scores = hub.load(path)(question, choices)"""
 
 
 class _Scores(torch.nn.Module):
@@ -28,14 +25,27 @@ class _Scores(torch.nn.Module):
         return self.model(**{name: x[None] for name, x in given}).logits
 
 
-def _encode(tokenizer: Any, question: str, choices: list[str], capacity: int) -> list[torch.Tensor]:
-    settings = {"padding": True, "truncation": True, "max_length": capacity}
+def _encode(
+    tokenizer: Any, question: str, choices: list[str], capacity: int | None = None
+) -> list[torch.Tensor]:
+    settings = {"padding": True, "truncation": bool(capacity), "max_length": capacity}
     found = tokenizer([question] * len(choices), choices, return_tensors="pt", **settings)
     return [found.get(name, torch.zeros_like(found.input_ids)) for name in _INPUTS]
 
 
+class Chooser(hub.LoadedModel):
+    """Returns each answer's probability."""
+
+    example = '"Which one is wet?", "A stone", "Water"'
+
+    def __call__(self, question: str, *choices: str) -> dict[str, float]:
+        (logits,) = self.run("forward", *_encode(self.tokenizer, question, list(choices)))
+        return dict(zip(choices, logits[0].softmax(0).tolist(), strict=True))
+
+
 class MultipleChoice:
     name = "multiple-choice"
+    loaded_as = Chooser
 
     def fits(self, classes: Collection[str]) -> bool:
         return any(name.endswith("ForMultipleChoice") for name in classes)
@@ -62,7 +72,6 @@ class MultipleChoice:
         return hub.Blueprint(
             {"forward": program},
             trials,
-            _USAGE,
             honours=["capacity", "batch"],
             real_inputs=partial(_real_inputs, trial, trials),
         )

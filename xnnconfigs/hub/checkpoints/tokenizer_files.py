@@ -14,6 +14,7 @@ import transformers
 
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.files import write_atomically
+from xnnconfigs.hub.running.processor_files import GENERATION_CONFIG
 from xnnconfigs.hub.task import Blueprint, Subject
 
 _TOKENIZER = "tokenizer.json"
@@ -79,15 +80,16 @@ def _save(subject: Subject, plan: Blueprint, folder: Path) -> bool:
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         backend.no_padding()
         backend.no_truncation()
-        if most and "get_max_context_len" not in plan.constants:
-            backend.enable_truncation(most)
+        cut = plan.preprocessing.get("text", {}).get("truncate_at", most)
+        if most and cut and cut <= most and "get_max_context_len" not in plan.constants:
+            backend.enable_truncation(cut)
     subject.processor.save_pretrained(folder)
     if hasattr(subject.processor, "data_config"):  # timm's is made from the model's config.
         subject.model.config.save_pretrained(folder)
     if subject.model.can_generate():
         # Saving the config itself refuses settings that many checkpoints have.
         settings = subject.model.generation_config.to_json_string(use_diff=True)
-        (folder / "generation_config.json").write_text(settings, "utf-8")
+        (folder / GENERATION_CONFIG).write_text(settings, "utf-8")
     has_tokens = bool(tokenizer) and plan.reads_text
     return has_tokens and _fit_for_phones(subject, folder / _TOKENIZER)
 

@@ -13,7 +13,7 @@ from PIL import Image
 from xnnconfigs.core.errors import InputError, printable, warn
 from xnnconfigs.core.progress import Progress, silent
 from xnnconfigs.core.split import Split, spread
-from xnnconfigs.hub.data import media
+from xnnconfigs.hub.data import media, tables
 from xnnconfigs.hub.data.media import Sound
 
 _MOST_FILES = 256
@@ -32,6 +32,8 @@ class CalibrationData:
     """The inputs of the file's methods, as `lower` takes them."""
     wants_many: bool = False
     """Whether the quantization gains from more samples than usual, as GPTQ in 4 bits does."""
+    only_measures: bool = False
+    """Whether the file exists already, so that all the data can measure its loss."""
     progress: Progress = silent
     """Tells the user which step a task is at, while it turns these into calls."""
 
@@ -83,6 +85,8 @@ class CalibrationData:
         items = passages(self.texts) if kind == "texts" else getattr(self, kind)
         if not items:
             return Split([], stand_ins(), f"synthetic {_NOUNS[kind]}", is_synthetic=True)
+        if self.only_measures:
+            return Split([], items, f"your {_NOUNS[kind]}")
         found = replace(Split.of(items), source=f"your {_NOUNS[kind]}")
         return found if found.held_out else replace(found, held_out=items, has_calibrated=True)
 
@@ -98,17 +102,36 @@ class CalibrationData:
         elif not isinstance(item, os.PathLike):
             raise InputError(f"calibration cannot use a {type(item).__name__}")
         else:
-            path = Path(item)
+            path, columns = _with_columns(Path(item))
             for file in _files_in(path) if path.is_dir() else [path]:
-                self._add(media.read(file))
+                self._add(media.read(file, columns))
+
+
+def _with_columns(path: Path) -> tuple[Path, list[str]]:
+    """Splits `reviews.csv:title,body`, unless a file has that very name."""
+    name, colon, columns = str(path).rpartition(":")
+    if not colon or os.path.exists(path) or not os.path.exists(name):
+        return path, []
+    if Path(name).is_file() and Path(name).suffix.lower() not in tables.SUFFIXES:
+        raise InputError(f"{name} is no CSV or JSON file, so it has no columns")
+    return Path(name), columns.split(",")
 
 
 def _are_paths(strings: list[str]) -> bool:
     """A sentence may happen to name a file, so all of them must look like paths."""
 
+    def names_columns(text: str) -> bool:
+        return os.path.isfile(name := text.rpartition(":")[0]) and name.lower().endswith(
+            tables.SUFFIXES
+        )
+
     def looks_so(text: str) -> bool:
         has_suffix = "\n" not in text and media.kind_of(Path(text)) is not None
-        return os.path.exists(text) or (has_suffix and (" " not in text or os.sep in text))
+        return (
+            os.path.exists(text)
+            or names_columns(text)
+            or (has_suffix and (" " not in text or os.sep in text))
+        )
 
     return all(map(looks_so, strings))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from xnnconfigs.hub.task import Subject, noise
 
 _SIDE = 224
+_SHAPES_OF_PICTURES = (640, 480), (512, 512), (400, 1000)  # The last is taller than a screen.
 
 
 def processor_of(subject: Subject) -> Any:
@@ -68,8 +69,8 @@ class Levels:
     def of(cls, processor: Any) -> "Levels":
         if processor is None:
             return cls()
-        scale = processor.rescale_factor if processor.do_rescale else 1.0
-        if not processor.do_normalize:
+        scale = processor.rescale_factor if getattr(processor, "do_rescale", False) else 1.0
+        if not getattr(processor, "do_normalize", False):
             return cls(scale, (0.0,), (1.0,))
         given = processor.image_mean, processor.image_std
         mean, deviation = (tuple(np.atleast_1d(each).tolist()) for each in given)
@@ -91,8 +92,19 @@ def example(subject: Subject, count: int) -> torch.Tensor:
     return noise(subject.model, count, *shape_of(subject))
 
 
-def pixels_of(subject: Subject, picture: Image.Image) -> torch.Tensor:
-    """One image in the file's size."""
+def varying_sizes(subject: Subject) -> list[tuple[int, int]]:
+    """Returns the sizes of a wide, a square and a tall picture, if the processor varies them."""
+    processor = processor_of(subject)
+    if not processor or subject.sizes.image_size:
+        return []
+    mode = "RGB" if shape_of(subject)[0] == 3 else "L"
+    made = (_processed(processor, Image.new(mode, size)) for size in _SHAPES_OF_PICTURES)
+    sizes = [(pixels.shape[2], pixels.shape[3]) for pixels in made if pixels is not None]
+    return sizes if len(set(sizes)) > 1 and getattr(processor, "do_resize", True) else []
+
+
+def pixels_of(subject: Subject, picture: Image.Image, largest: int = 0) -> torch.Tensor:
+    """Returns one picture in the file's size. Sides up to `largest` stay as the processor's."""
     (channels, *size), processor = shape_of(subject), processor_of(subject)
     given = picture if channels == 3 else picture.convert("L")
     if processor and subject.sizes.image_size and not getattr(processor, "do_resize", True):
@@ -100,12 +112,12 @@ def pixels_of(subject: Subject, picture: Image.Image) -> torch.Tensor:
     pixels = _processed(processor, given) if processor else None
     if pixels is None:
         pixels = Levels.of(processor).applied(picture)[:, torch.arange(channels) % 3]
-    if list(pixels.shape[2:]) != size:
+    if list(pixels.shape[2:]) != size and max(pixels.shape[2:]) > largest:
         pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
     return pixels.to(subject.model.dtype).contiguous()
 
 
-def preprocessing(subject: Subject) -> dict[str, Any]:
+def preprocessing(subject: Subject, varies: bool = False) -> dict[str, Any]:
     """Says how a picture becomes the file's pixels."""
     channels, height, width = shape_of(subject)
     processor = processor_of(subject)
@@ -113,4 +125,10 @@ def preprocessing(subject: Subject) -> dict[str, Any]:
         levels = Levels(1 / 255, tuple(timm["mean"]), tuple(timm["std"]))
     else:
         levels = Levels.of(processor)
-    return {"channels": channels, "height": height, "width": width, **asdict(levels)}
+    return {
+        "channels": channels,
+        "height": height,
+        "width": width,
+        "varies": varies,
+        **asdict(levels),
+    }

@@ -2,27 +2,29 @@
 
 import json
 import mimetypes
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 import soundfile
 import soxr
+import torch
 from PIL import Image, ImageOps
 from transformers.audio_utils import load_audio
 from transformers.image_utils import load_image
 
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.data import tables
 
 _SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 _NO_PICTURES = {".pdf", ".h5", ".bin", ".mpg"}  # Pillow lists them, and cannot decode them.
-_JSON = (".jsonl", ".ndjson")
 _MOST_CHANNELS = 8
 FORMATS = (
-    "text (.txt, .md, .csv, .jsonl and other text/*), pictures (.jpg, .png, .webp and what else "
-    f"Pillow reads) and sound ({', '.join(_SOUNDS)})"
+    "text (.txt, .md, .csv, .json, .jsonl and other text/*), pictures (.jpg, .png, .webp and "
+    f"what else Pillow reads) and sound ({', '.join(_SOUNDS)})"
 )
 
 
@@ -38,6 +40,8 @@ class Sound:
 
 
 Item = str | Image.Image | Sound
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+Audio = str | os.PathLike[str] | np.ndarray | torch.Tensor
 
 
 def kind_of(path: Path) -> str | None:
@@ -47,25 +51,66 @@ def kind_of(path: Path) -> str | None:
     if suffix in _SOUNDS:
         return "sounds"
     is_text = (mimetypes.guess_type(path)[0] or "").startswith("text/")
-    return "texts" if is_text or suffix in (".md", ".rst", ".raw", *_JSON) else None
+    return "texts" if is_text or suffix in (".md", ".rst", ".raw", *tables.SUFFIXES) else None
 
 
-def read(path: Path) -> Item:
+def read(path: Path, columns: Sequence[str] = ()) -> Item:
+    """Reads a file by its suffix. `columns` are the user's choice from a table."""
+    if kind_of(path) == "pictures":
+        return picture_from(path)
+    if kind_of(path) == "sounds":
+        return sound_from(path)
+    text = _decoded(path)
+    if path.suffix.lower() in tables.SUFFIXES:
+        return "\n".join(tables.texts_in(path, text, columns))
+    return text
+
+
+def _decoded(path: Path) -> str:
+    with _reading(path):
+        data = path.read_bytes()
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := data.decode(json.detect_encoding(data))):
+            return text.replace("\r\n", "\n")
+    raise InputError(
+        f"{path} is not UTF-8 or UTF-16 text, and a guessed encoding would misread it. If it is "
+        f"text, save it as UTF-8. We read {FORMATS}."
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        if kind_of(path) == "pictures":
-            with Image.open(path) as opened:
-                return picture(opened)
-        if kind_of(path) == "sounds":
-            soundfile.info(path)  # It is decoded once the model's rate is known.
-            return Sound(path)
-        found = charset_normalizer.from_path(path).best()
+        path.stat()
+        yield
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {reason}") from error
-    if found is None:
-        raise InputError(f"{path} is no text, picture or sound. We read {FORMATS}.")
-    text = str(found).replace("\r\n", "\n")
-    return "\n".join(_records(path, text)) if path.suffix.lower() in _JSON else text
+
+
+def picture_from(given: Picture) -> Image.Image:
+    """Returns an upright RGB picture from a path, a PIL image or an array of uint8."""
+    if isinstance(given, str | os.PathLike):
+        with _reading(Path(given)), Image.open(given) as opened:
+            return picture(opened)
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.ndim in (2, 3):
+        return picture(Image.fromarray(given))
+    if not isinstance(given, Image.Image):
+        raise InputError("A picture is a path, a PIL image or an array of uint8.")
+    return picture(given)
+
+
+def sound_from(given: Audio) -> Sound:
+    """Takes a path, or an array at the model's rate. A file is decoded once that rate is known."""
+    if isinstance(given, str | os.PathLike):
+        with _reading(Path(given)):
+            if not soundfile.info(given).frames:
+                raise InputError(f"{given} holds no sound")
+        return Sound(Path(given))
+    found = from_array(np.asarray(given))
+    if not isinstance(found, Sound):
+        raise InputError("A sound is a path, or an array with one or two axes.")
+    return found
 
 
 def picture(given: Image.Image) -> Image.Image:
@@ -93,23 +138,3 @@ def from_array(array: np.ndarray) -> Item:
     if samples.ndim == 2:
         samples = samples.mean(int(np.argmin(samples.shape)))
     return Sound(samples.astype(np.float32))
-
-
-def _records(path: Path, text: str) -> Iterator[str]:
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            yield from _strings(json.loads(line)) if line.strip() else ()
-        except json.JSONDecodeError as error:
-            raise InputError(f"line {number} of {path} is no JSON: {error.msg}") from error
-
-
-def _strings(record: object) -> Iterator[str]:
-    """Its text, its messages' contents, or else all of its strings."""
-    if isinstance(record, str):
-        yield record
-    elif isinstance(record, dict):
-        known = [key for key in ("text", "content", "messages") if record.get(key)]
-        yield from _strings([record[key] for key in known[:1] or record])
-    elif isinstance(record, list):
-        for each in record:
-            yield from _strings(each)

@@ -86,6 +86,7 @@ class Listener:
         return {
             "sampling_rate": self.rate,
             "max_samples": self.window,
+            "is_cut": not self.bounds,  # An extractor of fixed length cuts a longer sound.
             "input": self.name,
             "masked_frames": min(self.masked_frames),
         }

@@ -13,7 +13,7 @@ from xnnconfigs.checking.inputs.spans import Route
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import InputError, warn
 from xnnconfigs.hub.decoders import cache as caches
-from xnnconfigs.hub.task import Subject, Tensors, known_positions
+from xnnconfigs.hub.task import Subject, Tensors, known_positions, text_limits
 from xnnconfigs.runtime.calls import Call
 
 HONOURS = ("capacity", "chunk", "logits")
@@ -107,6 +107,12 @@ class ContextLimits:
             for x in joined
             for span in self.chunks(len(x), most=_CALIBRATED_CHUNK)
         ]
+
+    def preprocessing(self, subject: Subject, applies_rules: bool) -> dict[str, Any]:
+        """For the manifest. `applies_rules` says whether the file follows the generation config."""
+        ends = end_tokens(subject.model)
+        generation = {"chunk": self.chunk, "end_tokens": ends, "applies_rules": applies_rules}
+        return {"text": text_limits(self.capacity), "generation": generation}
 
     def constants(self, model: Any, head: "Head") -> dict[str, Any]:
         """What ExecuTorch's runners read."""

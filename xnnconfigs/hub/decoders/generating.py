@@ -17,7 +17,7 @@ from xnnconfigs.hub.decoders.rules import BANNED, Rules
 from xnnconfigs.hub.decoders.search import INPUTS, Halves, Search
 from xnnconfigs.hub.decoders.seq2seq import EncoderDecoder
 from xnnconfigs.hub.task import Blueprint, Model, Subject, tokens, trace_region, trial
-from xnnconfigs.runtime.pte import Names
+from xnnconfigs.runtime.signature import Names
 
 # A quantized model may choose other tokens, but they must lie this near the best on average. The
 # distance to the mean score counts as 1.

@@ -47,15 +47,22 @@ class Rules:
 
     @classmethod
     def of(cls, model: Model, capacity: int, has_source_tokens: bool = False) -> "Rules":
+        ends = decoding.end_tokens(model)
+        return cls.from_config(model.generation_config, ends, capacity, has_source_tokens)
+
+    @classmethod
+    def from_config(
+        cls, config: Any, ends: Sequence[int], capacity: int, has_source_tokens: bool = False
+    ) -> "Rules":
         """It warns of the rules that no file applies."""
 
         def given(name: str) -> Any:
-            return getattr(model.generation_config, name, None)
+            return getattr(config, name, None)
 
         lacking = _NOT_APPLIED | ({} if has_source_tokens else {"encoder_no_repeat_ngram_size": 0})
         if names := [name for name, off in lacking.items() if given(name) not in (None, off)]:
             warn(f"The file does not apply the generation config's {' and '.join(names)}.")
-        ends, biases = decoding.end_tokens(model), given("sequence_bias") or {}
+        biases = given("sequence_bias") or {}
         pairs = biases.items() if isinstance(biases, dict) else biases
         longest = None if given("max_new_tokens") else given("max_length")
         return cls(

@@ -1,13 +1,13 @@
 """A decoder writes its own calibration text, the same each time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.core.progress import Progress
-from xnnconfigs.core.split import Split, held_out
+from xnnconfigs.core.progress import Progress, counted
+from xnnconfigs.core.split import Split, held_out, spread
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders.cache import growing_cache, logits_of
 from xnnconfigs.hub.task import Subject
@@ -62,15 +62,20 @@ def texts_for(
     """Returns the tokens of the user's text, or else of the model's own, in runs of one length."""
     amount = Amount.for_model(subject.model, capacity, data.wants_many)
     if not data.texts:
+        amount = replace(amount, texts=1) if data.only_measures else amount
         ids = list(_sampled(subject.model, subject.tokenizer, amount, data.progress, banned))
         return Split(ids[: amount.texts], ids[amount.texts :], "the model's own text")
     data.require_tokenizer(bool(subject.tokenizer))
     found = subject.tokenizer("\n\n".join(data.texts), verbose=False).input_ids
     found = torch.tensor([token for token in found if token not in banned], dtype=torch.long)
     if len(found) < _FEWEST_GIVEN:
-        raise InputError(f"calibration needs at least {_FEWEST_GIVEN} tokens, and has {len(found)}")
+        raise InputError(
+            f"the text has {len(found)} tokens, and must have at least {_FEWEST_GIVEN}"
+        )
     length = min(amount.length, len(found) // 4)
     parts = list(found[: len(found) // length * length].split(length))
+    if data.only_measures:
+        return Split(parts[:1], spread(parts, 4 * amount.held_out), "your text")
     unseen = min(amount.held_out, len(held_out(len(parts))))
     seen = parts[:-unseen]
     # The user's text need not be sampled first, so there is time for more of it.
@@ -90,8 +95,8 @@ def _sampled(
     starts = [_start(model, tokenizer, number, generator) for number in range(count)]
     ids = torch.tensor([start[:1] for start in starts])
     cache = growing_cache(model)
-    for at in range(1, amount.length):
-        progress(f"sampling text: token {at} of {amount.length}")
+    quicker = "give your own text with --calibration"
+    for at in counted(progress, "sampling text: token", range(1, amount.length), quicker):
         logits = logits_of(model, cache, input_ids=ids[:, -1:])[:, -1]
         logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
         sums = logits.softmax(-1).cumsum(-1)  # multinomial would draw a number for each logit.

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from xnnconfigs import fx
 from xnnconfigs.checking.trial import Trial
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import FEWER, Progress, counted
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import cache as caches
@@ -29,7 +29,7 @@ from xnnconfigs.hub.task import (
     trial,
 )
 from xnnconfigs.runtime.calls import Call
-from xnnconfigs.runtime.pte import Names
+from xnnconfigs.runtime.signature import Names
 
 _CAPACITY, _CHUNK = 512, 64
 MOST_SAMPLES = 24, 4  # For calibration, and held out.
@@ -246,8 +246,7 @@ def _real_inputs(
 ) -> Split[Trial]:
     found: Split[Trial] = sources.with_samples([], [])
     items = [*sources.calibration, *sources.held_out]
-    for number, source in enumerate(items):
-        progress(f"running the model: sample {number + 1} of {len(items)}")
+    for number, source in enumerate(counted(progress, "running the model: sample", items, FEWER)):
         states, cross = _states(model, source, parts.masked), parts.encode(model, source)
         ids = greedy_ids(model, states, min(_WRITTEN_TOKENS, limits.capacity))
         if number < len(sources.calibration):

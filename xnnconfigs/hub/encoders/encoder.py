@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from xnnconfigs.analysis.outputs import Meaning
+from xnnconfigs.checking import difference
 from xnnconfigs.checking.trial import Trial
 from xnnconfigs.core.errors import warn
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data.calibration_data import CalibrationData
+from xnnconfigs.hub.data.sounds import Listener
 from xnnconfigs.hub.encoders import modalities
 from xnnconfigs.hub.encoders.modalities import Inputs, Modality
-from xnnconfigs.hub.running import usage
 from xnnconfigs.hub.task import (
     Blueprint,
     Model,
@@ -25,6 +26,7 @@ from xnnconfigs.hub.task import (
     trace,
     trial,
 )
+from xnnconfigs.runtime.signature import Names
 
 Outputs = dict[str, torch.Tensor]
 
@@ -36,7 +38,7 @@ class Encoder:
     name: str
     modality: Modality
     run: Callable[[Model, Inputs], Outputs]
-    outputs: Sequence[str] = ()  # Their names in the printed code.
+    outputs: Sequence[str]
     head: torch.nn.Module | None = None
 
     @property
@@ -51,11 +53,6 @@ class Encoder:
         found = trial(self.name, list(inputs.values()), list(outputs.values()))
         meanings = [_meaning(name, x) for name, x in outputs.items()]
         return replace(found, meanings=meanings)
-
-    def usage(self, subject: Subject, shows_pair: bool = False, before: str = "") -> str:
-        lines = before + usage.prepared(subject, self.inputs, shows_pair)
-        call = usage.call(self.name, self.inputs, self.outputs, self.modality.bounds.get(0, 1))
-        return "\n".join([usage.load(subject), lines, call])
 
 
 def _meaning(name: str, x: torch.Tensor) -> Meaning | None:
@@ -76,16 +73,48 @@ def _tensors(model: Model, inputs: Inputs) -> Outputs:
 def whole_model(subject: Subject, modality: Modality | None = None) -> Blueprint:
     """A file whose one method is the model's `forward`."""
     method = forward(subject, modality or modalities.of(subject))
-    return blueprint_of(subject, [method], method.usage(subject))
+    if method.modality.kind != "sounds" or len(Listener(subject).masked_frames) == 1:
+        return blueprint_of(subject, [method])
+    masked = replace(
+        forward(subject, modalities.with_frame_mask(method.modality)), name="forward_masked"
+    )
+    return blueprint_of(subject, [method, masked])
 
 
 def forward(subject: Subject, modality: Modality) -> Encoder:
-    names = _trained_outputs(subject, modality.examples[0])
+    names, masked = _trained_outputs(subject, modality.examples[0]), modality.masked_frames
+    drops = bool(masked) and _dropping_equals_masking(subject.model, modality)
 
     def run(model: Model, inputs: Inputs) -> Outputs:
+        if masked:
+            inputs = _without_last(inputs, masked) if drops else _with_last_masked(inputs, masked)
         return {name: x for name, x in _tensors(model, inputs).items() if name in names}
 
     return Encoder("forward", modality, run, names)
+
+
+def _without_last(inputs: Inputs, count: int) -> Inputs:
+    return {name: x[:, :-count] for name, x in inputs.items()}
+
+
+def _with_last_masked(inputs: Inputs, count: int) -> Inputs:
+    (frames,) = inputs.values()
+    return inputs | {
+        "attention_mask": (torch.arange(frames.shape[1]) < frames.shape[1] - count).long()[None]
+    }
+
+
+def _dropping_equals_masking(model: Model, sound: Modality) -> bool:
+    """Dropping is better, since the outputs then have no rows that an app must know to skip."""
+    for inputs in sound.examples[:2]:
+        dropped, masked = (
+            next(iter(_tensors(model, change(inputs, sound.masked_frames)).values()))
+            for change in (_without_last, _with_last_masked)
+        )
+        tolerance = difference.whole_model_tolerance(model.dtype)
+        if difference.difference([dropped], [masked[:, : dropped.shape[1]]], tolerance).problem:
+            return False
+    return True
 
 
 def _trained_outputs(subject: Subject, example: Inputs) -> list[str]:
@@ -111,7 +140,7 @@ def _poisoned(subject: Subject) -> Iterator[None]:
             weight.data = data
 
 
-def blueprint_of(subject: Subject, encoders: Sequence[Encoder], code: str) -> Blueprint:
+def blueprint_of(subject: Subject, encoders: Sequence[Encoder]) -> Blueprint:
     model, programs, trials = subject.model, {}, []
     limits: dict[str, int] = {}
     for each in encoders:
@@ -142,4 +171,13 @@ def blueprint_of(subject: Subject, encoders: Sequence[Encoder], code: str) -> Bl
 
     honours = {name for each in encoders for name in each.modality.honours}
     most_tokens = limits.get("get_max_seq_len")
-    return Blueprint(programs, trials, code, honours, limits, real_inputs, most_tokens=most_tokens)
+    return Blueprint(
+        programs,
+        trials,
+        honours=honours,
+        constants=limits,
+        real_inputs=real_inputs,
+        most_tokens=most_tokens,
+        names={each.name: Names(each.inputs, each.outputs) for each in encoders},
+        preprocessing={k: v for each in encoders for k, v in each.modality.preprocessing.items()},
+    )

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -12,7 +13,16 @@ from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.data.sounds import SHORTEST_SECONDS, Listener
-from xnnconfigs.hub.task import Model, Subject, known_positions, noise, sharing_weights, tokens
+from xnnconfigs.hub.task import (
+    Accepted,
+    Model,
+    Subject,
+    known_positions,
+    noise,
+    sharing_weights,
+    text_limits,
+    tokens,
+)
 
 Inputs = dict[str, torch.Tensor]
 _LENGTH, _LONGEST, _IMAGES = 512, 2048, 4
@@ -32,6 +42,9 @@ class Modality:
     real: Callable[[CalibrationData], Split[Inputs]]
     constants: dict[str, int] = field(default_factory=dict)
     least: int = 1
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    masked_frames: int = 0
+    """How many last frames of a sound the method drops, since the extractor always masks them."""
 
     def mapped(self, change: Callable[[Inputs], Inputs]) -> "Modality":
         examples = [change(x) for x in self.examples]
@@ -44,10 +57,21 @@ def of(subject: Subject) -> Modality:
     return by_input.get(subject.model.main_input_name, sound)(subject)
 
 
-def text(subject: Subject, model: Model = None, has_types: bool = False) -> Modality:
-    """`model` is the part that reads text, if that is not the whole."""
+def accepted(subject: Subject) -> Accepted:
+    name = subject.model.main_input_name
+    if name == "input_ids":
+        return Accepted(("capacity", "batch"), ["texts"])
+    if name == "pixel_values":
+        return Accepted(("batch", "image_size"), ["pictures"])
+    return Accepted(Listener(subject).honours, ["sounds"])
+
+
+def text(
+    subject: Subject, model: Model = None, has_types: bool = False, truncate_at: int | None = None
+) -> Modality:
+    """`model` is the part that reads text. `truncate_at` is where its own library cuts a text."""
     model, batch = model or subject.model, subject.sizes.batch or 1
-    capacity = _within_one_mode(subject, model, text_capacity(subject, model))
+    capacity = _within_one_mode(subject, model, text_capacity(subject, model, truncate_at))
 
     def made_up(rows: int, length: int) -> Inputs:
         ids, mask = tokens(model, rows, length), torch.ones(rows, length, dtype=torch.long)
@@ -81,14 +105,21 @@ def text(subject: Subject, model: Model = None, has_types: bool = False) -> Moda
 
     examples = [made_up(min(batch, 2), 7), made_up(1, capacity), made_up(batch, min(capacity, 20))]
     limits = {"get_max_seq_len": capacity, "get_max_batch_size": batch}
-    return Modality("texts", ("capacity", "batch"), examples, {0: batch, 1: capacity}, real, limits)
+    bounds, described = {0: batch, 1: capacity}, {"text": text_limits(capacity, truncate_at)}
+    return Modality("texts", ("capacity", "batch"), examples, bounds, real, limits, 1, described)
 
 
-def text_capacity(subject: Subject, model: Model) -> int:
+def text_capacity(subject: Subject, model: Model, read: int | None = None) -> int:
     """Returns the user's, or else as many tokens as the checkpoint's own library reads."""
-    known, named = known_positions(model), getattr(subject.tokenizer, "model_max_length", math.inf)
-    read = named if named < _NO_LIMIT else known or _LENGTH
-    return subject.sizes.positions(known, int(min(read, _LONGEST)))
+    known = known_positions(model)
+    return subject.sizes.positions(
+        known, min(read or tokenizer_limit(subject) or known or _LENGTH, _LONGEST)
+    )
+
+
+def tokenizer_limit(subject: Subject) -> int | None:
+    named = getattr(subject.tokenizer, "model_max_length", math.inf)
+    return int(named) if named < _NO_LIMIT else None
 
 
 def takes_token_types(subject: Subject) -> bool:
@@ -134,30 +165,42 @@ def _switches(model: Model) -> dict[str, object]:
 
 
 def pictures(subject: Subject, may_vary: bool = False, usual_batch: int = _IMAGES) -> Modality:
-    """With `may_vary`, a model that names no size takes any."""
+    """With `may_vary`, the file takes each size that the processor makes, or else any."""
     channels, height, width = images.shape_of(subject)
     batch = subject.sizes.batch or (1 if height * width > _LARGE_IMAGE else usual_batch)
+    made = images.varying_sizes(subject) if may_vary else []
+    varies = bool(made) or (may_vary and images.has_no_size(subject))
 
     def real(given: CalibrationData) -> Split[Inputs]:
         found = given.split("pictures", stand_ins.pictures).at_most(_SEEN, _UNSEEN)
-        return found.map(lambda picture: {"pixel_values": images.pixels_of(subject, picture)})
+        largest = max(map(max, made), default=0)
+        return found.map(lambda x: {"pixel_values": images.pixels_of(subject, x, largest)})
 
-    counts = dict.fromkeys((min(batch, 2), 1, batch))
-    examples = [{"pixel_values": images.example(subject, count)} for count in counts]
+    def made_up(*shapes: tuple[int, int, int]) -> list[Inputs]:
+        return [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
+
+    counts, (least, most) = (min(batch, 2), 1, batch), _ANY_SIDE
     limits = {"get_image_height": height, "get_image_width": width, "get_max_batch_size": batch}
-    honours = ("batch", "image_size")
-    if not may_vary or not images.has_no_size(subject):
-        return Modality("pictures", honours, examples, {0: batch}, real, limits)
-    least, most = _ANY_SIDE
-    shapes = (min(batch, 2), 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
-    examples = [{"pixel_values": noise(subject.model, n, channels, *sides)} for n, *sides in shapes]
-    try:
-        subject.model(**examples[-1])
-    except RuntimeError:  # It takes only multiples of its stride.
-        examples[-1] = {"pixel_values": noise(subject.model, batch, channels, 2 * least, most)}
-    limits |= {"get_image_height": most, "get_image_width": most}
+    described = {"image": images.preprocessing(subject, varies)}
+    if made:
+        examples, most = (
+            made_up(*((n, *size) for n, size in zip(counts, made, strict=True))),
+            max(map(max, made)),
+        )
+    elif varies:
+        examples = made_up(
+            (counts[0], 3 * least, 5 * least), (1, least, least), (batch, 2 * least + 5, most)
+        )
+        try:
+            subject.model(**examples[-1])
+        except RuntimeError:  # It takes only multiples of its stride.
+            examples[-1:] = made_up((batch, 2 * least, most))
+        limits |= {"get_image_height": most, "get_image_width": most}
+    else:
+        examples, least = made_up(*((n, height, width) for n in dict.fromkeys(counts))), 1
+    bounds = {0: batch} | ({2: most, 3: most} if varies else {})
     return Modality(
-        "pictures", honours, examples, {0: batch, 2: most, 3: most}, real, limits, least
+        "pictures", ("batch", "image_size"), examples, bounds, real, limits, least, described
     )
 
 
@@ -173,4 +216,19 @@ def sound(subject: Subject) -> Modality:
     examples = [{name: listener.example(seconds)} for seconds in lengths]
     least = examples[1][name].shape[min(bounds)] if bounds else 1
     limits = {"get_sample_rate": listener.rate, "get_max_seconds": listener.seconds}
-    return Modality("sounds", listener.honours, examples, bounds, real, limits, least)
+    described, masked = {"audio": listener.preprocessing}, min(listener.masked_frames)
+    return Modality(
+        "sounds", listener.honours, examples, bounds, real, limits, least, described, masked
+    )
+
+
+def with_frame_mask(sound: Modality) -> Modality:
+    """For a method that takes the feature extractor's attention mask beside the features."""
+
+    def masked(inputs: Inputs) -> Inputs:
+        (frames,) = inputs.values()
+        mask = torch.ones(frames.shape[:2], dtype=torch.long)
+        mask[:, -1] = frames.shape[1] % 2  # So that calls with and without padding are checked.
+        return inputs | {"attention_mask": mask}
+
+    return replace(sound.mapped(masked), masked_frames=0)

@@ -11,10 +11,6 @@ from xnnconfigs.hub.encoders.modalities import Inputs
 from xnnconfigs.hub.task import Blueprint, Model, Subject, trial
 
 _PROBE = "The Ferry"
-_PREPARE = """\
-{others}prompt = {prompt!r}
-text = [(prompt + one){lower} for one in ([text] if isinstance(text, str) else text)]
-"""
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,12 @@ class SentenceHead:
             prompts |= {f"{name}_embedding": text for name, text in named.items()} | prompts
         methods = [self._method(name, main, prompt) for name, prompt in prompts.items()]
         reads_text = main.inputs[0] == "input_ids"
-        code = methods[0].usage(subject, before=self._preparation() * reads_text)
-        plan = blueprint_of(subject, [main, *methods], code)
+        plan = blueprint_of(subject, [main, *methods])
+        plan.preprocessing["embedding"] = {
+            "prompts": {name: text or "" for name, text in self.whole.prompts.items()},
+            "default_prompt": self.whole.default_prompt_name,
+            "lower_case": self.lowers_case,
+        }
         plan.most_tokens = min(plan.most_tokens or 0, self.whole.max_seq_length or 2**31) or None
         if reads_text and getattr(subject.tokenizer, "pad_token", None):  # `encode` needs one.
             found = (self._encoded(subject, name, prompt) for name, prompt in prompts.items())
@@ -76,17 +76,8 @@ class SentenceHead:
         return Encoder(name, main.modality, pooled, ["embeddings"], self.layers)
 
     def _encoded(self, subject: Subject, method: str, prompt: str) -> Trial:
-        """The library's `encode` beside the file, on the tokens that the printed code makes."""
+        """The library's `encode` beside the file, on the tokens that `hub.load` makes."""
         text = (prompt + _PROBE).lower() if self.lowers_case else prompt + _PROBE
         ids = subject.tokenizer(text, return_tensors="pt").input_ids
         wanted = self.whole.encode([_PROBE], prompt=prompt or None, convert_to_tensor=True)
         return trial(method, [ids, torch.ones_like(ids)], [wanted.clone()])
-
-    def _preparation(self) -> str:
-        named = {name: text for name, text in self.whole.prompts.items() if text}
-        if not (named or self.lowers_case):
-            return ""
-        where = ", each for the method NAME_embedding" * self.skips_prompts
-        others = f"# The model's prompts{where}: {named!r}\n" * bool(named)
-        lower = ".lower()" * self.lowers_case
-        return _PREPARE.format(others=others, prompt=self.prompt, lower=lower)

@@ -15,7 +15,11 @@ import json, os, sys
 replies = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 import executorch.runtime
-from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+try:
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+except (ImportError, RuntimeError):  # Some wheels lack it.
+    print("null", file=replies, flush=True)
+    os._exit(0)
 given, pieces = json.load(sys.stdin), []
 settings = GenerationConfig(echo=False, temperature=0.0, **given["settings"])
 try:
@@ -27,7 +31,8 @@ os._exit(0)
 """
 
 
-def answer(files: Files, tokenizer: Path, question: Question) -> str:
+def answer(files: Files, tokenizer: Path, question: Question) -> str | None:
+    """Returns None if this build of ExecuTorch has no LLM runner."""
     request = {
         "paths": [str(path) for path in (files.program, tokenizer, files.weights) if path],
         "prompt": question.prompt,
@@ -43,5 +48,7 @@ def answer(files: Files, tokenizer: Path, question: Question) -> str:
     if done.returncode:
         said = " ".join(done.stderr.split())[-300:]
         raise CheckError(printable(f"ExecuTorch's LLM runner fails on the file: {said}"))
-    text = "".join(piece for piece in json.loads(done.stdout) if piece not in question.end_marks)
+    if (pieces := json.loads(done.stdout)) is None:
+        return None
+    text = "".join(piece for piece in pieces if piece not in question.end_marks)
     return f"asked {question.text!r} through ExecuTorch's runner, the file says {text!r}"

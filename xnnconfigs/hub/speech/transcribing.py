@@ -21,7 +21,7 @@ from xnnconfigs.hub.speech import features
 from xnnconfigs.hub.speech.prompt import Prompt
 from xnnconfigs.hub.speech.whisper_search import NO_SPEECH, Hearing, WhisperSearch
 from xnnconfigs.hub.task import Subject, trace_region, trial
-from xnnconfigs.runtime.pte import Names
+from xnnconfigs.runtime.signature import Names
 
 FEATURES = "features"
 MOST_SAMPLES = 2**28
@@ -111,12 +111,6 @@ def _add_whisper(
     }
     plan.linking = plan.linking.joined(routines, regions)
     plan.names["transcribe_with"] = Names(["samples", "settings"], _RESULTS)
-    plan.preprocessing["whisper"] = {
-        "languages": prompt.languages,
-        "tasks": prompt.tasks,
-        "first_timestamp": prompt.first_timestamp,
-        "seconds_per_timestamp": 2 * hearing.hop / listener.rate,
-    }
     judge = partial(_problem, subject, search, parts.teacher(source), sound.shape[1])
     timed = [sound, torch.tensor([0, 0, 1])]
     plan.trials += [

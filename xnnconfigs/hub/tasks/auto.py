@@ -6,7 +6,9 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from xnnconfigs.hub.task import Blueprint, Subject
+from xnnconfigs.hub.encoders import modalities
+from xnnconfigs.hub.running.model import LoadedModel
+from xnnconfigs.hub.task import Accepted, Blueprint, Subject
 
 
 def classes_in(table: str) -> dict[str, list[str]]:
@@ -21,6 +23,8 @@ class AutoTask:
     head: str  # As in AutoModelFor<head>.
     table: str  # As in MODEL_FOR_<table>_MAPPING_NAMES.
     planner: Callable[[Subject], Blueprint]
+    loaded_as: type[LoadedModel]
+    accepted: Callable[[Subject], Accepted] = modalities.accepted
 
     @property
     def classes(self) -> dict[str, list[str]]:

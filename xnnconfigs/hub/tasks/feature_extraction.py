@@ -9,6 +9,7 @@ import transformers
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.encoders import encoder, modalities
 from xnnconfigs.hub.encoders.sentences import SentenceHead
+from xnnconfigs.hub.running.embeddings import Embedder
 from xnnconfigs.hub.task import Blueprint, Model, Subject
 from xnnconfigs.hub.tasks.auto import classes_in
 
@@ -33,6 +34,8 @@ def _dropped_inputs(model: Model) -> list[str]:
 
 class FeatureExtraction:
     name = "feature-extraction"
+    loaded_as = Embedder
+    accepted = staticmethod(modalities.accepted)
 
     def fits(self, classes: Collection[str]) -> bool:
         known = {name for entry in classes_in("MODEL_MAPPING_NAMES").values() for name in entry}
@@ -52,8 +55,11 @@ class FeatureExtraction:
             )
         if not head:
             return encoder.whole_model(subject)
-        main = encoder.forward(subject, modalities.of(subject))
-        return head.planned(subject, main)
+        reads_text, limit = model.main_input_name == "input_ids", head.whole.max_seq_length
+        modality = (
+            modalities.text(subject, truncate_at=limit) if reads_text else modalities.of(subject)
+        )
+        return head.planned(subject, encoder.forward(subject, modality))
 
 
 TASK = FeatureExtraction()

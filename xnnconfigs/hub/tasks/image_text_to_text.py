@@ -21,8 +21,9 @@ from xnnconfigs.hub.decoders.embeddings import Channels
 from xnnconfigs.hub.decoders.forms import PROBED, CacheLayout
 from xnnconfigs.hub.encoders import towers
 from xnnconfigs.hub.encoders.towers import Tower
-from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.chat import ImageTextGenerator
 from xnnconfigs.hub.task import (
+    Accepted,
     Blueprint,
     Model,
     ModelCall,
@@ -35,27 +36,13 @@ from xnnconfigs.hub.task import (
 from xnnconfigs.hub.tasks import text_generation
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.signature import Names
 
 _IMAGES = 4
 _BEFORE, _AFTER = 2, 4
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _CALIBRATED_IMAGES = 8
-_CHAT = """\
-import transformers
-from executorch.extension.llm import runner
-model = runner.MultimodalRunner(path, folder{weights})
-# `image` is a PIL image, and `text` a question about it.
-processor = transformers.AutoProcessor.from_pretrained(folder{settings})
-content = [{{"type": "image", "image": image}}, {{"type": "text", "text": text}}]
-inputs = processor.apply_chat_template(
-    [{{"role": "user", "content": content}}],
-    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
-before, *_, after = processor.decode(inputs["input_ids"][0]).split(str(processor.image_token))
-{pixels}
-parts = [runner.make_text_input(before), runner.make_image_input(pixels)]
-settings, pieces = runner.GenerationConfig(echo=False, max_new_tokens=64, temperature=0.0), []
-model.generate([*parts, runner.make_text_input(after)], settings, pieces.append)
-answer = "".join(pieces)"""
+_HONOURS = (*decoding.HONOURS, "batch", "image_size")
 
 
 @dataclass(frozen=True)
@@ -145,10 +132,16 @@ def _planned(given: Subject) -> Blueprint:
     return Blueprint(
         programs,
         trials,
-        _usage(subject, list(image.shape)),
-        (*decoding.HONOURS, "batch", "image_size"),
-        limits.constants(model, head),
-        partial(_real_inputs, subject, parts, limits, head),
+        honours=_HONOURS,
+        constants=limits.constants(model, head),
+        real_inputs=partial(_real_inputs, subject, parts, limits, head),
+        names={
+            "vision_encoder": Names(["pixel_values"], ["embeddings"]),
+            "token_embedding": Names(["input_ids"], ["embeddings"]),
+            "text_decoder": Names(["embeddings", "positions"], ["logits"]),
+        },
+        preprocessing=limits.preprocessing(subject, applies_rules=False)
+        | {"image": images.preprocessing(subject) | {"token": marker, "tokens": count}},
         most_tokens=limits.capacity,
         notes=list(form.notes),
     )
@@ -189,17 +182,6 @@ def _token_types(model: Model, prompt: dict[str, torch.Tensor]) -> str | None:
     return name if (with_image - causal).abs().max() > tolerance else None
 
 
-def _usage(subject: Subject, shape: list[int]) -> str:
-    """The file takes one image of one size, so the processor must not cut it into tiles."""
-    inner = images.processor_of(subject)
-    splits = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
-    settings = "".join(f", {name}=False" for name in splits if getattr(inner, name, None))
-    pixels = f'pixels = inputs["pixel_values"].reshape({shape}).contiguous()'
-    if subject.sizes.image_size:
-        pixels = usage.resized(images.Levels.of(inner), *subject.sizes.image_size)
-    return _CHAT.format(weights=usage.WEIGHTS, settings=settings, pixels=pixels)
-
-
 def _real_inputs(
     subject: Subject,
     parts: _Parts,
@@ -230,4 +212,11 @@ def _real_inputs(
     return Split(calibration, held_out, texts.source + " and your pictures" * bool(seen))
 
 
-TASK = AutoTask("image-text-to-text", "ImageTextToText", "IMAGE_TEXT_TO_TEXT", planned)
+TASK = AutoTask(
+    "image-text-to-text",
+    "ImageTextToText",
+    "IMAGE_TEXT_TO_TEXT",
+    planned,
+    ImageTextGenerator,
+    lambda subject: Accepted(_HONOURS, ["texts", "pictures"]),
+)

@@ -9,16 +9,20 @@ import torch
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import generating, seq2seq
+from xnnconfigs.hub.decoders import decoding, generating, seq2seq
 from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
-from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.task import Blueprint, Subject
+from xnnconfigs.hub.running.seq2seq import Captioner
+from xnnconfigs.hub.task import Accepted, Blueprint, Subject, text_limits
 
 _CLASS = "VisionEncoderDecoderModel"
 
 
 class ImageToText:
     name = "image-to-text"
+    loaded_as = Captioner
+
+    def accepted(self, subject: Subject) -> Accepted:
+        return Accepted((*decoding.HONOURS, "image_size"), ["pictures"])
 
     def fits(self, classes: Collection[str]) -> bool:
         return _CLASS in classes
@@ -32,7 +36,7 @@ class ImageToText:
         )
         parts = seq2seq.build(subject, source)
         generating.add_generate(parts.plan, subject, parts)
-        parts.plan.usage = usage.calling('image="page.png"')
+        parts.plan.preprocessing["text"] = text_limits(parts.limits.capacity)
         parts.plan.preprocessing["image"] = images.preprocessing(subject)
         return parts.plan
 

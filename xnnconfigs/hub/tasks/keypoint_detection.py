@@ -5,20 +5,9 @@ import torch
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.encoders import encoder, modalities
 from xnnconfigs.hub.encoders.modalities import Inputs
-from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.pictures import PoseEstimator
 from xnnconfigs.hub.task import Blueprint, Model, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
-
-_POSES = """
-from types import SimpleNamespace
-# One [left, top, width, height] for each person, from a detector. Here it is the whole picture.
-boxes = [[0, 0, *image.size]]
-crops = processor(images=image, boxes=[boxes], return_tensors="pt")["pixel_values"].contiguous()
-forward = program.load_method("forward")
-{experts}heatmaps = torch.cat([forward.execute([crop{more}])[0].clone() for crop in crops.split(1)])
-outputs = SimpleNamespace(heatmaps=heatmaps)
-poses, = processor.post_process_pose_estimation(outputs, boxes=[boxes])"""
-_EXPERTS = "dataset = torch.tensor([0])  # The expert for COCO's keypoints.\n"
 
 
 def planned(subject: Subject) -> Blueprint:
@@ -34,9 +23,9 @@ def planned(subject: Subject) -> Blueprint:
         return {"heatmaps": model(**inputs).heatmaps}
 
     modality = pictures.mapped(with_dataset) if experts > 1 else pictures
-    code = _POSES.format(experts=_EXPERTS * (experts > 1), more=", dataset" * (experts > 1))
-    method = encoder.Encoder("forward", modality, heatmaps, ["heatmaps"])
-    return encoder.blueprint_of(subject, [method], usage.load(subject) + code)
+    return encoder.blueprint_of(
+        subject, [encoder.Encoder("forward", modality, heatmaps, ["heatmaps"])]
+    )
 
 
-TASK = AutoTask("keypoint-detection", "PoseEstimation", "POSE_ESTIMATION", planned)
+TASK = AutoTask("keypoint-detection", "PoseEstimation", "POSE_ESTIMATION", planned, PoseEstimator)

@@ -13,8 +13,9 @@ from xnnconfigs.compat.names import tree_leaves, tree_map_only
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.pictures import MaskGenerator
 from xnnconfigs.hub.task import (
+    Accepted,
     Blueprint,
     Model,
     ModelCall,
@@ -25,20 +26,11 @@ from xnnconfigs.hub.task import (
     trial,
 )
 from xnnconfigs.hub.tasks.auto import AutoTask
+from xnnconfigs.runtime.signature import Names
 
 _POINTS = 16
 _SEEN, _UNSEEN = 8, 2
-_CLICK = """
-# `points` are up to {most} [x, y] in the picture. Label 1 is on the object, and 0 is off it.
-points, labels = [[image.width / 2, image.height / 2]], [1]
-inputs = processor(images=image, input_points=[[points]], return_tensors="pt")
-features, = program.load_method("vision_encoder").execute([inputs["pixel_values"].contiguous()])
-# Further clicks need only what follows.
-clicks = [inputs["input_points"].float().contiguous(), torch.tensor([[labels]])]
-scores, logits = program.load_method("mask_decoder").execute([features, *clicks])
-sizes = [inputs[name] for name in ("original_sizes", "reshaped_input_sizes") if name in inputs]
-masks, = processor.post_process_masks(logits, *sizes)
-mask = masks[0, scores.argmax()]"""
+_ACCEPTED = Accepted(["capacity"], ["pictures"])
 
 
 @dataclass(frozen=True)
@@ -92,8 +84,19 @@ def planned(subject: Subject) -> Blueprint:
     real_inputs = partial(_real_inputs, subject, parts)
     height, width = pixels.shape[2:]
     limits = {"get_image_height": height, "get_image_width": width, "get_max_points": most}
-    code = usage.load(subject) + _CLICK.format(most=most)
-    return Blueprint(programs, trials, code, ["capacity"], limits, real_inputs, ["mask_decoder"])
+    return Blueprint(
+        programs,
+        trials,
+        honours=_ACCEPTED.options,
+        constants=limits,
+        real_inputs=real_inputs,
+        keeps_float=["mask_decoder"],
+        names={
+            "vision_encoder": Names(["pixel_values"], ["features"]),
+            "mask_decoder": Names(["features", "points", "labels"], ["scores", "masks"]),
+        },
+        preprocessing={"image": images.preprocessing(subject)},
+    )
 
 
 def _clicked(model: Model, parts: _Segmenter, features: torch.Tensor, clicks: Tensors) -> Trial:
@@ -116,4 +119,11 @@ def _real_inputs(subject: Subject, parts: _Segmenter, data: CalibrationData) -> 
     return pictures.with_samples(trials(pictures.calibration, 2), trials(pictures.held_out, 1))
 
 
-TASK = AutoTask("mask-generation", "MaskGeneration", "MASK_GENERATION", planned)
+TASK = AutoTask(
+    "mask-generation",
+    "MaskGeneration",
+    "MASK_GENERATION",
+    planned,
+    MaskGenerator,
+    lambda subject: _ACCEPTED,
+)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -9,13 +10,13 @@ from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.data.sounds import SHORTEST_SECONDS, Listener
-from xnnconfigs.hub.decoders import seq2seq
+from xnnconfigs.hub.decoders import decoding, seq2seq
 from xnnconfigs.hub.decoders.decoding import Head
 from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
-from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.seq2seq import Transcriber
 from xnnconfigs.hub.speech import short_audio, transcribing
 from xnnconfigs.hub.speech.prompt import Prompt
-from xnnconfigs.hub.task import Blueprint, Subject
+from xnnconfigs.hub.task import Accepted, Blueprint, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 _HINT = "For speech much shorter than 30 s, --short-audio makes transcribe several times as fast."
@@ -38,11 +39,34 @@ def planned(subject: Subject) -> Blueprint:
         else:
             plan.notes.append(_HINT)
     transcribing.add_transcribe(subject, parts, short)
-    plan.usage, plan.reads_text = usage.calling('audio="speech.wav"'), False
-    plan.preprocessing["audio"] = listener.preprocessing
+    described = {"audio": listener.preprocessing | {"is_cut": False}}
+    if prompt := Prompt.of(subject.model):
+        described["whisper"] = _whisper_tokens(subject, prompt)
     head = replace(Head.of(subject), count=1, banned=_banned(subject))
-    plan.companions["asr"] = lambda: seq2seq.build(subject, source, head).plan
-    return plan
+
+    def for_the_asr_runner() -> Blueprint:
+        return replace(seq2seq.build(subject, source, head).plan, preprocessing=described)
+
+    return replace(
+        plan, reads_text=False, preprocessing=described, companions={"asr": for_the_asr_runner}
+    )
+
+
+def _accepted(subject: Subject) -> Accepted:
+    shortens = ["short_audio"] * short_audio.applies_to(subject)
+    return Accepted((*decoding.HONOURS, *Listener(subject).honours, *shortens), ["sounds"])
+
+
+def _whisper_tokens(subject: Subject, prompt: Prompt) -> dict[str, Any]:
+    listener = Listener(subject)
+    seconds = 2 * getattr(listener.extractor, "hop_length", listener.rate // 100) / listener.rate
+    return {
+        "start_token": decoding.start_token(subject.model),
+        "languages": prompt.languages,
+        "tasks": prompt.tasks,
+        "first_timestamp": prompt.first_timestamp,
+        "seconds_per_timestamp": seconds,
+    }
 
 
 def _sounds(listener: Listener, data: CalibrationData) -> Split[torch.Tensor]:
@@ -68,4 +92,6 @@ def _banned(subject: Subject) -> torch.Tensor | None:
     return torch.stack(rows)
 
 
-TASK = AutoTask("speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", planned)
+TASK = AutoTask(
+    "speech-to-text", "SpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", planned, Transcriber, _accepted
+)

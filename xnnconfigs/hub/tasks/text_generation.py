@@ -11,26 +11,15 @@ from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import causal, chat_trials, decoding, sampling
 from xnnconfigs.hub.decoders.causal import CausalDecoder
 from xnnconfigs.hub.decoders.decoding import ContextLimits, Head, TrialMaker
-from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.task import Blueprint, Question, Run, Subject
+from xnnconfigs.hub.running.chat import TextGenerator
+from xnnconfigs.hub.task import Accepted, Blueprint, Question, Run, Subject
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.signature import Names
 
 _QUESTION, _OPENING, _ANSWER_TOKENS = "What is the capital of France?", "The sun rises in", 24
 _CALIBRATION_WORK, _LEAST_CALLS = 1.5e11, 256  # The first is calls times weights.
-_RUNNER = f"""\
-import transformers
-from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-runner = TextLLMRunner(path, folder{usage.WEIGHTS})"""
-_CHAT = """\
-tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-chat = [{"role": "user", "content": "Why is the sky blue?"}]
-prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)"""
-_GENERATE = """\
-pieces = []
-settings = GenerationConfig(echo=False, max_new_tokens=64, temperature=0.0)
-runner.generate(prompt, settings, pieces.append)
-answer = "".join(pieces)"""
+_ACCEPTED = Accepted((*decoding.HONOURS, "draft"), ["texts"])
 
 
 def planned(subject: Subject) -> Blueprint:
@@ -40,10 +29,11 @@ def planned(subject: Subject) -> Blueprint:
     return Blueprint(
         decoder.programs,
         list(decoder.with_rules(chat_trials.trials(subject, decoder, head))),
-        _usage(subject.tokenizer),
-        (*decoding.HONOURS, "draft"),
-        limits.constants(model, head),
-        partial(_real_inputs, subject, decoder, head),
+        honours=_ACCEPTED.options,
+        constants=limits.constants(model, head),
+        real_inputs=partial(_real_inputs, subject, decoder, head),
+        names={"forward": Names(["input_ids", "positions"], ["logits"])},
+        preprocessing=limits.preprocessing(subject, applies_rules=not subject.sizes.logits),
         most_tokens=limits.capacity,
         answer=partial(_answer, subject, limits) if subject.tokenizer else None,
         question=_question(subject, limits) if subject.tokenizer else None,
@@ -111,12 +101,6 @@ def _bos(tokenizer: Any) -> str:
     return tokenizer.bos_token if bos is not None and tokenizer("a").input_ids[:1] == [bos] else ""
 
 
-def _usage(tokenizer: Any) -> str:
-    has_template = getattr(tokenizer, "chat_template", None)
-    prompt = _CHAT if has_template else f"prompt = {_bos(tokenizer) + 'Once upon a time'!r}"
-    return "\n".join([_RUNNER, prompt, _GENERATE])
-
-
 class TextGeneration(AutoTask):
     def loader(self, config: Any) -> str:
         """An image-text model can write without its pictures."""
@@ -124,4 +108,6 @@ class TextGeneration(AutoTask):
         return super().loader(config) if is_known else "AutoModelForImageTextToText"
 
 
-TASK = TextGeneration("text-generation", "CausalLM", "CAUSAL_LM", planned)
+TASK = TextGeneration(
+    "text-generation", "CausalLM", "CAUSAL_LM", planned, TextGenerator, lambda subject: _ACCEPTED
+)

@@ -7,21 +7,11 @@ import torch.nn.functional as F
 from xnnconfigs.hub.encoders import modalities
 from xnnconfigs.hub.encoders.encoder import Encoder, Outputs, blueprint_of
 from xnnconfigs.hub.encoders.modalities import Inputs
-from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.task import Blueprint, Model, Subject
+from xnnconfigs.hub.running.embeddings import TextImageMatcher
+from xnnconfigs.hub.task import Accepted, Blueprint, Model, Subject, known_positions
 from xnnconfigs.hub.tasks.auto import AutoTask
 
-_MATCH = """
-words = processor(text=text, padding={padding}, truncation=True, return_tensors="pt")
-mask = words.get("attention_mask", torch.ones_like(words["input_ids"]))
-encoder = program.load_method("text_encoder")
-texts = zip(words["input_ids"][:, None], mask[:, None])
-text_embeds = torch.cat([encoder.execute(list(one))[0].clone() for one in texts])
-{pixels}
-encoder = program.load_method("vision_encoder")
-pictures = inputs["pixel_values"].contiguous().split(1)
-image_embeds = torch.cat([encoder.execute([one])[0].clone() for one in pictures])
-similarity = text_embeds @ image_embeds.T"""
+_ACCEPTED = Accepted(("capacity", "batch", "image_size"), ["texts", "pictures"])
 
 
 def _embedded(tower: str, model: Model, inputs: Inputs) -> Outputs:
@@ -31,20 +21,36 @@ def _embedded(tower: str, model: Model, inputs: Inputs) -> Outputs:
 
 def planned(subject: Subject) -> Blueprint:
     model = subject.model
-    words = modalities.text(subject, model.text_model)
-    methods = [
-        Encoder("text_encoder", words, partial(_embedded, "text")),
-        Encoder("vision_encoder", modalities.pictures(subject), partial(_embedded, "image")),
-    ]
     # A tower that reads its last token was trained on texts that fill all of its positions.
-    padding = '"max_length"' if hasattr(model.text_model, "head") else "True"
-    code = usage.load(subject) + _MATCH.format(padding=padding, pixels=usage.pixels(subject))
-    plan = blueprint_of(subject, methods, code)
+    is_padded = hasattr(model.text_model, "head")
+    length = known_positions(model.text_model) if is_padded else None
+    words = modalities.text(subject, model.text_model, truncate_at=length)
+    methods = [
+        Encoder("text_encoder", words, partial(_embedded, "text"), ["text_embeds"]),
+        Encoder(
+            "vision_encoder",
+            modalities.pictures(subject),
+            partial(_embedded, "image"),
+            ["image_embeds"],
+        ),
+    ]
+    plan = blueprint_of(subject, methods)
     if hasattr(model, "logit_scale"):
         plan.constants["get_logit_scale"] = model.logit_scale.exp().item()
+    plan.preprocessing["text"]["is_padded"] = is_padded
+    plan.preprocessing["scores"] = {
+        "function": "sigmoid" if hasattr(model, "logit_bias") else "softmax",
+        "scale": plan.constants.get("get_logit_scale", 1 / float(getattr(model, "temperature", 1))),
+        "bias": float(getattr(model, "logit_bias", 0)),
+    }
     return plan
 
 
 TASK = AutoTask(
-    "text-image-matching", "ZeroShotImageClassification", "ZERO_SHOT_IMAGE_CLASSIFICATION", planned
+    "text-image-matching",
+    "ZeroShotImageClassification",
+    "ZERO_SHOT_IMAGE_CLASSIFICATION",
+    planned,
+    TextImageMatcher,
+    lambda subject: _ACCEPTED,
 )

@@ -20,8 +20,9 @@ from xnnconfigs.core.errors import CheckError, InputError
 from xnnconfigs.core.split import Split, spread
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.running import usage
+from xnnconfigs.hub.running.sounds import Speaker
 from xnnconfigs.hub.task import (
+    Accepted,
     Blueprint,
     Model,
     ModelCall,
@@ -29,21 +30,18 @@ from xnnconfigs.hub.task import (
     Subject,
     Tensors,
     sharing_weights,
+    text_limits,
     trace,
     trial,
 )
 from xnnconfigs.hub.tasks.auto import AutoTask
 from xnnconfigs.runtime.calls import Call
+from xnnconfigs.runtime.signature import Names
 
 _CAPACITY, _SECONDS = 512, 20
 _CHECKED_TOKENS = 100
 _SEEN, _UNSEEN = 8, 4
-_SAY = """
-# A call takes {capacity} tokens and gives {seconds} s at most. Cut a longer text into sentences.
-ids = processor(text, return_tensors="pt").input_ids
-{speaker}waveform = program.load_method("forward").execute([ids{more}])[0][0]
-rate = {rate}"""
-_SPEAKER = "speaker = torch.tensor([0])\n"
+_ACCEPTED = Accepted(("capacity", "seconds"), ["texts"])
 
 
 class _Bounded(TorchFunctionMode):
@@ -132,13 +130,11 @@ def planned(subject: Subject) -> Blueprint:
     }
     if not any(settings[:2]):
         trials += [replace(t, call=Call([t.call.inputs[0], *rest[1:]])) for t in trials]
-    code = usage.load(subject) + _SAY.format(
-        capacity=capacity,
-        seconds=seconds,
-        speaker=_SPEAKER * voice.has_speakers,
-        more=", speaker" * voice.has_speakers,
-        rate=config.sampling_rate,
-    )
+    speech = {
+        "sampling_rate": config.sampling_rate,
+        "max_seconds": seconds,
+        "speakers": max(config.num_speakers, 1),
+    }
     limits = {
         "get_max_seq_len": capacity,
         "get_max_seconds": seconds,
@@ -147,10 +143,14 @@ def planned(subject: Subject) -> Blueprint:
     return Blueprint(
         programs,
         trials,
-        code,
-        ("capacity", "seconds"),
-        limits,
-        partial(_real_inputs, subject, voice, capacity),
+        honours=_ACCEPTED.options,
+        constants=limits,
+        real_inputs=partial(_real_inputs, subject, voice, capacity),
+        names={
+            "forward": Names(["input_ids", "speaker"], ["waveform"]),
+            "speak": Names(["input_ids", "settings", "speaker"], ["waveform"]),
+        },
+        preprocessing={"text": text_limits(capacity), "speech": speech},
         keeps_float=["text_encoder", "duration_predictor"],  # One more frame shifts all sound.
         answer=partial(_answer, voice, texts[1], config.sampling_rate),
     )
@@ -194,4 +194,11 @@ def _real_inputs(
     return sentences.with_samples([*speeches, *plain], spoken(sentences.held_out, _UNSEEN))
 
 
-TASK = AutoTask("text-to-speech", "TextToWaveform", "TEXT_TO_WAVEFORM", planned)
+TASK = AutoTask(
+    "text-to-speech",
+    "TextToWaveform",
+    "TEXT_TO_WAVEFORM",
+    planned,
+    Speaker,
+    lambda subject: _ACCEPTED,
+)

@@ -1,5 +1,6 @@
 """Encoder-decoders of text, which translate or summarize."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -7,11 +8,11 @@ import torch
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
-from xnnconfigs.hub.decoders import generating, seq2seq
+from xnnconfigs.hub.decoders import decoding, generating, seq2seq
 from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
 from xnnconfigs.hub.encoders import modalities
-from xnnconfigs.hub.running import usage
-from xnnconfigs.hub.task import Blueprint, Subject, tokens
+from xnnconfigs.hub.running.seq2seq import Translator
+from xnnconfigs.hub.task import Accepted, Blueprint, Subject, text_limits, tokens
 from xnnconfigs.hub.tasks.auto import AutoTask
 
 
@@ -24,11 +25,7 @@ def planned(subject: Subject) -> Blueprint:
     )
     plan = parts.plan
     generating.add_generate(plan, subject, parts)
-    plan.usage, plan.most_tokens = (
-        usage.calling('"translate English to German: Good morning."'),
-        capacity,
-    )
-    return plan
+    return replace(plan, most_tokens=capacity, preprocessing={"text": text_limits(capacity)})
 
 
 def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Split[torch.Tensor]:
@@ -40,4 +37,11 @@ def _texts(subject: Subject, capacity: int, data: CalibrationData) -> Split[torc
     return lines.map(lambda text: subject.tokenizer(text, **settings).input_ids)
 
 
-TASK = AutoTask("text-to-text", "Seq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", planned)
+TASK = AutoTask(
+    "text-to-text",
+    "Seq2SeqLM",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    planned,
+    Translator,
+    lambda subject: Accepted(decoding.HONOURS, ["texts"]),
+)

@@ -13,7 +13,7 @@ from xnnconfigs import fx
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.builder.taps import MOST_TAPS
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import Progress, counted
 from xnnconfigs.core.qparams import QParams
 from xnnconfigs.quantization import rounding
 from xnnconfigs.quantization.activations.placement import Placement, place
@@ -149,8 +149,8 @@ class _MethodPlanner:
         for _ in each_call(self.method.calls if watched else [], evaluator, self.progress):
             pass
         qparams: dict[Node, QParams] = {}
-        for number, (group, activation) in enumerate(pairs, 1):
-            self.progress(f"choosing ranges: tensor {number} of {len(pairs)}")
+        quicker = "pass --disable static_int8"
+        for group, activation in counted(self.progress, "choosing ranges: tensor", pairs, quicker):
             if grid := self.techniques.range(activation):
                 qparams |= dict.fromkeys(group, grid)
         return qparams

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from xnnconfigs import fx
 from xnnconfigs.analysis.evaluation import Evaluator, Observer, Snapshot
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import FEWER, Progress, counted
 from xnnconfigs.quantization.calibration.samples import Calls
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
@@ -65,8 +65,7 @@ def _called(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def each_call(calls: Calls, evaluator: Evaluator, progress: Progress) -> Iterator[None]:
-    for number, call in enumerate(calls, 1):
-        progress(f"calibrating: call {number} of {len(calls)}")
+    for call in counted(progress, "calibrating: call", calls, FEWER):
         try:
             evaluator.call(call)
         except (RuntimeError, IndexError) as error:

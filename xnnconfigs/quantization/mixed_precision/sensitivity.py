@@ -17,13 +17,14 @@ from torch.fx import Node
 from xnnconfigs.analysis import outputs
 from xnnconfigs.analysis.outputs import Meaning
 from xnnconfigs.core import heap
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import FEWER, Progress, counted
 from xnnconfigs.quantization.calibration.evaluation import QuickEvaluator
 from xnnconfigs.quantization.calibration.samples import Calls
 from xnnconfigs.quantization.model import Method
 
 LOGITS = (Meaning.LOGITS, Meaning.CLASSES, Meaning.LIKELY_CLASSES)
 _MOST_CALLS = 32
+_QUICKER = f"{FEWER}, or name one format with --quantize int4g32 or --disable static_int8"
 _LEAST_SHARE = 1e-12  # Smaller ones would lead to denormal numbers, which are slow.
 Effect = Callable[[torch.Tensor], float]
 """Gets the gradient at a node's result, and gives the loss."""
@@ -60,9 +61,9 @@ def losses(
 ) -> dict[Any, float]:
     """By the sources' keys."""
     probe, rows, made = _Probe(method, sources, vocabularies), 0, 0
-    for call in calls[:_MOST_CALLS]:
+    due = list(calls[:_MOST_CALLS])
+    for call in counted(progress, "measuring each layer's sensitivity: call", due, _QUICKER):
         made += 1
-        progress(f"weighing the layers: call {made}")
         rows += probe.run(call)
         heap.trim()
         if rows >= enough_rows:

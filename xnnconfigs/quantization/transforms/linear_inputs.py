@@ -13,7 +13,7 @@ from xnnconfigs.analysis.axes import is_elementwise
 from xnnconfigs.analysis.graph import behind
 from xnnconfigs.core.disjoint import merged
 from xnnconfigs.core.errors import InputError
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import Progress, counted
 from xnnconfigs.quantization.active_techniques import Techniques
 from xnnconfigs.quantization.basis import Transform
 from xnnconfigs.quantization.calibration.evaluation import QuickEvaluator, each_call
@@ -129,8 +129,8 @@ def plan_transforms(
         if layer.weight in open_weights and builder.choices[layer.weight].is_integer
         if not builder.choices[layer.weight].after
     }
-    for number, group in enumerate(groups, 1):
-        progress(f"choosing transforms: input {number} of {len(groups)}")
+    quicker = "pass --disable outlier_channels --disable rotation"
+    for group in counted(progress, "choosing transforms: input", groups, quicker):
         if any(builder.choices[weight].before for weight in group.weights):
             continue
         by_input = defaultdict(list)

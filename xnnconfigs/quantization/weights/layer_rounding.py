@@ -11,7 +11,7 @@ from xnnconfigs import fx, match
 from xnnconfigs.analysis.graph import operands_of
 from xnnconfigs.analysis.layers import convolution_of
 from xnnconfigs.core import heap
-from xnnconfigs.core.progress import Progress
+from xnnconfigs.core.progress import Progress, counted
 from xnnconfigs.core.qparams import QParams
 from xnnconfigs.core.sizes import product
 from xnnconfigs.quantization.active_techniques import Techniques
@@ -44,8 +44,7 @@ def round_weights(
                     _Pass(builder, method, techniques).run(progress)
                 heap.collect()
     left = [weight for weight in builder.open_weights if _is_due(builder, weight)]
-    for number, weight in enumerate(left, 1):
-        progress(f"rounding: weight {number} of {len(left)}")
+    for weight in counted(progress, "rounding: weight", left, "pass --quantize int8"):
         _round(builder, weight, techniques, None, mean_squares.get(weight))
 
 
@@ -116,8 +115,7 @@ class _Pass:
             Layerwise(model, calls, stops, self._compute),
         )
         last_use = {layer.weight: layer for layer in self._due}
-        for number, layer in enumerate(self._due, 1):
-            progress(f"rounding: layer {number} of {len(self._due)}")
+        for layer in counted(progress, "rounding: layer", self._due, "pass --disable gptq"):
             floats.advance_to(layer.node)
             quantized.advance_to(layer.node)
             self._matrices.clear()

@@ -1,9 +1,9 @@
 /* A qemu plugin. Each time that the guest writes to a file, as the runner does after a call, it adds
-   the number of guest instructions so far to the file named in COUNT_FILE.
+   the number of guest instructions so far to the file that its argument "file=" names.
    Debian ships no qemu-plugin.h, so the four functions that it needs are declared here. */
 #include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <string.h>
 
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*)(uint64_t, void *));
 void qemu_plugin_register_vcpu_tb_exec_cb(void *block, void (*)(unsigned, void *), int, void *);
@@ -29,7 +29,7 @@ static void called(uint64_t id, unsigned cpu, int64_t number, uint64_t descripto
 }
 
 int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv) {
-  counts = fopen(getenv("COUNT_FILE"), "w");
+  counts = fopen(strchr(argv[0], '=') + 1, "w");
   qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
   qemu_plugin_register_vcpu_syscall_cb(id, called);
   return !counts;
