@@ -1,7 +1,10 @@
 """What the messages of torch and ExecuTorch mean. They have no other form for these facts."""
 
+import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 
 
@@ -36,3 +39,17 @@ def unregistered_in(load_error: str) -> str | None:
     if kind := re.search(r"Deserializing (\S+) in pytree is not registered", load_error):
         return f"the type {kind[1]}"
     return None
+
+
+@contextmanager
+def without_false_alarms() -> Iterator[None]:
+    """ExecuTorch logs an error for each method without inputs, and then lowers it rightly."""
+
+    def is_real(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Error in get_fake_program")
+
+    logging.root.addFilter(is_real)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(is_real)

@@ -15,6 +15,7 @@ from rich.filesize import decimal
 from torch.export import ExportedProgram
 
 from xnnconfigs.compat.edge import to_edge_quickly
+from xnnconfigs.compat.messages import without_false_alarms
 from xnnconfigs.compat.names import GuardOnDataDependentSymNode
 from xnnconfigs.compat.segments import add_named_data, file_size, share_constants
 from xnnconfigs.core.errors import InputError, LoweringError
@@ -100,6 +101,7 @@ def _obstacle_to_linking(request: LoweringRequest) -> str:
 
 
 @torch_defaults()
+@without_false_alarms()
 def delegate(request: LoweringRequest, start: Prepared) -> Delegated:
     """Converts to the edge dialect, partitions, and serializes each delegate."""
     ours, constants = JobPartitioner(start.job), request.constant_methods

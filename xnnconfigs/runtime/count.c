@@ -1,5 +1,5 @@
 /* A qemu plugin. Each time that the guest writes to a file, as the runner does after a call, it adds
-   the number of guest instructions so far to the file that its argument "file=" names.
+   the number of guest instructions so far to the file that its argument "counts=" names.
    Debian ships no qemu-plugin.h, so the four functions that it needs are declared here. */
 #include <stdint.h>
 #include <stdio.h>

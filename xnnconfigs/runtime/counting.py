@@ -18,7 +18,7 @@ def counts(path: Path, calls: Sequence[Call], cpu: str, weights: Path | None = N
     toolchain.ready(cpu)
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "counts.txt")
-        counter = f"{toolchain.build_counter(Path(folder))},file={listing}"
+        counter = f"{toolchain.build_counter(Path(folder))},counts={listing}"
         results = arm.run(path, calls, cpu, cores=1, weights=weights, counter=counter)
         if failed := next((result for result in results if result.error), None):
             raise CheckError(f"{path} does not run on Arm: {failed.error}", failed.crashed)

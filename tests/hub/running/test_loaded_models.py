@@ -73,7 +73,7 @@ def test_a_chat_follows_its_template_and_streams_whole_characters(loaded):
             == wanted
         )
     assert chat("a", temperature=1e-6) == chat("a") != chat("a", temperature=5)
-    with pytest.raises(InputError, match="has 52 tokens.*at most 40"):
+    with pytest.raises(InputError, match=r"has 52 tokens.*at most 40"):
         chat("a" * 50)
     first = chat.stream("a b")
     next(first), chat("c")
@@ -127,10 +127,14 @@ def test_a_transcript_of_any_length_is_generates(loaded, tmp_path):
         suppress_tokens=[*range(1, 200)], begin_suppress_tokens=[0], task="transcribe"
     )
     transcriber = loaded(model, processor, capacity=10)
+
+    def text_of(ids):
+        return processor.decode([t for t in ids.tolist() if 0 < t < 240 or 243 < t < 289])
+
     features = processor(SOUND[:3000], sampling_rate=3200, return_tensors="pt").input_features
     for language in (None, "french"):
-        wanted = processor.decode(model.generate(features, max_new_tokens=6, language=language)[0])
-        assert transcriber(audio=SOUND[:3000], language=language) == wanted
+        wanted = model.generate(features, max_new_tokens=6, language=language)[0]
+        assert transcriber(audio=SOUND[:3000], language=language) == text_of(wanted)
     assert hub.load(tmp_path / "a-asr.pte")(audio=SOUND[:3000]) == transcriber(audio=SOUND[:3000])
     frames = processor(
         SOUND, sampling_rate=3200, truncation=False, padding="longest"
@@ -254,7 +258,7 @@ def test_a_text_head_answers_as_its_pipeline(loaded, task, head, text):
     model = getattr(transformers, f"BertFor{head}")(config)
     got = loaded(model, words(), capacity=16)
     assert_same(got(text), transformers.pipeline(task, model, tokenizer=words())(text))
-    with pytest.raises(InputError, match="has 22 tokens.*input_ids take at most 16"):
+    with pytest.raises(InputError, match=r"has 22 tokens.*input_ids take at most 16"):
         got("[MASK] " * 20)
 
 
@@ -355,10 +359,12 @@ def test_a_depth_is_estimated_as_by_the_pipeline(loaded):
     processor = transformers.DPTImageProcessor(
         size=32, keep_aspect_ratio=True, ensure_multiple_of=4
     )
-    got = loaded(model, processor)(image=picture())["predicted_depth"]
-    wanted = transformers.pipeline("depth-estimation", model, image_processor=processor)(picture())[
-        "predicted_depth"
-    ]
+    estimator, square = loaded(model, processor), picture((40, 40))
+    # The model's code turns its sizes into ints, so the file has one size.
+    assert not estimator.manifest.preprocessing["image"]["varies"]
+    assert estimator(picture())["depth"].size == (40, 24)
+    pipeline = transformers.pipeline("depth-estimation", model, image_processor=processor)
+    got, wanted = (each(square)["predicted_depth"] for each in (estimator, pipeline))
     assert wanted.std() > 0 and (got - wanted).abs().max() < 1e-3 * wanted.abs().max()
 
 

@@ -1,5 +1,6 @@
 """Image encoders with a head: classes, boxes, or a value for each pixel."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -20,18 +21,19 @@ def _dense(subject: Subject) -> Blueprint:
     varying = modalities.pictures(subject, may_vary=True)
     if not images.varying_sizes(subject):
         return encoder.whole_model(subject, varying)
-    try:
-        return replace(
-            encoder.whole_model(subject, varying), fallback=partial(_stretching, subject)
-        )
-    except (RuntimeError, ValueError, AssertionError):  # The model's code fixes the size.
-        return _stretching(subject)
+    with suppress(RuntimeError, ValueError, AssertionError):  # The model's code may fix the size.
+        plan = encoder.whole_model(subject, varying)
+        square = plan.trials[1]
+        traced = plan.programs["forward"].module()(*square.call.inputs)
+        if [x.shape for x in traced] == [x.shape for x in square.wanted]:
+            return replace(plan, fallback=partial(_stretching, subject))
+    return _stretching(subject)
 
 
 def _stretching(subject: Subject) -> Blueprint:
     plan, (_, height, width) = encoder.whole_model(subject), images.shape_of(subject)
     plan.notes.append(
-        f"The file takes only {height} x {width} pixels, since the model could not be lowered for "
+        f"The file takes only {height} x {width} pixels, since the model cannot be exported for "
         "varying sizes. Its processor keeps a picture's ratio, so "
         "stretched pictures give other results."
     )
