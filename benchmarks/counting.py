@@ -15,9 +15,7 @@ def show_counts(
 ) -> None:
     """For another benchmark: one call of our file and of the baseline."""
     files = {
-        name: path
-        for name, path in paths.items()
-        if name.startswith(("ours", "with", "hub", "baseline"))
+        name: path for name, path in paths.items() if name.startswith(("ours", "with", "baseline"))
     }
     show(
         [

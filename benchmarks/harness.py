@@ -59,7 +59,13 @@ def arguments(
 
 def _measured(build: Callable[..., Figures], *args: Any) -> Figures:
     warnings.simplefilter("ignore")
-    return {**build(*args), "lowering peak MB": peak_bytes() / 1e6}
+    start = time.perf_counter()
+    figures = build(*args)
+    return {
+        "lowering s": time.perf_counter() - start,
+        **figures,
+        "lowering peak MB": peak_bytes() / 1e6,
+    }
 
 
 def built(path: Path, reuse: bool, build: Callable[..., Figures], *args: Any) -> Figures:
@@ -138,3 +144,8 @@ def relative_error(got: Any, wanted: Any) -> float:
 
 def show(rows: Sequence[Mapping[str, Any]]) -> None:
     print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".4g"), end="\n\n", flush=True)
+
+
+def save_curves(folder: Path, name: str, curves: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+    """Keeps each engine's points for `benchmarks.plots`. A point is x, y and perhaps a label."""
+    (folder / f"{name}.curves.json").write_text(json.dumps(curves))

@@ -29,7 +29,13 @@ def _decoder(window: int | None = None) -> object:
     config = transformers.MistralConfig(
         **sizes, **heads, num_hidden_layers=1, sliding_window=window
     )
-    return hub.export(transformers.MistralForCausalLM(config), quantize="int4", capacity=_CAPACITY)
+    return hub.export(
+        transformers.MistralForCausalLM(config),
+        quantize="int4",
+        capacity=_CAPACITY,
+        draft="none",
+        prefix_cache=False,
+    )
 
 
 def _long_attention() -> object:

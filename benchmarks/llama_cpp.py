@@ -1,23 +1,25 @@
 """llama.cpp as a peer: the gguf package writes the model, and llama-cpp-python runs it."""
 
 import json
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.harness import Figures, Run
+from benchmarks.harness import Run
 from xnnconfigs.runtime.timing import start_loading
 
+_DRAFTS = 3
 
-def build(path: Path, model: Any, format: str = "Q4_0", tokenizer: Any = None) -> Figures:
-    """A transformers Llama, its tied table included. A tokenizer must be like SmolLM's."""
+
+def write_float16(path: Path, model: Any, tokenizer: Any) -> None:
+    """Writes a transformers Llama whose tokenizer is like SmolLM's."""
     import gguf
 
-    start, config, kind = time.perf_counter(), model.config, gguf.GGMLQuantizationType[format]
+    config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -28,12 +30,11 @@ def build(path: Path, model: Any, format: str = "Q4_0", tokenizer: Any = None) -
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
-    if tokenizer:
-        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
-        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_tokenizer_model("gpt2")
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    writer.add_token_merges([" ".join(pair) for pair in merges])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         weight, theirs = parameter.detach(), names.get_name(name, try_suffixes=[".weight"])
@@ -42,15 +43,11 @@ def build(path: Path, model: Any, format: str = "Q4_0", tokenizer: Any = None) -
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
-        if weight.dim() == 1:
-            writer.add_tensor(theirs, weight.numpy())
-        else:
-            writer.add_tensor(theirs, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(theirs, (weight if weight.dim() == 1 else weight.half()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return {"file MB": path.stat().st_size / 1e6, "lowering s": time.perf_counter() - start}
 
 
 def load_weights(model: Any, path: Path) -> None:
@@ -98,3 +95,25 @@ def load(threads: int, path: Path, capacity: int) -> Run:
         return torch.from_numpy(logits.copy())
 
     return run
+
+
+class Chatter:
+    """llama-cpp-python's own loop. It keeps the tokens that two prompts share, as our file does."""
+
+    def __init__(self, threads: int, path: Path, draft: str | Path | None) -> None:
+        import llama_cpp as api
+        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+        def opened(file: Path, **more: Any) -> Any:
+            sizes = {"n_ctx": 2048, "n_threads": threads, "n_threads_batch": threads}
+            return api.Llama(str(file), verbose=False, **sizes, **more)
+
+        def by_model(ids: np.ndarray) -> np.ndarray:
+            return np.array([*islice(small.generate(ids.tolist(), temp=0), _DRAFTS)], np.intc)
+
+        small: Any = opened(draft) if isinstance(draft, Path) else None
+        lookup = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=_DRAFTS)
+        self._model = opened(path, draft_model=by_model if small else draft and lookup)
+
+    def tokens(self, prompt: list[int], temperature: float) -> Iterator[int]:
+        return self._model.generate(prompt, temp=temperature)

@@ -91,9 +91,10 @@ def memory_lines(result: Exported, peak_bytes: int) -> list[str]:
         and "generation" in result.manifest.preprocessing
     ):
         advice.append(f"the weights take {decimal(weights)}, and --quantize int4 leaves about half")
-    if rest > large and (sizes := [name for name in _SIZES if name in result.honours]):
+    fixed = ["seconds"] if "whisper" in result.manifest.preprocessing else []
+    if rest > large and (sizes := [n for n in _SIZES if n in result.honours and n not in fixed]):
         flags = " or ".join(f"--{name.replace('_', '-')}" for name in sizes)
-        advice.append(f"activations take {decimal(rest)}, and a smaller {flags} lowers that")
+        advice.append(f"working memory takes {decimal(rest)}, and a smaller {flags} lowers that")
     return [
         f"peak memory on this machine: {decimal(peak_bytes)}",
         *(f"  {each}" for each in advice),

@@ -140,9 +140,7 @@ def test_a_transcript_of_any_length_is_generates(loaded, tmp_path):
         SOUND, sampling_rate=3200, truncation=False, padding="longest"
     ).input_features
     wanted = model.generate(torch.tensor(frames), max_new_tokens=7, return_timestamps=True)[0]
-    assert transcriber(audio=SOUND) == processor.decode(
-        [t for t in wanted.tolist() if 0 < t < 240 or 243 < t < 289]
-    )
+    assert transcriber(audio=SOUND) == text_of(wanted)
     assert "".join(
         each["text"] for each in transcriber(audio=SOUND, timestamps=True)
     ) == transcriber(audio=SOUND)

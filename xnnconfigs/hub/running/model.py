@@ -29,7 +29,7 @@ class OpenFile:
         if manifest is None:
             raise InputError(
                 f"{path} has no manifest, so it is not known how to feed it. Only `xnnconfigs "
-                "export` writes one, from version 0.4 on."
+                "export` writes one, from version 0.5 on."
             )
         program = load_program(path, manifest.weights_of(path, weights))
         return cls(path.absolute(), program, manifest, trust_remote_code)
