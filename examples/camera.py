@@ -37,7 +37,7 @@ if len(sys.argv) != 2:
 paths = [path for path in Path(sys.argv[1]).iterdir() if path.suffix in (".jpg", ".jpeg", ".png")]
 calls = [(frame_of(path),) for path in sorted(paths)]
 partitioner = xnnconfigs.ExtendedXnnpackPartitioner(quantize="int8", calibration=calls)
-# It checks the file on the last quarter of the pictures, and raises if they come out ruined.
+# It checks the file on a quarter of the pictures, and raises if they come out ruined.
 manager = xnnconfigs.lower(torch.export.export(Camera().eval(), calls[0]), partitioner)
 Path("camera.pte").write_bytes(manager.buffer)
 print(partitioner.report)

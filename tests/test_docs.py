@@ -55,25 +55,39 @@ def test_the_technique_in_the_docs_mends_outliers():
 
 
 @pytest.mark.slow
-def test_the_task_in_the_docs(tmp_path):
+def test_the_task_in_the_docs_with_its_class_or_a_usage_string(tmp_path):
     import transformers
 
     from tests.hub import models
     from xnnconfigs.hub import exporter, summary
+    from xnnconfigs.hub.task import Sizes
 
     model = transformers.BertForMultipleChoice(transformers.BertConfig(**models.TEXT)).eval()
     tokenizer = models.tokenizer()
     tokenizer.pad_token = "<end>"
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")
-    options = {"registry": xnnconfigs.Registry([plugin_of("A task")], autoload=False)}
-    destination = exporter.Destination(tmp_path / "a.pte")
+    registry = xnnconfigs.Registry([plugin_of("A task")], autoload=False)
+    destination = exporter.Destination(tmp_path / "a.pte", tmp_path / "a.ptd")
     request = exporter.ExportRequest(
-        tmp_path / "model", destination, None, exporter.Sizes(capacity=20), options
+        tmp_path / "model", destination, None, Sizes(capacity=20), {"registry": registry}
     )
-    names = {"question": "why?", "choices": ["yes", "no"]}
-    exec(summary.script(exporter.export(request, lambda step: None)), names)
-    wanted = model(names["ids"].input_ids[None], names["ids"].attention_mask[None]).logits
+    result = exporter.export(request, lambda step: None)
+    ids = tokenizer(["why?"] * 2, ["yes", "no"], padding=True, return_tensors="pt")
+    wanted = model(ids.input_ids[None], ids.attention_mask[None]).logits
+    torch.testing.assert_close(
+        xnnconfigs.hub.load(tmp_path / "a.pte", registry=registry)("why?", "yes", "no"), wanted
+    )
+    assert "Which one is wet?" in summary.script(result)
+
+    result.usage = """
+import transformers
+from executorch.runtime import Runtime
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+ids = tokenizer(["why?"] * 2, ["yes", "no"], padding=True, return_tensors="pt")
+forward = Runtime.get().load_program(path{weights}).load_method("forward")
+scores, = forward.execute([ids.input_ids[None], ids.attention_mask[None]])"""
+    exec(summary.script(result), names := {})
     torch.testing.assert_close(names["scores"], wanted)
 
 
@@ -100,3 +114,20 @@ def test_the_walk_through_a_plugin(tmp_path):
 def test_the_readme_shows_a_real_report():
     shown = re.search(r"(?s)```text\n(.*?)```", (ROOT / "README.md").read_text())[1]
     assert shown in (ROOT / "docs/stages.md").read_text()
+
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_each_link_and_source_path_leads_somewhere(page):
+    text = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+        assert path.exists(), target
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+        ]
+    for source in re.findall(r"`(\w+/[\w/]+\.py)`", text):
+        assert (ROOT / source).exists() or (ROOT / "xnnconfigs" / source).exists(), source

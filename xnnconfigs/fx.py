@@ -71,7 +71,7 @@ _UNINITIALIZED = frozenset(
 
 
 def op(node: object) -> Any:
-    """The ATen op that a node calls, or None for anything that is not a call."""
+    """Returns the ATen op that a node calls, or None for anything that is not a call."""
     if not isinstance(node, Node) or node.op != "call_function":
         return None
     target = aten_op(node.target)
@@ -89,7 +89,7 @@ def op_name(node: Node) -> str:
 
 
 def base_name(node: object) -> str:
-    """Such as "add", for messages. Views and their copying forms have one name.
+    """Returns a name such as "add", for messages. A view and its copying form have one name.
 
     To match an op, compare `op(node)` with an overload: `div` also names floor division.
     """
@@ -100,7 +100,7 @@ def base_name(node: object) -> str:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """A call's arguments by their names in the op's schema, with defaults filled in."""
+    """Returns a call's arguments by their names in the op's schema, with defaults filled in."""
     formals = schema_of(op(node)).arguments
     named = {formal.name: node.kwargs.get(formal.name, formal.default_value) for formal in formals}
     named.update(zip(named.copy(), node.args, strict=False))
@@ -115,17 +115,17 @@ def skip_copies(node: Node) -> Node:
 
 
 def tensors(node: Node) -> list[torch.Tensor]:
-    """The fake tensors that stand for a node's result."""
+    """Returns the fake tensors that stand for a node's result."""
     return [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, torch.Tensor)]
 
 
 def shape(node: Node) -> Shape:
-    """Ints and sympy expressions: comparing them never fixes a dynamic size."""
+    """Returns ints and sympy expressions. Comparing them never fixes a dynamic size."""
     return tuple(map(size_of, node.meta["val"].shape))
 
 
 def dtype(node: Node) -> torch.dtype | None:
-    """None for a node that is not one tensor, such as a size."""
+    """Returns the dtype, or None for a node that is not one tensor, such as a size."""
     return getattr(node.meta.get("val"), "dtype", None)
 
 
@@ -139,20 +139,20 @@ def ranges(node: Node, from_zero: Iterable[Size] = ()) -> Ranges:
 
 
 def size_range(node: Node, size: Size) -> tuple[int, int | None]:
-    """The proven least and greatest value of one of a node's sizes. None is no bound."""
+    """Returns the proven least and greatest value of a node's size. None means no bound."""
     known = ranges(node)
     upper = known.upper(size)
     return known.lower(size), None if upper == LARGEST else upper
 
 
 def data_sizes(node: Node) -> list[Size]:
-    """The data-dependent symbols in the shapes of a node's operands and results."""
+    """Returns the unbacked symbols in the shapes of a node's operands and results."""
     values = [t for near in (node, *node.all_input_nodes) for t in tensors(near)]
     return data_symbols(size_of(size) for t in values for size in t.shape)
 
 
 def origin(node: Node, symbol: Size) -> tuple[str, str]:
-    """A data-dependent symbol's name in the user's program, and the source line that made it."""
+    """Returns an unbacked symbol's name in the user's program, and the line that made it."""
     for maker in node.graph.nodes:
         bound = list(maker.meta.get("unbacked_bindings") or ())
         if symbol not in bound:
@@ -165,7 +165,7 @@ def origin(node: Node, symbol: Size) -> tuple[str, str]:
 
 
 def source_line(node: Node) -> str:
-    """The innermost line outside torch that made a node, as "file:line: code"."""
+    """Returns the innermost line outside torch that made a node, as "file:line: code"."""
     trace = node.meta.get("stack_trace") or ""
     frames = re.findall(r'File "(.+?)", line (\d+)[^\n]*(?:\n(?! *File ") *([^\n]*))?', trace)
     for file, line, code in reversed(frames):

@@ -34,31 +34,31 @@ class Power:
 
 
 def call(node: object, *ops: object) -> dict[str, Any] | None:
-    """The arguments by name, if the node calls one of these overloads."""
+    """Returns the arguments by name, if the node calls one of these overloads."""
     return fx.arguments(node) if isinstance(node, Node) and fx.op(node) in ops else None
 
 
 def either_way(first: Operand, second: Operand) -> Iterator[tuple[Any, Any]]:
-    """Two operands in both orders."""
+    """Yields two operands in both orders."""
     yield first, second
     yield second, first
 
 
 def sum(node: object) -> Iterator[tuple[Any, Any]]:
-    """The terms of `a + b`, in both orders. Nothing if the node is no such sum."""
+    """Yields the terms of `a + b` in both orders, or nothing if the node is no such sum."""
     named = call(node, aten.add.Tensor, aten.add.Scalar)
     if named and named["alpha"] == 1:
         yield from either_way(named["self"], named["other"])
 
 
 def product(node: object) -> Iterator[tuple[Any, Any]]:
-    """The factors of `a * b`, in both orders. Nothing if the node is no product."""
+    """Yields the factors of `a * b` in both orders, or nothing if the node is no product."""
     if named := call(node, aten.mul.Tensor, aten.mul.Scalar):
         yield from either_way(named["self"], named["other"])
 
 
 def quotient(node: object) -> Iterator[tuple[Any, Any]]:
-    """The dividend and divisor of `a / b`, or of `a * b ** -1`. Nothing if it is neither."""
+    """Yields the dividend and divisor of `a / b` or of `a * b ** -1`, or else nothing."""
     if named := call(node, aten.div.Tensor, aten.div.Scalar):
         yield named["self"], named["other"]
     for dividend, factor in product(node):
@@ -68,7 +68,7 @@ def quotient(node: object) -> Iterator[tuple[Any, Any]]:
 
 
 def power(node: object) -> Power | None:
-    """A fixed power, written as pow, square, sqrt, rsqrt, reciprocal, `x * x` or `1 / x`."""
+    """Matches a fixed power: pow, square, sqrt, rsqrt, reciprocal, `x * x` or `1 / x`."""
     if named := call(node, aten.pow.Tensor_Scalar):
         fixed = isinstance(named["exponent"], int | float)
         return Power(named["self"], named["exponent"]) if fixed else None

@@ -53,16 +53,16 @@ class Core:
         return number
 
     def upper_bound(self, size: Size) -> int:
-        """The most that a size can be; 2**31 - 1 if it has no bound."""
+        """Returns the most that a size can be, or 2**31 - 1 if it has no bound."""
         return self._ranges.upper(size)
 
     def may_be_empty(self, size: Size) -> bool:
-        """Whether the data, or an input whose dynamic axis starts at 0, can make a size 0."""
+        """Says whether the data, or a dynamic axis that starts at 0, can make a size 0."""
         return self._ranges.may_be_empty(size)
 
     @contextmanager
     def assuming_positive(self, *sizes: Size) -> Iterator[None]:
-        """Within it, the inputs' axes behind these sizes count as never 0, whatever their Dim says.
+        """Inside this block, the given sizes count as never 0, whatever their Dim says.
 
         That saves the spare row with which matmuls step around an empty tensor.
         """
@@ -75,7 +75,7 @@ class Core:
             self._ranges.from_zero = before
 
     def read(self, x: Value | float) -> torch.Tensor | None:
-        """The contents of a number, or of a constant of at most 64 elements. Else None."""
+        """Returns the contents of a number or of a constant of at most 64 elements, or None."""
         if not isinstance(x, Value):
             return None if is_dynamic(x) else torch.tensor(x)
         data = x.tensor.data
@@ -84,7 +84,7 @@ class Core:
         return data.permute(x.axes).clone()
 
     def constant(self, data: torch.Tensor | float, dtype: torch.dtype = torch.float32) -> Value:
-        """A constant stored in the .pte."""
+        """Returns a constant that is stored in the .pte."""
         if not isinstance(data, torch.Tensor):
             data = torch.tensor(self.fixed(data, "operand"), dtype=torch.float64)
         return self._value(self._layout.graph.constant(data.detach().to(dtype)))

@@ -59,7 +59,7 @@ def _is_half(kind: str, operand: Operand) -> bool:
 
 class Elementwise(Shapes):
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """From a float or bool, or from any constant, to float32, float16 or bfloat16."""
+        """Casts a float, a bool or any constant to float32, float16 or bfloat16."""
         if dtype not in FLOATS:
             raise dtype_refusal(dtype)
         if x.dtype == dtype:
@@ -76,7 +76,7 @@ class Elementwise(Shapes):
         return self._value(result, x.order)
 
     def from_bytes(self, x: Value) -> Value:
-        """An int8 or uint8 input of the delegate, as float32."""
+        """Returns an int8 or uint8 input of the delegate as float32."""
         is_plain = x.dtype in (torch.int8, torch.uint8) and not x.tensor.declaration
         check(is_plain, "it takes bytes that are no quantized activation")
         if x.is_constant:
@@ -100,25 +100,25 @@ class Elementwise(Shapes):
         return self._value(result, x.order)
 
     def add(self, a: Operand, b: Operand) -> Value:
-        """a + b, with broadcasting, as in all binary ops."""
+        """Returns a + b. It broadcasts, as all binary ops do."""
         return self._binary("Add", operator.add, a, b, neutral=0)
 
     def sub(self, a: Operand, b: Operand) -> Value:
-        """a - b"""
+        """Returns a - b."""
         return self._binary("Subtract", operator.sub, a, b, neutral=0)
 
     def mul(self, a: Operand, b: Operand) -> Value:
-        """a * b"""
+        """Returns a * b."""
         if a is b and isinstance(a, Value):
             return self.square(a)
         return self._binary("Multiply", operator.mul, a, b, neutral=1)
 
     def div(self, a: Operand, b: Operand) -> Value:
-        """a / b"""
+        """Returns a / b."""
         return self._binary("Div", operator.truediv, a, b, neutral=1)
 
     def pow(self, x: Value, exponent: float) -> Value:
-        """x ** exponent, for a multiple of 0.5 between -8 and 8."""
+        """Returns x ** exponent, for a multiple of 0.5 between -8 and 8."""
         self.require(
             abs(self.fixed(exponent, "exponent")) <= _LARGEST_EXPONENT and exponent % 0.5 == 0,
             f"its exponent {exponent} is not a multiple of 0.5 between -8 and 8",
@@ -155,15 +155,15 @@ class Elementwise(Shapes):
         return self._unary("Clamp", lambda data: data.clamp(low, high), x, clamp=(low, high))
 
     def neg(self, x: Value) -> Value:
-        """-x"""
+        """Returns -x."""
         return self._unary("Negate", torch.neg, x, exact=True)
 
     def abs(self, x: Value) -> Value:
-        """|x|"""
+        """Returns |x|."""
         return self._unary("Abs", torch.abs, x, exact=True)
 
     def square(self, x: Value) -> Value:
-        """x * x"""
+        """Returns x * x."""
         return self._unary("Square", torch.square, x, exact=True)
 
     def floor(self, x: Value) -> Value:
@@ -175,7 +175,7 @@ class Elementwise(Shapes):
         return self._unary("Ceiling", torch.ceil, x)
 
     def sqrt(self, x: Value, ordinary: bool = False) -> Value:
-        """The square root. `ordinary` promises that x is below 8e37, which saves five nodes."""
+        """Returns the square root. `ordinary` promises x < 8e37, and saves five nodes."""
         if ordinary or x.is_constant:
             return self._unary("SquareRoot", torch.sqrt, x)
         wide = self.cast(x, torch.float32)
@@ -183,17 +183,17 @@ class Elementwise(Shapes):
         return self.cast(self._keeping_inf(root, wide), x.dtype)
 
     def rsqrt(self, x: Value, ordinary: bool = False) -> Value:
-        """1 / sqrt(x). `ordinary` promises that x is above 0 and below 8e37."""
+        """Returns 1 / sqrt(x). `ordinary` promises that x is above 0 and below 8e37."""
         if ordinary or x.is_constant:
             return self._unary("ReciprocalSquareRoot", torch.rsqrt, x)
         return self.cast(1 / self.sqrt(self.cast(x, torch.float32)), x.dtype)
 
     def exp(self, x: Value) -> Value:
-        """e ** x"""
+        """Returns e ** x."""
         return self._keeping_nan(self._unary("Exp", torch.exp, x), x)
 
     def log(self, x: Value, ordinary: bool = False) -> Value:
-        """The natural logarithm. `ordinary` promises that x is below 2e38, and is not NaN."""
+        """Returns the natural logarithm. `ordinary` promises that x is below 2e38, and not NaN."""
         if ordinary or x.is_constant:
             return self._unary("Log", torch.log, x)
         # Without AVX-512, the kernel gives about 88 for NaN and for anything above 2e38.
@@ -203,24 +203,24 @@ class Elementwise(Shapes):
         return self.cast(self._keeping_inf(first + second, wide), x.dtype)
 
     def log1p(self, x: Value) -> Value:
-        """log(1 + x) for x from 0 to 1, with the digits of a tiny x."""
+        """Returns log(1 + x) for x from 0 to 1, and keeps the digits of a tiny x."""
         total = x + 1
         return self.log(total, ordinary=True) - (total - 1 - x) / total
 
     def sin(self, x: Value) -> Value:
-        """The sine."""
+        """Returns the sine."""
         return self._unary("Sin", torch.sin, x)
 
     def cos(self, x: Value) -> Value:
-        """The cosine."""
+        """Returns the cosine."""
         return self._unary("Cos", torch.cos, x)
 
     def tanh(self, x: Value) -> Value:
-        """The hyperbolic tangent."""
+        """Returns the hyperbolic tangent."""
         return self._unary("Tanh", torch.tanh, x)
 
     def sigmoid(self, x: Value) -> Value:
-        """1 / (1 + exp(-x))"""
+        """Returns 1 / (1 + exp(-x))."""
         if half.runs_in_half("Sigmoid", x.tensor):
             return self._unary("Sigmoid", torch.sigmoid, x)
         wide = self.cast(x, torch.float32)
@@ -243,7 +243,7 @@ class Elementwise(Shapes):
         return self._unary("ELU", partial(F.elu, alpha=alpha), x, alpha=float(alpha))
 
     def leaky_relu(self, x: Value, slope: Operand) -> Value:
-        """x where it is positive, else x * slope. The slope may be a value that broadcasts."""
+        """Returns x where it is positive, and else x * slope. The slope may be a value."""
         if isinstance(slope, Value):
             return self._binary("PReLU", lambda a, b: torch.where(a > 0, a, a * b), x, slope)
         self.require(math.isfinite(self.fixed(slope, "slope")), "its slope is not finite")

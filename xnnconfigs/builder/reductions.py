@@ -27,7 +27,7 @@ def _is_pooled_as_it_lies(x: Value, dims: list[int]) -> bool:
 
 class Reductions(Matmuls):
     def mean(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
-        """The mean over some axes, accumulated in float32."""
+        """Returns the mean over some axes, accumulated in float32."""
         self._floats(x)
         dims = _axes(x, dims)
         count = product(x.shape[dim] for dim in dims)
@@ -44,7 +44,7 @@ class Reductions(Matmuls):
         return self.cast(result if keepdim else self.squeeze(result, *dims), x.dtype)
 
     def sum(self, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
-        """The sum over some axes, accumulated in float32. Sums of whole numbers are exact."""
+        """Returns the sum over some axes, in float32. Sums of whole numbers are exact."""
         self._floats(x)
         dims = _axes(x, dims)
         result = self.cast(x, torch.float32)

@@ -176,7 +176,9 @@ class Shapes(Core):
         return x
 
     def full_like(self, x: Value, value: float, dims: Sequence[int] | None = None) -> Value:
-        """One number, in x's run-time sizes along `dims` (default: all) and size 1 elsewhere."""
+        """Returns one number in x's run-time sizes along `dims` (by default all), and size 1
+        elsewhere.
+        """
         self._floats(x)
         kept = range(x.ndim) if dims is None else [dim % x.ndim for dim in dims]
         dynamic = [dim for dim in kept if is_dynamic(x.shape[dim])]

@@ -149,7 +149,7 @@ class Spatial(Norms):
         after: Pair = (0, 0),
         dilation: Pair = (1, 1),
     ) -> Value:
-        """The maximum of each window. Padding does not count, and NaN is dropped."""
+        """Returns the maximum of each window. Padding does not count, and NaN is dropped."""
         if max(dilation) > 1:  # XNNPACK pads by repeating an edge, which a dilated window skips.
             x = self._pad(x, {2: (before[0], after[0]), 3: (before[1], after[1])}, -math.inf)
             before = after = (0, 0)
@@ -158,7 +158,7 @@ class Spatial(Norms):
     def avg_pool2d(
         self, x: Value, kernel: Pair, stride: Pair, before: Pair = (0, 0), after: Pair = (0, 0)
     ) -> Value:
-        """The mean of each window. Padding does not count, and NaN is dropped."""
+        """Returns the mean of each window. Padding does not count, and NaN is dropped."""
         wide = self.cast(x, torch.float32)
         return self.cast(self._pool("AvgPooling2d", wide, kernel, stride, before, after), x.dtype)
 
@@ -174,7 +174,7 @@ class Spatial(Norms):
         )
 
     def nan_to_inf(self, x: Value) -> Value:
-        """x, with +inf for each NaN. On Arm, minimum and maximum cannot drop one."""
+        """Replaces each NaN by +inf. On Arm, minimum and maximum cannot drop a NaN."""
         if x.ndim < 4:
             return self.squeeze(self.nan_to_inf(self.unsqueeze(x, 0)), 0)
         fixed = [dim for dim in range(x.ndim - 1) if not is_dynamic(x.shape[dim])]

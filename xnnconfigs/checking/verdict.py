@@ -51,7 +51,7 @@ class Verdict:
     @property
     def lines(self) -> list[str]:
         right = sum(check.status == "ok" for check in self.checks)
-        summary = f"passed: checked {right} call{'s' * (right != 1)} against eager"
+        summary = f"passed: checked {right} call{'s' * (right != 1)} against eager PyTorch"
         if self.outcome is Outcome.NOT_MEASURED:
             summary = f"not measured: {self.why_not_measured}"
         elif self.outcome is Outcome.FAILED:

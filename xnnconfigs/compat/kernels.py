@@ -11,7 +11,7 @@ from torchgen.model import SchemaKind
 from xnnconfigs.compat.names import OpOverload, schema_of
 
 _LISTS = ("portable/functions.yaml", "quantized/quantized.yaml")
-# The wheel does not ship the list of the optimized kernels. These have no portable twin.
+# The wheel does not ship the list of the optimized kernels. These have no portable form.
 _OPTIMIZED = ("aten::linear.out", "aten::_fft_c2r.out")
 # On the way to the edge dialect, these become other ops or vanish.
 _REPLACED = ("aten::empty_like", "aten::_local_scalar_dense", "aten::_unsafe_view")

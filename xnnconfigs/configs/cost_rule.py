@@ -14,10 +14,11 @@ _LARGE = 2**14  # Elements.
 
 @policy(scope="delegate")
 def cost_rule(nodes: Sequence[Node], verdict: Refusal | None) -> Refusal | None:
-    """No delegate only moves data.
+    """Refuses a delegate that would only move data.
 
-    Views and slices join one only next to its arithmetic: outside, they are free or one memcpy.
-    A large transpose is the exception, since its fallback kernel takes one element at a time.
+    Views and slices join a delegate only next to its arithmetic, since on the fallback kernels they
+    are free or one memcpy. A large transpose is the exception, because its fallback kernel moves
+    one element at a time.
     """
     if verdict or not all(map(fx.moves_data, nodes)) or any(map(_is_large_transpose, nodes)):
         return verdict

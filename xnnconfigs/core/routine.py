@@ -28,7 +28,7 @@ class RegionCall:
 
 
 @dataclass(frozen=True)
-class Block:
+class StepBlock:
     """Steps that run in order. Its own steps make its results."""
 
     steps: list["Step"] = field(default_factory=list)
@@ -40,8 +40,8 @@ class Branch:
     """The outputs are the results of the block that has run."""
 
     condition: Slot
-    then: Block
-    otherwise: Block = field(default_factory=Block)
+    then: StepBlock
+    otherwise: StepBlock = field(default_factory=StepBlock)
     outputs: list[Slot] = field(default_factory=list)
 
 
@@ -54,8 +54,8 @@ class Loop:
 
     initial: list[Slot]
     carried: list[Slot]
-    condition: Block
-    body: Block
+    condition: StepBlock
+    body: StepBlock
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Scan:
     carried: list[Slot]
     sequences: list[Slot]
     rows: list[Slot]
-    body: Block
+    body: StepBlock
     stacked: list[Slot]
 
 
@@ -79,7 +79,7 @@ Step: TypeAlias = RegionCall | Branch | Loop | Scan
 @dataclass(frozen=True)
 class Routine:
     inputs: list[Slot]
-    body: Block
+    body: StepBlock
 
 
 Routines: TypeAlias = Mapping[str, Routine]
@@ -116,7 +116,7 @@ def rounds() -> Iterator[int]:
     raise EndlessLoop(f"a loop has not ended after {count:,} rounds")
 
 
-def steps_in(block: Block) -> Iterator[Step]:
+def steps_in(block: StepBlock) -> Iterator[Step]:
     """Yields each step, and after it the steps inside it."""
     for step in block.steps:
         yield step
@@ -160,7 +160,7 @@ class _Frame:
     def put(self, slots: list[Slot], values: Sequence[Any]) -> None:
         self.values.update(zip(slots, values, strict=True))
 
-    def block(self, block: Block) -> list[Any]:
+    def block(self, block: StepBlock) -> list[Any]:
         for step in block.steps:
             if isinstance(step, RegionCall):
                 found = run(step.region, self.get(step.inputs), self.routines, self.run_region)
@@ -199,4 +199,4 @@ def call(region: str, *inputs: Slot, outputs: int = 0) -> RegionCall:
 def repeat(at_first: Slot, steps: list[Step], again: Slot) -> Loop:
     """Returns a loop that starts if `at_first` holds, and goes on while its steps give `again`."""
     holds = Slot()
-    return Loop([at_first], [holds], Block([], [holds]), Block(steps, [again]))
+    return Loop([at_first], [holds], StepBlock([], [holds]), StepBlock(steps, [again]))

@@ -21,7 +21,7 @@ _WITH_LABELS = re.compile("classification|detection|segmentation")
 _LONGEST_PHRASE = 60  # The manifest has little room for the loss.
 _HINTS = {
     "image=image": "# `image` is a path or a PIL image.",
-    "audio=audio": "# `audio` is a path, or an array of samples at the model's rate.",
+    "audio=audio": "# `audio` is a path, or a waveform at the model's sampling rate.",
 }
 _EXAMPLES = {"image": "image=image", "audio": "audio=audio"}
 

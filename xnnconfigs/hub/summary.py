@@ -27,7 +27,7 @@ def lines(result: Exported, has_full_report: bool, memory: Sequence[str]) -> lis
             *text.footprint_lines(report.footprint),
             *text.weight_lines(report.weights),
             text.summary(report),
-            f"outside, the costliest first: {text.counted(called, 6) or 'nothing'}",
+            f"on fallback kernels, the costliest first: {text.counted(called, 6) or 'nothing'}",
             *text.cache_lines(report.caches, everything=False),
             *text.note_lines(report),
             *verdict.lines,

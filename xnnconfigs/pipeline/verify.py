@@ -103,7 +103,7 @@ def aside(request: LoweringRequest) -> LoweringRequest:
 def _checker(
     request: LoweringRequest, stages: Stages, job: Job, host: Host, is_quantized: bool
 ) -> tuple[Checker, list[Check]]:
-    """With the calls that had to be skipped."""
+    """Returns the checker, and the calls that had to be skipped."""
     checks, settings = request.checks, request.options.settings
     trials = TrialBuilder(request.programs, stages.exported, is_quantized, not checks.cpu)
     if settings.samples.holds_out:

@@ -28,30 +28,30 @@ class Transform:
 
     @property
     def has_float_channels(self) -> bool:
-        """Whether there are any."""
+        """Whether any channels stay in float."""
         return len(self.float_channels) > 0
 
     def of_rows(self, x: torch.Tensor) -> torch.Tensor:
-        """An activation in the new basis. Its float channels count as 0."""
+        """Returns an activation in the new basis. Its float channels count as 0."""
         return rotated(self._scaled(x, self.factors), self.blocks, self.across)
 
     def of_weight(self, matrix: torch.Tensor) -> torch.Tensor:
-        """The rows of a weight that reads the new basis."""
+        """Returns the rows of a weight that reads the new basis."""
         return rotated(self._scaled(matrix, self.divisors), self.blocks, self.across)
 
     def undone(self, x: torch.Tensor) -> torch.Tensor:
-        """An activation in the old basis."""
+        """Returns an activation in the old basis."""
         x = rotated(x, *self.inverse_rotation)
         return x if self.divisors is None else x * self.divisors
 
     @cached_property
     def factors(self) -> torch.Tensor | None:
-        """What the activation is multiplied by. A norm's gain as divisor may be 0."""
+        """The factors that the activation is multiplied by. A divisor of 0 gives 0."""
         return None if self.divisors is None else self.divisors.reciprocal().nan_to_num(0, 0, 0)
 
     @property
     def inverse_rotation(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """As `blocks` and `across`."""
+        """The `blocks` and `across` that undo the rotation."""
         blocks, across = (None if m is None else m.t() for m in (self.blocks, self.across))
         return blocks, across
 

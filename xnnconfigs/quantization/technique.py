@@ -77,7 +77,7 @@ class Activation:
 
     @property
     def mean_squares(self) -> torch.Tensor:
-        """Of each channel of an input."""
+        """The mean square of each channel of an input."""
         return self._seen.mean_squares
 
     @cached_property
@@ -87,7 +87,7 @@ class Activation:
 
     @property
     def outputs(self) -> int:
-        """How many its linears have together."""
+        """The number of outputs that its linears have together."""
         return sum(len(reader.matrix) for reader in self._readers)
 
     @property
@@ -100,7 +100,7 @@ class Activation:
         return bool(len(peaks) and peaks.max() > _MASSIVE * peaks.median())
 
     def error(self, transform: Transform) -> float:
-        """An estimate of the share of an input's results that rounding would turn into noise.
+        """Estimates the share of the linears' results that quantizing would turn into noise.
 
         One token may be a thousand times as large as the others. Its error must be small, since a
         later layer cancels it, and so must theirs. So this is the geometric mean of two relative
@@ -173,7 +173,7 @@ class Block:
     """Of each input, if known."""
 
     def scales(self) -> torch.Tensor:
-        """[outputs, groups]: those with the least error for rounding to the nearest."""
+        """Returns the scales, as [outputs, groups], with the least error for plain rounding."""
         return rounding.best_scales(self.matrix, self.format, self.mean_squares)
 
 

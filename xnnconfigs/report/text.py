@@ -84,8 +84,8 @@ def summary(report: Report) -> str:
     inside = sum(sum(s.ops.values()) for s in report.stretches if s.delegated)
     return (
         f"{report.partitioner}: {inside} nodes in {report.delegates} "
-        f"delegate{'s' * (report.delegates != 1)}; {len(report.leftovers)} outside take "
-        f"{outside / total:.1%} of the {'measured' if report.measured else 'estimated'} time"
+        f"delegate{'s' * (report.delegates != 1)}; {len(report.leftovers)} on fallback kernels, "
+        f"with {outside / total:.1%} of the {'measured' if report.measured else 'estimated'} time"
     )
 
 
@@ -113,7 +113,7 @@ def render(report: Report, everything: bool = False) -> str:
     lines += _near_misses(report)
     lines += note_lines(report)
     if fired := Counter(dict((+report.fired).most_common())):
-        lines.append(f"fired: {counted(fired, len(fired))}")
+        lines.append(f"configs applied: {counted(fired, len(fired))}")
     lines.append(
         "plugins: " + ", ".join(f"{n} {v or ''}".strip() for n, v in report.plugins.items())
     )
@@ -126,7 +126,7 @@ def _control_flow_lines(report: Report, everything: bool) -> list[str]:
         places[stretch.place].append(stretch)
     lines = [
         f"in {place}: delegates {sum(each.delegated for each in found)}, "
-        f"nodes outside {sum(len(each.leftovers) for each in found)}"
+        f"fallback nodes {sum(len(each.leftovers) for each in found)}"
         for place, found in places.items()
     ]
     if everything or len(lines) <= _LINES:
@@ -154,7 +154,7 @@ def footprint_lines(footprint: Footprint | None) -> list[str]:
     lines = []
     for total, parts in totals.items():
         largest = ", ".join(f"{part.name} ({decimal(part.bytes)})" for part in parts[:3])
-        lines.append(f"{total}; most for {largest}" if parts else total)
+        lines.append(f"{total}; largest parts: {largest}" if parts else total)
     return lines
 
 
@@ -190,7 +190,8 @@ def _missing_kernels(leftovers: list[Leftover]) -> list[str]:
     first_of_each = {n.op: n for n in reversed(leftovers) if not n.has_kernel}
     return [
         f"the stock runtime has no kernel for {n.op} "
-        f"({short_source(n.source) or 'source unknown'}), which stays outside because {n.reason}"
+        f"({short_source(n.source) or 'source unknown'}), which is not delegated because "
+        f"{n.reason}"
         + f". {n.advice.rstrip('.')}"
         * (n.advice.startswith("Install the plugin") or bool(n.config))
         for n in first_of_each.values()
@@ -234,7 +235,7 @@ def _near_misses(report: Report) -> list[str]:
 def side_by_side(reports: list[Report]) -> str:
     rows: dict[str, list[object]] = {"": [report.partitioner for report in reports]}
     rows["delegates"] = [report.delegates for report in reports]
-    rows["nodes outside"] = [len(report.leftovers) for report in reports]
+    rows["fallback nodes"] = [len(report.leftovers) for report in reports]
     for cause in Cause:
         counts = [sum(n.cause is cause for n in report.leftovers) for report in reports]
         if any(counts):

@@ -20,7 +20,8 @@ def many(*flags: str, metavar: str, help: str) -> Any:
 
 
 Model = Annotated[
-    Path, Argument(metavar="MODEL.pt2", help="From torch.export.save.", readable=False)
+    Path,
+    Argument(metavar="MODEL.pt2", help="A program that torch.export.save wrote.", readable=False),
 ]
 Names = list[str] | None
 Enable = Annotated[Names, many(metavar="CONFIG", help="Switch a config on.")]
@@ -28,27 +29,46 @@ Disable = Annotated[Names, many(metavar="CONFIG", help="Switch a config off.")]
 Skip = Annotated[Names, many("--disable-plugin", metavar="PLUGIN", help="Skip a plugin.")]
 NoAutoload = Annotated[bool, Option("--no-autoload", help="Skip all installed plugins.")]
 Bounds = Annotated[
-    Names, many("--size-bound", metavar="[NAME=]N", help="Bound a data-dependent size.")
+    Names,
+    many(
+        "--size-bound",
+        metavar="[NAME=]N",
+        help="Give an upper bound to an unbacked size, or to all.",
+    ),
 ]
 Imports = Annotated[
-    Names, many("--import", metavar="MODULE", help="Import custom ops or types first.")
+    Names,
+    many("--import", metavar="MODULE", help="Import a module that registers custom ops or types."),
 ]
-Strict = Annotated[Names, many(metavar="OP|MODULE", help="Fail if it stays outside the delegate.")]
+Strict = Annotated[
+    Names, many(metavar="OP|MODULE", help="Fail if this op or module is not delegated.")
+]
 Quantize = Annotated[
-    Names, many(metavar="[MODULE=]int8|int4|float16", help="Quantize all layers, or the named.")
+    Names,
+    many(metavar="[MODULE=]int8|int4|float16", help="Quantize all layers, or those of one module."),
 ]
 Calibration = Annotated[
-    Path | None, Option(metavar="SAMPLES.pt", help="torch.save of a list of calls' inputs.")
+    Path | None,
+    Option(metavar="SAMPLES.pt", help="Calibration samples: a saved list of input tuples."),
 ]
 MaxSize = Annotated[
-    str | None, Option(metavar="SIZE", help="Such as 92MB. What 4 bits leave is spent on 8 bits.")
+    str | None, Option(metavar="SIZE", help="The size budget for mixed precision, such as 92MB.")
 ]
-MaxLoss = Annotated[float | None, Option(help="The loss of accuracy from which a file is refused.")]
-Weights = Annotated[Path | None, Option(metavar="FILE.ptd", help="Write the weights there.")]
-Cpu = Annotated[str | None, Option(metavar="|".join(CPUS), help="Check on this emulated Arm.")]
-Page = Annotated[Path | None, Option("--html", help="Also write the report as a page.")]
-Profile = Annotated[bool, Option("--profile", help="Measure the report's costs with ETDump.")]
-KeepFloat = Annotated[Names, many(metavar="MODULE", help="Leave a layer out of --quantize.")]
+MaxLoss = Annotated[
+    float | None, Option(help="Refuse a quantized file that loses more accuracy than this.")
+]
+Weights = Annotated[
+    Path | None, Option(metavar="FILE.ptd", help="Write the weights to this separate file.")
+]
+Cpu = Annotated[
+    str | None, Option(metavar="|".join(CPUS), help="Run the check on this emulated Arm processor.")
+]
+Page = Annotated[Path | None, Option("--html", help="Also write the report as an HTML page.")]
+Profile = Annotated[
+    bool,
+    Option("--profile", help="Measure the report's costs with ETDump, instead of estimating them."),
+]
+KeepFloat = Annotated[Names, many(metavar="MODULE", help="Do not quantize this module.")]
 RemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that comes with the model.")
 ]

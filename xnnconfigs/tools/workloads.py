@@ -213,8 +213,8 @@ def _largest_shape(argument: Argument, manifest: Manifest | None) -> list[int]:
     """A bound that no real input reaches gives way to the largest real size."""
     shape = [argument.most(axis) or 0 for axis in range(len(argument.shape or ()))]
     settings = manifest.preprocessing if manifest else {}
-    if argument.name == "samples" and "audio" in settings:
-        shape[1] = settings["audio"]["max_samples"]
+    if argument.name == "waveform" and "audio" in settings:
+        shape[1] = settings["audio"]["max_length"]
     elif (
         argument.name == "pixel_values"
         and manifest

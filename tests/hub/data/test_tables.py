@@ -85,3 +85,11 @@ def test_unicode_is_read(tmp_path, encoding):
 def test_another_encoding_is_refused(tmp_path):
     with pytest.raises(InputError, match="save it as UTF-8"):
         read(tmp_path, "a.txt", LINES[0].encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    "above", ["sep=;\n", "Our reviews of May\n\n", "Our reviews of May;;\n;;\n"]
+)
+def test_lines_above_the_table_are_left_out(tmp_path, above):
+    rows = [["id", "text", "label"], *(row.values() for row in ROWS)]
+    assert read(tmp_path, "a.csv", above + table(rows, delimiter=";")) == LINES

@@ -1,14 +1,19 @@
 """What a decoder's file stores, and where a call may start."""
 
+import copy
+
 import pytest
 import torch
 from executorch.runtime import Runtime
 
-from examples import drafts
 from tests.hub import models
 from tests.hub.families import FAMILIES
 from xnnconfigs import hub
-from xnnconfigs.hub.decoders import recurrence
+from xnnconfigs.errors import InputError
+from xnnconfigs.hub.decoders import forms, recurrence
+from xnnconfigs.hub.exporter import export
+from xnnconfigs.hub.request import ExportRequest
+from xnnconfigs.hub.task import Sizes
 
 pytestmark = pytest.mark.slow
 IDS = torch.randint(3, 300, (1, 64), generator=torch.Generator().manual_seed(0))
@@ -54,19 +59,40 @@ def test_a_ring_holds_its_window_and_goes_back_one_chunk():
         step(34, 35)
 
 
-def test_the_last_logits_of_a_call_verify_a_draft_that_attention_can_take_back(tmp_path):
+def test_a_call_returns_its_last_logits_and_can_be_taken_back():
     torch.manual_seed(0)
     model = models.llama().eval().requires_grad_(False)
-    step = stepper(hub.export(model, tmp_path / "large.pte", capacity=128, logits=5))
+    step = stepper(hub.export(model, capacity=128, logits=5))
     wanted = model(IDS).logits
     close(step(0, 9), wanted[:, 4:9])
     close(step(2, 4), wanted[:, 2:4])
     close(step(4, 5), wanted[:, 4:5])
-    greedy = model.generate(IDS[:, :6], max_new_tokens=drafts.MOST_TOKENS, eos_token_id=None)
-    model.lm_head.weight += 0.03 * torch.randn_like(model.lm_head.weight)  # It often agrees.
-    hub.export(model, tmp_path / "small.pte", capacity=128)
-    large, small = (drafts.Decoder(tmp_path / name) for name in ("large.pte", "small.pte"))
-    assert drafts.generate(large, small, IDS[0, :6].tolist(), -1) == greedy[0, 6:].tolist()
+
+
+def test_a_draft_model_changes_no_logits_and_needs_the_same_vocabulary():
+    model = models.llama().eval().requires_grad_(False)
+    small = copy.deepcopy(model)
+    small.lm_head.weight += 0.03 * torch.randn_like(small.lm_head.weight)  # It often agrees.
+    step = stepper(hub.export(model, capacity=64, draft=small))
+    ids = model.generate(IDS[:, :6], max_length=64, eos_token_id=None)
+    ids[0, 30] = 5  # The app samples another token than was drafted.
+    wanted = model(ids).logits
+    close(step(0, 6, ids), wanted[:, 5:6])
+    for at in range(6, 64):
+        close(step(at, at + 1, ids), wanted[:, at : at + 1])
+    small.resize_token_embeddings(200)
+    with pytest.raises(InputError, match="another vocabulary"):
+        hub.export(model, capacity=64, draft=small)
+
+
+@pytest.mark.parametrize(
+    ("family", "note"), [("Gemma 3", "keep whole caches"), ("Mamba", "one token in each call")]
+)
+def test_a_decoder_that_loses_its_ring_or_its_chunks_says_so(family, note, monkeypatch):
+    monkeypatch.setattr(forms, "differs", lambda *compared: True)
+    model = FAMILIES[family].built(max_position_embeddings=256)
+    request = ExportRequest(model, None, None, Sizes(capacity=256, chunk=4), {})
+    assert any(note in each for each in export(request, lambda step: None).report.notes)
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 3", "GPT-Neo"])

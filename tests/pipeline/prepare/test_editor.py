@@ -134,3 +134,17 @@ def test_a_packet_names_each_overload_that_has_no_out_argument():
     ops = registry(rewrite(aten.to, aten.max, name="mine")(print)).configs[-1].ops
     assert aten.to.dtype_layout in ops
     assert aten.max.dim in ops and aten.max.dim_max not in ops
+
+
+def test_a_graph_pass_looks_at_the_graph_once_and_then_at_each_node():
+    looks = []
+
+    @xnnconfigs.graph_pass(torch.ops.aten.neg.default, name="mine.negations")
+    def negations(graph, whole):
+        looks.append(len(whole.find_nodes(op="call_function", target=torch.ops.aten.neg.default)))
+        return lambda node: graph.call(torch.ops.aten.mul.Tensor, node.args[0], -1.0)
+
+    partitioner = xnnconfigs.ExtendedXnnpackPartitioner(registry=registry(negations))
+    prepared = partitioner.prepare(export(lambda x: (-x).sin().neg(), x := randn(4)))
+    assert looks == [2] and partitioner.report.fired["mine.negations"] == 2
+    torch.testing.assert_close(prepared.module()(x), x.sin())

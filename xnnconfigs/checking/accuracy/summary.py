@@ -89,8 +89,9 @@ class Accuracy:
     def caveats(self) -> list[str]:
         basis, samples = self.basis, self.quality.samples
         found = {
-            f"too few to trust, which takes {ENOUGH_SAMPLES} or more": samples < ENOUGH_SAMPLES,
-            "synthetic, so it can miss a loss": basis.is_synthetic,
+            f"too few to trust, since that takes {ENOUGH_SAMPLES} or more": samples
+            < ENOUGH_SAMPLES,
+            "synthetic, so they can miss a loss": basis.is_synthetic,
             "an example is often synthetic, so give samples": basis.is_example,
             "the same that calibrated, so the loss may be higher": basis.has_calibrated,
         }

@@ -1,4 +1,4 @@
-"""A twin of a program that draws random numbers, whose results are all determined."""
+"""Fixes the random numbers in a copy of a program, so that its results can be compared."""
 
 from dataclasses import replace
 

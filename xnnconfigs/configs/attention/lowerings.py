@@ -68,7 +68,7 @@ def _attend_by_rows(b: Builder, q: Value, k: Value, v: Value, weighing: Weighing
 def tiled_attention(
     b: Builder, q: Value, k: Value, v: Value, terms: Values, steps: str, scale: float, cap: float
 ) -> Value:
-    """Serializes what `attention` makes, a few heads or rows at a time."""
+    """Serializes the op that `attention` makes, a few heads or rows at a time."""
     q *= scale
     weighing = Weighing(terms, steps, cap)
     if q.ndim < 3 or fx.is_dynamic(q.shape[-3]):
@@ -107,7 +107,7 @@ def cached_attention(
     scale: float,
     cap: float,
 ) -> Value:
-    """Serializes what `kv_cache` makes: each key head's visible rows, read where they lie.
+    """Serializes the op that `kv_cache` makes, and reads each key head's rows without a copy.
 
     The queries of a group are rows of one matmul, so each key is read once.
     """

@@ -120,12 +120,13 @@ def as_result(graph: GraphEditor, node: Node, result: Node) -> Node:
 
 @rewrite(*ENDINGS, requires=["tiled_attention"], phase="fuse")
 def attention(graph: GraphEditor, node: Node) -> Node | None:
-    """SDPA, or two matmuls and a softmax, with any mask, and grouped heads in any form.
+    """Delegates attention, written as SDPA or as two matmuls and a softmax.
 
         softmax(q @ k.mT * scale + mask) @ v  ->  tiled_attention(q, k, v, mask, scale)
 
-    The decomposed form may have scales, a soft cap, biases, masked_fill or where, sinks and
-    upcasts. Layers share their mask work. Dropout stays outside.
+    Every mask and every form of grouped heads is supported. The decomposed form may have scales, a
+    soft cap, biases, masked_fill or where, sinks and upcasts. Layers share the work on their mask.
+    Attention with dropout is not delegated.
     """
     call = parsed(graph, node)
     return as_result(graph, node, attend(graph, call)) if call else None

@@ -20,7 +20,7 @@ _SUM, _MEAN, _MAX = range(3)
 
 @rewrite(aten.embedding_bag.default, aten.embedding_bag.padding_idx, phase="expose")
 def embedding_bag(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """A lookup, which `quantize` applies to, and a sum, mean or maximum over each bag.
+    """Splits embedding_bag into a lookup, which can be quantized, and a sum, mean or maximum.
 
     embedding_bag(ids, weight)  ->  embedding(ids, weight).sum(1)
     """

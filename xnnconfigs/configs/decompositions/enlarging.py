@@ -55,7 +55,7 @@ def _phase(b: Builder, x: Value, dim: int, phase: int, factor: int) -> Value:
 
 @rewrite(aten.upsample_bilinear2d.vec, aten.upsample_linear1d.vec, phase="decompose")
 def whole_factor_resize(graph: GraphEditor, node: Node) -> Node | None:
-    """Bilinear and linear enlarging of dynamic sizes by a whole factor, without align_corners.
+    """Enlarges dynamic sizes bilinearly by a whole factor, if align_corners is off.
 
         interpolate(x, scale_factor=2)  ->  two-tap depthwise convolutions, interleaved
 

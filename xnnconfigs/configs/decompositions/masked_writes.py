@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @rewrite(aten.index_put.default, phase="decompose")
 def masked_write(graph: GraphEditor, node: Node) -> Node | None:
-    """Writes at a boolean mask in linear time. The kernel searches the mask for each element.
+    """Writes at a boolean mask in linear time, which the fallback kernel does not.
 
     x[mask] = rows  ->  where(mask, rows[mask.cumsum() - 1], x)
     """

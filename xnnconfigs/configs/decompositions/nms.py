@@ -22,7 +22,7 @@ _FIRST_BOXES, _GROWTH = 128, 4
 
 @rewrite(phase="canonicalize")
 def nms_count(graph: GraphEditor, node: Node) -> Node | None:
-    """nms may keep no box. torchvision's trace claims two, and other rewrites would trust that.
+    """Lets nms keep no box. torchvision's trace claims at least two, which rewrites would trust.
 
     nms(boxes, scores)  ->  kept[nonzero(kept >= 0)]
     """
@@ -50,7 +50,7 @@ def _most_boxes(graph: GraphEditor, scores: Node) -> int:
 
 @rewrite(phase="decompose")
 def nms(graph: GraphEditor, node: Node) -> Node | None:
-    """torchvision's nms and batched_nms, as a loop with one step for each box.
+    """Computes torchvision's nms and batched_nms as a loop with one step for each box.
 
         nms(boxes, scores)  ->  the boxes by score, their overlaps, and a scan that strikes out
 

@@ -24,7 +24,7 @@ _OTHERS = (aten.pad.default, aten.roll.default, aten.repeat_interleave.self_int)
 
 @rewrite(*_PADS, *_OTHERS, phase="decompose")
 def fixed_moves(graph: GraphEditor, node: Node) -> Node | None:
-    """Reflect, replicate and circular padding, roll and repeat_interleave, along fixed axes.
+    """Turns reflect, replicate and circular padding, roll and repeat_interleave into slices.
 
     x.roll(2)  ->  cat([x[-2:], x[:-2]])
     """

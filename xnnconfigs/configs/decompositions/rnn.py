@@ -116,12 +116,12 @@ _RECURRENT = torch.ops.xnnconfigs.recurrent.default
 
 @rewrite(*_CELLS, *_LAYERS, _RECURRENT, phase="expose")
 def recurrent_layers(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """nn.LSTM, nn.GRU, nn.RNN and their cells. The input's matmul is done once for all steps.
+    """Lowers nn.LSTM, nn.GRU, nn.RNN and their cells, with one input matmul for all steps.
 
         lstm(x, h)  ->  y = linear(x, w_ih), and then for each step: cell(y[t] + linear(h, w_hh))
 
-    Up to 32 steps, counted over all layers and directions, are unrolled.
-    More, or a dynamic number, become a loop.
+    Up to 32 steps, counted over all layers and directions, are unrolled. More steps, or a dynamic
+    number of them, become a loop.
     """
     named = fx.arguments(node)
     x, state = named["input"], named["hx"] if isinstance(named["hx"], list) else [named["hx"]]

@@ -20,7 +20,7 @@ _UNIFORM = (aten.rand.default, aten.rand_like.default, aten.uniform.default)
 
 @rewrite(aten.multinomial.default, phase="decompose")
 def multinomial(graph: GraphEditor, node: Node) -> Node | None:
-    """Draws by a race of exponential waiting times, with the runtime's own random numbers.
+    """Computes multinomial as a race of exponential waiting times, from the runtime's rand.
 
     multinomial(p, n)  ->  topk(p / -log(rand), n).indices
     """
@@ -43,7 +43,7 @@ def _waits(graph: GraphEditor, uniform: Node) -> Node:
 
 @rewrite(*_NORMAL, *_UNIFORM, aten.exponential.default, phase="decompose")
 def noise(graph: GraphEditor, node: Node) -> Node | None:
-    """randn_like, rand_like, normal, uniform_ and exponential_.
+    """Computes randn_like, rand_like, normal, uniform_ and exponential_ from rand and randn.
 
     x.exponential_(rate)  ->  -log(rand(x.shape)) / rate
     """

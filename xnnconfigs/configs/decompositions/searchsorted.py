@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 @rewrite(aten.bucketize.Tensor, phase="canonicalize")
 def bucketize(graph: GraphEditor, node: Node) -> Node | None:
-    """bucketize, which the edge dialect rejects, counts the boundaries that it does not reach.
+    """Computes bucketize, which the edge dialect rejects, by counting boundaries.
 
     bucketize(x, boundaries)  ->  n - (x[..., None] <= boundaries).sum(-1)
     """

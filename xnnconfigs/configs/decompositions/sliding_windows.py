@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 @rewrite(aten.im2col.default, requires=["unfold"], phase="decompose")
 def image_patches(graph: GraphEditor, node: Node) -> Node | None:
-    """F.unfold of a fixed height and width.
+    """Lowers F.unfold for a fixed height and width.
 
     F.unfold(x, size)  ->  x.unfold(2, ...).unfold(3, ...), reshaped
     """
@@ -38,11 +38,11 @@ def image_patches(graph: GraphEditor, node: Node) -> Node | None:
 
 @rewrite(aten.as_strided.default, phase="canonicalize")
 def strided_views(graph: GraphEditor, node: Node) -> Node | None:
-    """as_strided with fixed sizes becomes reshapes, slices and unfolds.
+    """Turns as_strided with fixed sizes into reshapes, slices and unfolds.
 
         x.as_strided([3, 4], [2, 1])  ->  x.flatten().unfold(0, 4, 2)[:3]
 
-    The fallback kernel takes every tensor for contiguous, which eager does not.
+    The fallback kernel treats every tensor as contiguous, which eager PyTorch does not.
     """
     x, sizes, strides, offset = fx.arguments(node).values()
     given = fx.tensors(x)[0]
@@ -97,7 +97,7 @@ def _of_storage(graph: GraphEditor, node: Node) -> Node | None:
 
 @rewrite(aten.as_strided_scatter.default, aten.diagonal_scatter.default, phase="canonicalize")
 def strided_writes(graph: GraphEditor, node: Node) -> Node | None:
-    """A write through as_strided or diagonal, for which the runtime has no kernel.
+    """Rewrites a write through as_strided or diagonal, for which the runtime has no kernel.
 
     x.as_strided([2, 2], [4, 1]).copy_(y)  ->  x.flatten()[[0, 1, 4, 5]] = y.flatten()
     """

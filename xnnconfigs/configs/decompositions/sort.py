@@ -23,7 +23,7 @@ _MOST_BINS = 1024
 
 @graph_pass(*_SORTS, *_ARGSORTS, aten.histc.default, aten.index_copy.default, phase="expose")
 def sorting(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """sort and argsort, and histc of integers. Undoing a sort copies whole rows.
+    """Computes sort, argsort and histc of integers with ops that have kernels.
 
     x.sort()  ->  x.topk(n, largest=False)
     """
@@ -91,7 +91,7 @@ def with_last(graph: GraphEditor, x: Node, dim: int, descending: bool) -> Node:
 
 @rewrite(aten.median.dim, aten.median.default, aten.kthvalue.default, phase="decompose")
 def order_statistics(graph: GraphEditor, node: Node) -> list[Node] | None:
-    """median and kthvalue, as the last of the k smallest elements.
+    """Computes median and kthvalue as the last of the k smallest elements.
 
     x.kthvalue(k)  ->  x.topk(k, largest=False)[..., -1]
     """

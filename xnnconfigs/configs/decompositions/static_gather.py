@@ -20,7 +20,7 @@ _ALONG_ONE_AXIS = (aten.index_select.default, aten.gather.default, aten.take_alo
 
 @rewrite(aten.index.Tensor, *_ALONG_ONE_AXIS, phase="decompose")
 def fixed_indices(graph: GraphEditor, node: Node) -> Node | None:
-    """index, index_select, gather and take_along_dim, at constant indices in few or regular runs.
+    """Turns a gather at constant indices into slices, if the indices form few or regular runs.
 
     x[[0, 1, 2, 7]]  ->  cat([x[:3], x[7:8]])
     """

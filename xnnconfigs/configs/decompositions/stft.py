@@ -32,7 +32,7 @@ class _Framing:
 
 @rewrite(aten.stft.default, *_SQUARES, *planes.ENDINGS, phase="decompose")
 def stft(graph: GraphEditor, node: Node) -> Node | None:
-    """torch.stft with a constant window of up to 512, whose magnitude or parts are taken.
+    """Computes torch.stft as matmuls, for a constant window of up to 512 and real results.
 
         stft(x, window).abs()  ->  sqrt((frames @ cosines) ** 2 + (frames @ sines) ** 2)
 

@@ -18,7 +18,8 @@ _ADAPTIVE = (aten.adaptive_avg_pool3d.default, aten._adaptive_avg_pool3d.default
 
 @rewrite(aten.avg_pool3d.default, *_ADAPTIVE, phase="decompose")
 def volume_pooling(graph: GraphEditor, node: Node) -> Node | None:
-    """3-D average pooling is a depthwise convolution. An adaptive one needs even windows.
+    """Computes 3-D average pooling as a depthwise convolution. Adaptive pooling needs equal
+    windows.
 
     avg_pool3d(x, size)  ->  conv3d(x, ones(size) / count, groups=channels)
     """

@@ -42,7 +42,7 @@ def _like_joined(parts: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
 
 @composite(_joined_rows, like=_like_joined, keeps_half=True)
 def joined_rows(b: Builder, parts: Sequence[Value], rows: int) -> Value:
-    """Joins the experts' results, whose numbers of rows are known only in their sum."""
+    """Concatenates the experts' results, of whose numbers of rows only the sum is known."""
     return b.concat(parts, 0, total=rows)
 
 
@@ -65,7 +65,7 @@ class _ExpertWeights:
 
 @rewrite(requires=["joined_rows", "bounded_sizes"], phase="expose")
 def experts(graph: GraphEditor, node: Node) -> Node | None:
-    """grouped_mm, and bmm with `weights[ids]`, become one linear for each expert.
+    """Turns a mixture of experts, as grouped_mm or as bmm, into one linear for each expert.
 
         grouped_mm(x, weights, ends)  ->  cat([linear(x[start:end], weights[e]) for each expert e])
 

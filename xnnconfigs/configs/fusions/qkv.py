@@ -22,13 +22,13 @@ aten = torch.ops.aten
 
 @graph_pass(*ANY_LINEAR, phase="clean-up")
 def merged_linears(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """Linears on one input, such as a decoder's queries, keys and values, become one.
+    """Merges linears that read one input, such as a decoder's queries, keys and values.
 
         linear(x, q), linear(x, k)  ->  slices of linear(x, cat([q, k]))
 
-    That pays for a few rows, where a step waits for the threads and quantizes its input once
-    instead of thrice. So it applies to programs with a KV cache, and to a single row. A linear
-    with over 1,024 outputs stays alone.
+    That pays for a few rows, because a step then wakes the threads and quantizes its input once
+    instead of three times. So it applies to programs with a KV cache, and to a single row. A linear
+    with over 1,024 outputs is not merged.
     """
     decodes = bool(whole.find_nodes(op="call_function", target=cached_attention.op))
     return partial(_merge_siblings, graph, decodes)
@@ -97,7 +97,7 @@ def _has_one_row(node: Node) -> bool:
 
 @rewrite(aten.add.Tensor, phase="clean-up")
 def merged_sums(graph: GraphEditor, node: Node) -> Node | None:
-    """Two merged linears are added before they are cut, as with outlier channels or LoRA.
+    """Adds two merged linears before they are sliced, as with outlier channels or LoRA.
 
     a[..., i:j] + b[..., i:j]  ->  (a + b)[..., i:j]
     """

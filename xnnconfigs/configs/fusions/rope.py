@@ -43,7 +43,7 @@ class _Term:
 
 @rewrite(*_ENDINGS, requires=["reduce"], phase="fuse")
 def rope(graph: GraphEditor, node: Node) -> Node | None:
-    """RoPE becomes one multiplication with a table that all layers share, and one mean.
+    """Fuses RoPE into one multiplication with a table that all layers share, and one mean.
 
         x * cos + cat(-x2, x1) * sin                  ->  mean(x * table)
         cat(x1 * cos - x2 * sin, x2 * cos + x1 * sin)  ->  the same

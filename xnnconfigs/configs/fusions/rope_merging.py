@@ -32,7 +32,7 @@ class _RopeCall:
 
 @rewrite(aten.mean.dim, phase="clean-up")
 def merged_rope(graph: GraphEditor, node: Node) -> Node | None:
-    """Queries and keys that lie side by side, as after `merged_linears`, are rotated at once.
+    """Applies RoPE once to queries and keys that lie side by side, as after `merged_linears`.
 
     rope(qkv[..., :a]), rope(qkv[..., a:b])  ->  the heads of rope(qkv[..., :b])
     """

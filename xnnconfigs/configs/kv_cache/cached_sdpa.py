@@ -42,7 +42,7 @@ class _CacheRead:
 
 @rewrite(*sdpa.ENDINGS, *fx.WRITES, requires=_REQUIRED, phase="fuse")
 def kv_cache(graph: GraphEditor, node: Node) -> Node | None:
-    """A step over a cache of fixed capacity costs by what its masks leave visible.
+    """Lets attention over a KV cache of fixed capacity read only the positions that it can see.
 
         sdpa(q, k_cache, v_cache, mask)  ->  sdpa(q, k_cache[:n], v_cache[:n], mask[:, :n])
 

@@ -20,11 +20,12 @@ _FUNCTIONALIZED = (higher_order.auto_functionalized, higher_order.auto_functiona
 
 @rewrite(requires=["kv_cache"], phase="fuse")
 def llama_ops(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
-    """llama::sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa.
+    """Lowers ExecuTorch's llama:: ops for attention and cache updates without their kernels.
 
         sdpa_with_kv_cache(q, k, v, caches, start)  ->  index_put into each cache, then sdpa
 
-    No llama:: kernel is then needed for them. Switch it off, or `kv_cache`, to keep them.
+    It covers sdpa_with_kv_cache, update_cache, custom_sdpa and custom_quantized_sdpa. Switch it
+    off, or `kv_cache`, to keep those ops.
     """
     if str(fx.op(node)) in ("llama.custom_sdpa.default", "llama.custom_quantized_sdpa.default"):
         named = fx.arguments(node)

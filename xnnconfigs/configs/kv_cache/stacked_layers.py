@@ -38,11 +38,11 @@ class _Piece:
     aten.select.int, aten.slice.Tensor, aten.unbind.int, requires=["kv_cache"], phase="fuse"
 )
 def cache_layers(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """A buffer that is read and written only as `buffer[layer]` is split into one for each layer.
+    """Splits a buffer that is only used as `buffer[layer]` into one buffer for each layer.
 
         cache[0], cache[1]  ->  cache_0, cache_1
 
-    Each is then written in place.
+    Each of them can then be written in place.
     """
     return partial(_split_buffer, graph, set())
 

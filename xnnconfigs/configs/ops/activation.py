@@ -16,7 +16,7 @@ _ACTIVATIONS = "gelu silu elu leaky_relu prelu".split()
 
 @lowering(*(getattr(aten, name).default for name in _UNARY), keeps_half=True)
 def unary(b: Builder, x: Value) -> Value:
-    """abs, neg, floor, ceil, exp, log, sin, cos, tanh, sigmoid and hardswish.
+    """Lowers abs, neg, floor, ceil, exp, log, sin, cos, tanh, sigmoid and hardswish.
 
     sin and cos lose accuracy beyond 1e6, and denormal numbers count as 0.
     """
@@ -25,13 +25,13 @@ def unary(b: Builder, x: Value) -> Value:
 
 @lowering(aten.clamp.default, aten.hardtanh.default, aten.relu.default, keeps_half=True)
 def clamp(b: Builder, x: Value, low: float | None = 0, high: float | None = None) -> Value:
-    """clamp with numbers, hardtanh and relu."""
+    """Lowers clamp with numbers, hardtanh and relu."""
     return b.clamp(x, low, high)
 
 
 @lowering(*(getattr(aten, name).default for name in _ACTIVATIONS), keeps_half=True)
 def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") -> Value:
-    """gelu, silu, elu, selu, leaky_relu and prelu."""
+    """Lowers gelu, silu, elu, selu, leaky_relu and prelu."""
     if b.op is aten.gelu.default:
         return b.gelu(x, approximate)
     if b.op is aten.silu.default:
@@ -48,7 +48,7 @@ def activation(b: Builder, x: Value, *settings: Any, approximate: str = "none") 
 
 @lowering(aten.softplus.default)
 def softplus(b: Builder, x: Value, beta: float, threshold: float) -> Value:
-    """softplus. From a threshold of 16 on, its switch to a straight line is below rounding."""
+    """Lowers softplus with a threshold of at least 16, where the threshold no longer shows."""
     b.require(threshold >= 16, f"its threshold {threshold} is below 16")
     b.require(beta != 0, "its beta is 0")
     scaled = x * beta
@@ -57,7 +57,7 @@ def softplus(b: Builder, x: Value, beta: float, threshold: float) -> Value:
 
 @lowering(aten.mish.default)
 def mish(b: Builder, x: Value) -> Value:
-    """mish. It writes tanh(softplus(x)) in terms of sigmoid(x), which saves the logarithm."""
+    """Lowers mish in terms of sigmoid(x), which saves the logarithm."""
     sigmoid = b.sigmoid(x)
     ratio = sigmoid * (2 - sigmoid)
     return x * (ratio / (2 - ratio))

@@ -15,7 +15,7 @@ aten = torch.ops.aten
     keeps_half=True,
 )
 def arithmetic(b: Builder, x: Value | float, y: Value | float, alpha: float = 1) -> Value:
-    """add, sub, rsub, mul and div, with tensors or numbers, and with alpha."""
+    """Lowers add, sub, rsub, mul and div, with tensors or numbers, and with alpha."""
     name = b.op.overloadpacket.__name__
     if name == "rsub":
         name, x, y = "sub", y, x
@@ -27,7 +27,7 @@ def arithmetic(b: Builder, x: Value | float, y: Value | float, alpha: float = 1)
 
 @lowering(aten.pow.Tensor_Scalar, aten.reciprocal.default, aten.sqrt.default, aten.rsqrt.default)
 def power(b: Builder, x: Value, exponent: float = 0) -> Value:
-    """pow, reciprocal, sqrt and rsqrt.
+    """Lowers pow, reciprocal, sqrt and rsqrt.
 
     The exponent is a multiple of 0.5 between -8 and 8. Under a half exponent, values below 2e-37
     count as 0, and -inf gives NaN.
@@ -38,13 +38,13 @@ def power(b: Builder, x: Value, exponent: float = 0) -> Value:
 
 @lowering(aten.maximum.default, aten.minimum.default)
 def extremum(b: Builder, x: Value, y: Value) -> Value:
-    """maximum and minimum of two tensors. NaN on either side comes through."""
+    """Lowers maximum and minimum of two tensors. A NaN on either side reaches the result."""
     return b.maximum(x, y) if b.op is aten.maximum.default else b.minimum(x, y)
 
 
 @lowering(aten._to_copy.default, "dim_order_ops._to_dim_order_copy.default", keeps_half=True)
 def cast(b: Builder, x: Value, dtype: torch.dtype | None = None, **layout: object) -> Value:
-    """Casts between float32, float16 and bfloat16, from bool or uint8, and between layouts."""
+    """Lowers casts between float32, float16 and bfloat16, from bool or uint8, and of layouts."""
     if x.dtype == torch.uint8 and not x.is_constant:
         x = b.from_bytes(x)
     return b.cast(x, dtype or x.dtype)

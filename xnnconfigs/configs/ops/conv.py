@@ -25,7 +25,7 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    """Convolutions. A 3-D one needs a fixed depth, and computed filters need a fixed image size."""
+    """Lowers convolutions. A 3-D one needs a fixed depth, and computed filters a fixed size."""
     axes = weight.ndim - 2
     if axes == 3:
         b.require(not fx.is_dynamic(x.shape[2]), "its depth is dynamic", Cause.DYNAMIC_SHAPE)

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 @lowering(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, keeps_half=True)
 def fill(b: Builder, *args: Any, dtype: torch.dtype | None = None, **layout: object) -> Value:
-    """scalar_tensor, full and full_like. A number that wraps a dynamic size stays outside."""
+    """Lowers `scalar_tensor`, full and full_like, unless the number is a dynamic size."""
     like = () if b.op is aten.scalar_tensor.default else args[0]
     number = args[-1]
     b.fixed(number, "value")

@@ -16,7 +16,7 @@ _MOST_SINGLES = 25
 
 @lowering(aten.flip.default, keeps_half=True)
 def flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
-    """flip along fixed axes."""
+    """Lowers flip along fixed axes."""
     for dim in dims if x.ndim else ():
         b.require(not fx.is_dynamic(x.shape[dim]), "its axis is dynamic", Cause.DYNAMIC_SHAPE)
         x = _flipped(b, x, dim % x.ndim)
@@ -58,7 +58,7 @@ def _flipped_rows(b: Builder, x: Value) -> Value:
 
 @lowering(aten.repeat.default, keeps_half=True)
 def repeat(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
-    """repeat and tile, a fixed number of times."""
+    """Lowers repeat and tile, for a fixed number of times."""
     while x.ndim < len(repeats):
         x = b.unsqueeze(x, 0)
     for dim, count in enumerate(repeats):

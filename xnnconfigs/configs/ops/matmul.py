@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 @lowering(aten.linear.default, aten.addmm.default, keeps_half=True)
 def linear(b: Builder, *operands: Any, beta: float = 1, alpha: float = 1) -> Value:
-    """linear and addmm, with constant or computed weights."""
+    """Lowers linear and addmm, with constant or computed weights."""
     if b.op is aten.linear.default:
         return b.linear(*operands)
     bias, x, weight = operands
@@ -28,7 +28,7 @@ def linear(b: Builder, *operands: Any, beta: float = 1, alpha: float = 1) -> Val
 
 @lowering(aten.matmul.default, aten.mm.default, aten.bmm.default)
 def matmul(b: Builder, x: Value, y: Value) -> Value:
-    """matmul, mm and bmm, with broadcasting. Any side may be empty."""
+    """Lowers matmul, mm and bmm, with broadcasting. Any axis may be empty."""
     return x @ y
 
 

@@ -61,7 +61,7 @@ def _at_its_bound(b: Builder, x: Value, dim: int, filler: float) -> Value:
 def extreme(
     b: Builder, x: Value, dims: Sequence[int] | int = (), keepdim: bool = False
 ) -> Value | tuple[Value, None]:
-    """amax, amin, and the values of max and min. A dynamic axis costs as much as at its bound."""
+    """Lowers amax, amin, and the values of max and min. A dynamic axis always costs its bound."""
     named = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     axes = [dim % x.ndim for dim in named] if x.ndim else []
     result = extreme_of(b, x, axes, _DOWN if b.op in _MINIMA else _UP)
@@ -72,7 +72,7 @@ def extreme(
 
 @lowering(*(getattr(aten, f"adaptive_max_pool{axes}d").default for axes in (1, 2, 3)))
 def adaptive_max_pool(b: Builder, x: Value, sizes: Sequence[int]) -> tuple[Value, None]:
-    """Adaptive max pooling without indices. A dynamic axis can be pooled to size 1."""
+    """Lowers adaptive max pooling without indices. A dynamic axis can be pooled to size 1."""
     for dim, new in enumerate(sizes, x.ndim - len(sizes)):
         old = x.shape[dim]
         if b.fixed(new, "size") == 1:

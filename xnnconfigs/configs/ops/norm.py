@@ -26,7 +26,7 @@ def _by_channel(x: Value) -> tuple[int, ...]:
 def layer_norm(
     b: Builder, x: Value, shape: Sequence[int], weight: Affine, bias: Affine, eps: float
 ) -> tuple[Value, None, None]:
-    """Layer norm over any trailing axes."""
+    """Lowers layer norm over any trailing axes."""
     return _affine(b, b.normalize(x, x.ndim - len(shape), eps), weight, bias, shape), None, None
 
 
@@ -34,7 +34,7 @@ def layer_norm(
 def rms_norm(
     b: Builder, x: Value, shape: Sequence[int], weight: Affine, eps: float | None
 ) -> Value:
-    """RMS norm over any trailing axes."""
+    """Lowers RMS norm over any trailing axes."""
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _affine(b, b.normalize(x, x.ndim - len(shape), eps, center=False), weight, None, shape)
 
@@ -43,7 +43,7 @@ def rms_norm(
 def group_norm(
     b: Builder, x: Value, weight: Affine, bias: Affine, *args: Any
 ) -> tuple[Value, None, None]:
-    """Group norm."""
+    """Lowers group norm."""
     groups, eps = args[-2:]
     width = b.fixed(x.shape[1], "width") // groups
     grouped = b.reshape(x, (x.shape[0], groups, width, *x.shape[2:]))
@@ -53,7 +53,7 @@ def group_norm(
 
 @lowering(aten.instance_norm.default)
 def instance_norm(b: Builder, x: Value, weight: Affine, bias: Affine, *args: Any) -> Value:
-    """Instance norm."""
+    """Lowers instance norm."""
     mean, variance, use_input, _, eps, _ = args
     if not use_input:
         return _by_statistics(b, x, weight, bias, mean, variance, eps)
@@ -70,7 +70,7 @@ def _by_statistics(
 
 @lowering(aten._native_batch_norm_legit_no_training.default)
 def batch_norm(b: Builder, x: Value, *args: Any) -> tuple[Value, None, None]:
-    """Batch norm with fixed statistics. After a convolution or linear, it joins the weights."""
+    """Lowers batch norm with fixed statistics, and folds it into a convolution or linear."""
     weight, bias, mean, variance, _, eps = args
     return _by_statistics(b, x, weight, bias, mean, variance, eps), None, None
 

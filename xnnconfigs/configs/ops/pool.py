@@ -29,9 +29,9 @@ class _Window:
     keeps_half=True,
 )
 def pooling(b: Builder, x: Value, *args: Any) -> Value | tuple[Value, None]:
-    """2-D max and average pooling, without indices.
+    """Lowers 2-D max and average pooling, without indices.
 
-    As with stock, NaN does not come through.
+    As with ExecuTorch's own config, a NaN does not reach the result.
     """
     images = b.unsqueeze(x, 0) if x.ndim == 3 else x
     kernel, stride, padding, *settings = args

@@ -22,7 +22,7 @@ def reduce(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Value:
-    """sum and mean over any axes, fixed or dynamic, accumulated in float32."""
+    """Lowers sum and mean over any axes, fixed or dynamic. They accumulate in float32."""
     combine = b.sum if b.op is aten.sum.dim_IntList else b.mean
     return combine(b.cast(x, dtype or x.dtype), dims or range(x.ndim), keepdim)
 
@@ -34,7 +34,7 @@ _SPREADS = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 def variance(
     b: Builder, x: Value, *args: Any, correction: float | None = None, keepdim: bool = False
 ) -> Value | tuple[Value, Value]:
-    """var, std, var_mean and std_mean over any axes. The mean is taken out before squaring."""
+    """Lowers var, std, var_mean and std_mean. The mean is subtracted before squaring."""
     packet, dims = b.op.overloadpacket, None
     if b.op is packet.default:
         (correction,) = args
@@ -62,13 +62,13 @@ def variance(
 
 @lowering(aten._softmax.default)
 def softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    """softmax over any axis, which may be empty."""
+    """Lowers softmax over any axis, which may be empty."""
     return b.softmax(x, dim)
 
 
 @lowering(aten._log_softmax.default)
 def log_softmax(b: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    """log_softmax over any axis. log(softmax(x)) would give -inf far below the maximum."""
+    """Lowers log_softmax over any axis. It stays finite far below the maximum."""
     b.require(x.ndim, "its input has no axes", Cause.RANK)
     dim %= x.ndim
     shifted = x - extreme_of(b, x, [dim])

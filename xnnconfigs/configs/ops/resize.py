@@ -18,7 +18,7 @@ _MOST_LINES = 2048
 def bilinear_resize(
     b: Builder, x: Value, size: Any, align_corners: bool, scales: Sequence[float] | None
 ) -> Value:
-    """Bilinear and 1-D linear resizing to a fixed size."""
+    """Lowers bilinear and 1-D linear resizing to a fixed size."""
     if scales:
         size = [n * b.fixed(scale, "scale") for n, scale in zip(x.shape[2:], scales, strict=True)]
         is_fixed = not any(map(fx.is_dynamic, size))
@@ -35,7 +35,7 @@ def bilinear_resize(
 def antialiased_resize(
     b: Builder, x: Value, size: Sequence[int], align_corners: bool, *scales: float | None
 ) -> Value:
-    """Bilinear and bicubic resizing with antialiasing, between fixed sizes.
+    """Lowers bilinear and bicubic resizing with antialiasing, between fixed sizes.
 
     Each new row is a matmul with the rows in its window alone, so a NaN spreads as in eager.
     """

@@ -26,7 +26,7 @@ aten = torch.ops.aten
     keeps_half=True,
 )
 def reshape(b: Builder, x: Value, *args: Any, **layout: object) -> Value:
-    """view, squeeze, unsqueeze, alias and clone.
+    """Lowers view, squeeze, unsqueeze, alias and clone.
 
     With two or more dynamic axes, only fixed axes can split or merge, into at most 64 pieces.
     """
@@ -42,7 +42,7 @@ def reshape(b: Builder, x: Value, *args: Any, **layout: object) -> Value:
 
 @lowering(aten.permute_copy.default, keeps_half=True)
 def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
-    """permute and transpose. Those that cancel are dropped."""
+    """Lowers permute and transpose, and drops those that cancel."""
     return b.permute(x, dims)
 
 
@@ -54,7 +54,7 @@ def permute(b: Builder, x: Value, dims: Sequence[int]) -> Value:
     keeps_half=True,
 )
 def slicing(b: Builder, x: Value, *args: Any) -> Value | list[Value]:
-    """slice, select, split, chunk and slice assignment, at fixed places.
+    """Lowers slice, select, split, chunk and slice assignment, at fixed places.
 
     A dynamic axis can be cut only from its front. A step needs a fixed axis.
     """
@@ -85,13 +85,13 @@ def _assigned(
 
 @lowering(aten.cat.default, keeps_half=True)
 def concat(b: Builder, parts: Sequence[Value], dim: int) -> Value:
-    """cat and stack, of any number of tensors."""
+    """Lowers cat and stack, of any number of tensors."""
     return b.concat(parts, dim)
 
 
 @lowering(aten.constant_pad_nd.default, keeps_half=True)
 def pad(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
-    """Constant padding. A negative amount crops."""
+    """Lowers constant padding. A negative amount crops."""
     for dim, before, after in zip(range(-1, -7, -1), amounts[::2], amounts[1::2], strict=False):
         before, after = b.fixed(before, "padding"), b.fixed(after, "padding")
         x = b.pad(x, dim, max(before, 0), max(after, 0), value)
@@ -101,7 +101,7 @@ def pad(b: Builder, x: Value, amounts: Sequence[int], value: float) -> Value:
 
 @lowering(aten.expand_copy.default, keeps_half=True)
 def expand(b: Builder, x: Value, shape: Sequence[int], implicit: bool) -> Value:
-    """expand to fixed sizes."""
+    """Lowers expand to fixed sizes."""
     return b.expand(x, shape)
 
 

@@ -15,7 +15,7 @@ _MOST_PIECES = 64
 
 @lowering(aten.unfold_copy.default, keeps_half=True)
 def unfold(b: Builder, x: Value, dim: int, size: int, step: int) -> Value:
-    """Tensor.unfold along a fixed axis."""
+    """Lowers Tensor.unfold along a fixed axis."""
     b.require(x.ndim, "its input has no axes", Cause.RANK)
     dim %= x.ndim
     b.require(not fx.is_dynamic(x.shape[dim]), "its axis is dynamic", Cause.DYNAMIC_SHAPE)
@@ -39,7 +39,7 @@ def unfold(b: Builder, x: Value, dim: int, size: int, step: int) -> Value:
 def restrided(
     b: Builder, x: Value, sizes: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Value:
-    """The as_strided with which global pooling marks its one pixel as channels-last."""
+    """Lowers the as_strided with which global pooling marks its result as channels-last."""
     is_pixel = x.ndim > 2 and set(x.shape[2:]) == {1} and tuple(sizes) == x.shape
     steps = zip(x.shape, strides, (*x.shape[1:2], 1), strict=False)
     is_same = is_pixel and not offset and all(n == 1 or got == want for n, got, want in steps)

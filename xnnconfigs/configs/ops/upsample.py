@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 @lowering(aten.pixel_shuffle.default, keeps_half=True)
 def pixel_shuffle(b: Builder, x: Value, factor: int) -> Value:
-    """pixel_shuffle."""
+    """Lowers pixel_shuffle."""
     *batch, channels, height, width = x.shape
     blocks = b.reshape(x, (math.prod(batch), channels // factor**2, factor, factor, height, width))
     spread = b.permute(blocks, (0, 1, 4, 2, 5, 3))
@@ -29,7 +29,7 @@ def pixel_shuffle(b: Builder, x: Value, factor: int) -> Value:
 def upsample_nearest(
     b: Builder, x: Value, size: Sequence[int] | None, scales: Sequence[float] | None
 ) -> Value:
-    """Nearest upsampling of lines and images by whole factors, from any size."""
+    """Lowers nearest upsampling of lines and images by whole factors, from any size."""
     if not scales:
         scales = [new / old for new, old in zip(size or (), x.shape[2:], strict=True)]
     factors = [b.fixed(scale, "factor") for scale in scales]

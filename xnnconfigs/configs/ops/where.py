@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 @rewrite(*masks.CHOICES, phase="simplify")
 def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
-    """A where or masked_fill whose condition is the same everywhere is one of its branches.
+    """Replaces a where or masked_fill by one branch, if its condition is the same everywhere.
 
     where(all true, a, b)  ->  a
     """
@@ -34,9 +34,9 @@ def settled_choices(graph: GraphEditor, node: Node) -> Node | None:
 
 @lowering(aten.where.self, default=False)
 def finite_where(b: Builder, condition: Value, first: Value, second: Value) -> Value:
-    """where and masked_fill of finite tensors. NaN or inf in the branch not taken gives NaN.
+    """Lowers where and masked_fill of finite tensors. It is off by default.
 
-    A fill value may be infinite.
+    A NaN or inf in the branch that is not taken gives NaN. A fill value may be infinite.
     """
     taken = b.cast(condition, torch.float32)
     return _share(b, first, taken) + _share(b, second, 1 - taken)

@@ -39,7 +39,7 @@ _RENAMED = {aten.concat.default: aten.cat.default, aten.concatenate.default: ate
 
 @rewrite(*_ALONG_AXES, *_RENAMED, phase="canonicalize")
 def canonical_axes(graph: GraphEditor, node: Node) -> Node | None:
-    """The axes of reductions, softmax, slices, joins and unsqueeze count from the front.
+    """Counts the axes of reductions, softmax, slices, joins and unsqueeze from the front.
 
     x.mean(-1)  ->  x.mean(2)
     """
@@ -66,7 +66,7 @@ def _with_arguments(node: Node, **changes: Argument) -> Node:
 
 @rewrite(*_SPLITS, aten.narrow.default, aten.slice.Tensor, phase="canonicalize")
 def canonical_slices(graph: GraphEditor, node: Node) -> Node | list[Node] | None:
-    """On a fixed axis, chunk, split and narrow are slices, whose limits lie within the axis.
+    """Turns chunk, split and narrow on a fixed axis into slices whose limits lie within it.
 
     x.chunk(2, -1)  ->  x[:, 0:4], x[:, 4:8]
     """
@@ -127,7 +127,7 @@ def _equal_source(node: Node) -> Node | None:
 
 @rewrite(*_WITH_TENSOR, *_WITH_TENSOR.values(), aten.pow.Tensor_Tensor, phase="canonicalize")
 def canonical_scalars(graph: GraphEditor, node: Node) -> Node | None:
-    """A constant scalar in float arithmetic is a Python number, and the second operand.
+    """Folds a constant scalar tensor in float arithmetic into a number, as the second operand.
 
     torch.tensor(0.5) * x  ->  aten.mul.Tensor(x, 0.5)
     """
@@ -155,7 +155,7 @@ def _number(graph: GraphEditor, operand: object) -> float | None:
 
 @rewrite(aten.unsqueeze.default, aten.reshape.default, phase="canonicalize")
 def kept_axes(graph: GraphEditor, node: Node) -> Node | None:
-    """A reduction keeps the axes that the model puts back later.
+    """Lets a reduction keep the axes that the model puts back later.
 
     rsqrt(x.mean(-1) + eps).unsqueeze(-1)  ->  rsqrt(x.mean(-1, keepdim=True) + eps)
     """

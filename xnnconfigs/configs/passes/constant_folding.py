@@ -18,11 +18,12 @@ _SLACK_BYTES = 16384  # Small tables of positions are worth storing.
 
 @rewrite(phase="fold")
 def constant_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """Computes what depends on weights alone: weight norm, transposed weights, position tables.
+    """Computes ahead of time what depends on weights alone, such as weight norm or position tables.
 
         linear(x, g * v / v.norm())  ->  linear(x, w)
 
-    It leaves mutable buffers, random ops, dequantization, and results that would swell the file.
+    It does not fold mutable buffers, random ops, dequantization, or results that would swell the
+    file.
     """
     call = node.all_input_nodes[0] if fx.op(node) is operator.getitem else node
     if not fx.dtype(node) or not fx.is_pure(call) or _dequantizes(call):

@@ -20,7 +20,7 @@ _READ_TABLES = (aten.slice.Tensor, aten.narrow.default, aten.index.Tensor)
 
 @graph_pass(phase="simplify")
 def shared_work(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """Calls that repeat an earlier one, as masks and positions do in each layer, use its result.
+    """Eliminates common subexpressions, such as the masks that each layer computes anew.
 
     f(x), f(x)  ->  y = f(x), used twice
     """

@@ -18,7 +18,7 @@ _KEEP_A_FILL = (*RESHAPES, *PERMUTES, *PICKS, aten.expand.default, aten.unfold.d
 
 @rewrite(phase="simplify")
 def fill_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """What is computed from a tensor full of one number is such a tensor too, at any size.
+    """Folds arithmetic on a tensor that is filled with one number, also if its size is dynamic.
 
     ones(b, t)[:, None] * 2  ->  full([b, 1, t], 2)
     """

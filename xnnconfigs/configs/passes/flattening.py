@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @rewrite(aten.reshape.default, phase="expose")
 def flattened_linear(graph: GraphEditor, node: Node) -> Node | None:
-    """A linear between a flattening and its undoing runs on the axes as they were.
+    """Drops a flattening before a linear if the model undoes it right afterwards.
 
     linear(x.reshape(-1, n)).reshape(b, t, m)  ->  linear(x)
     """

@@ -19,7 +19,7 @@ _WITH_TENSOR = {
 
 @rewrite(*_WITH_TENSOR, phase="legalize")
 def exact_numbers(graph: GraphEditor, node: Node) -> Node | None:
-    """A number beside a float64 tensor keeps its digits, which ExecuTorch would cut to float32.
+    """Keeps all digits of a number beside a float64 tensor. ExecuTorch would cut it to float32.
 
     x * 0.1  ->  x * tensor(0.1, dtype=float64)
     """

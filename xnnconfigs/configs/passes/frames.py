@@ -24,7 +24,7 @@ _MOST_CHANNELS = 4
 
 @rewrite(aten._to_copy.default, *_ARITHMETIC, phase="fold")
 def early_float(graph: GraphEditor, node: Node) -> Node | None:
-    """Bytes become floats before they are moved, so that the moves are delegated too.
+    """Casts bytes to floats before they are rearranged, so that the rearranging is delegated too.
 
         float(permute(frame[..., :3]))  ->  permute(float(frame)[..., :3])
 
@@ -70,7 +70,7 @@ class _FrameChannels:
 
 @rewrite(*CONVOLUTIONS, phase="fold")
 def frame_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """A frame's channel order, scale, mean and deviation go into the first convolution.
+    """Folds a camera frame's channel order, scale, mean and deviation into the first convolution.
 
         conv((bgr(frame) / 255 - mean) / std, w, b)  ->  conv(frame, w', b')
 

@@ -51,7 +51,7 @@ def _history(known: dict[Node, _History], node: Node) -> _History:
 
 @graph_pass(phase="clean-up")
 def index_folding(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """Stores what indices and masks make of constants, such as a window's position bias.
+    """Computes ahead of time what constant indices and masks select, such as a position bias.
 
         bias[constant indices]  ->  constant
 

@@ -19,7 +19,7 @@ _AWARE = ("clone", "_to_copy", "conv", "as_strided", "upsample", "_native_batch_
 
 @rewrite(phase="legalize")
 def contiguous_operands(graph: GraphEditor, node: Node) -> Node | None:
-    """An op that moves or combines elements gets a channels-last operand in PyTorch's order.
+    """Makes a channels-last operand contiguous for an op that moves or combines its elements.
 
         flip(x)  ->  channels_last(flip(contiguous(x)))
 

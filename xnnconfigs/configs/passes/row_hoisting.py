@@ -20,7 +20,7 @@ _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 
 @rewrite(aten.select.int, aten.slice.Tensor, aten.index_select.default, phase="clean-up")
 def early_row(graph: GraphEditor, node: Node) -> Node | None:
-    """When one token alone is read, as for the next word or a class, it is picked early.
+    """Picks a token early if only that token is read, as for the next word or for a class.
 
         linear(norm(x))[:, -1]  ->  linear(norm(x[:, -1]))
 

@@ -25,7 +25,7 @@ _BINARY = (aten.add, aten.sub, aten.mul, aten.div)
 
 @rewrite(*(packet.Tensor for packet in _BINARY), aten.reciprocal.default, phase="legalize")
 def scalar_folding(graph: GraphEditor, node: Node) -> Node | None:
-    """Keeps a number operand a literal, at full precision, and casts integer operands first.
+    """Keeps a number from becoming a `scalar_tensor` or a lifted constant that cuts the delegate.
 
     aten.mul.Tensor(x, 0.5)  ->  aten.mul.Scalar(x, 0.5)
     """

@@ -51,7 +51,8 @@ def static_linear(b: Builder, x: Value, values: Value, scales: Value, bias: Valu
     phase="fold",
 )
 def static_quantization(graph: GraphEditor, node: Node) -> Node | None:
-    """A model from XNNPACKQuantizer or QAT gets our layouts and lookup tables, with its scales.
+    """Gives a model from XNNPACKQuantizer or QAT our layouts and lookup tables, with its own
+    scales.
 
     dequantize(quantize(x))          ->  fake_quantize(x)
     conv(that, dequantize(weight))   ->  static_convolution(that, weight)

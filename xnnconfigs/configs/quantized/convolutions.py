@@ -84,11 +84,11 @@ def with_weights(graph: GraphEditor, node: Node, x: Node, weight: Tensor, bias: 
 
 @rewrite(BATCH_NORM, phase="fold")
 def batch_norm_folding(graph: GraphEditor, node: Node) -> list[Node] | Refusal | None:
-    """Before a convolution is quantized, and in float16, the batch norm after it joins it.
+    """Folds a batch norm into the convolution before it, if that is quantized or in float16.
 
         batch_norm(conv(x, w, b))  ->  conv(x, w * gain, (b - mean) * gain + shift)
 
-    In float32, the serializer does the same.
+    In float32, this happens when the delegate is serialized.
     """
     source = fx.arguments(node)["input"]
     found = convolution_of(source)

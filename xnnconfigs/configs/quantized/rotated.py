@@ -17,7 +17,7 @@ def _rotated_channels(x: Tensor, blocks: Tensor, across: Tensor | None) -> Tenso
 
 @composite(_rotated_channels, like=lambda x, *matrices: x.new_empty(x.shape))
 def rotated_channels(b: Builder, x: Value, blocks: Value, across: Value | None) -> Value:
-    """Serializes a rotation of each run of channels, and then of the runs among each other."""
+    """Serializes a rotation within each run of channels, and then across the runs."""
     size = blocks.shape[0]
     count = x.shape[-1] // size
     if dynamic_count(x.shape) > 1 and not across and x.ndim == 3:

@@ -20,13 +20,13 @@ _NONZERO = (aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default
 
 @policy()
 def bounded_sizes(node: Node, verdict: Refusal | None) -> Refusal | None:
-    """Lets every config take tensors whose data-dependent sizes have a proven upper bound."""
+    """Lets every config take tensors whose unbacked sizes have a proven upper bound."""
     return None if verdict and verdict.cause is Cause.DATA_DEPENDENT_SIZE else verdict
 
 
 @rewrite(aten.item.default, aten._local_scalar_dense.default, phase="canonicalize")
 def constant_items(graph: GraphEditor, node: Node) -> Node | None:
-    """A number that is read from a constant tensor, such as a padding in a buffer, is fixed.
+    """Replaces a number that is read from a constant tensor, such as a padding, by its value.
 
     pad(x, [left.item(), 0])  ->  pad(x, [6, 0])
     """

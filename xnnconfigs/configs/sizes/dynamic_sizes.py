@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @rewrite(aten.expand.default, phase="clean-up")
 def dynamic_expand(graph: GraphEditor, node: Node) -> Node | None:
-    """An expand to a dynamic size becomes a product with a row of ones made outside.
+    """Turns an expand to a dynamic size into a product with a row of ones from a fallback kernel.
 
     x.expand(n, -1)  ->  x * ones(n, 1)
     """

@@ -139,7 +139,7 @@ class _Unmerger:
 
 @rewrite(*_MERGES_AND_SPLITS, phase="simplify")
 def unmerged_axes(graph: GraphEditor, node: Node) -> Node | None:
-    """Dynamic axes that are merged and split again stay apart, as in nn.MultiheadAttention.
+    """Keeps dynamic axes apart that a model merges and splits again, as nn.MultiheadAttention does.
 
     f(x.reshape(b * h, t, d)).reshape(b, h, t, d)  ->  f(x)
     """

@@ -15,7 +15,7 @@ _DRIFT_SHARE = 0.7  # Making up for all of it would fit the samples' noise.
 
 
 class ErrorFeedback(Technique):
-    """With samples, each weight's rounding error is made up for by the weights still to come.
+    """Corrects each weight's rounding error with the remaining weights (GPTQ). It needs samples.
 
     A layer also makes up for the error of the layers before it. The file keeps its format, size
     and speed, and the export takes longer.

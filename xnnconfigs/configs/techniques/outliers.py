@@ -29,10 +29,10 @@ class _Candidate:
 
 
 class OutlierChannels(Technique):
-    """A few huge input channels of a linear do not ruin its other channels.
+    """Keeps a few huge input channels of a linear from ruining the others.
 
-    They are smoothed into the layer before, or get a small float matmul of their own. Without
-    samples, the program's example shows them.
+    They are smoothed into the layer before, as in SmoothQuant, or get a small float matmul of their
+    own, as in LLM.int8(). Without samples, they are found on the program's example.
     """
 
     def transform(self, activation: Activation) -> Transform | None:

@@ -17,7 +17,7 @@ _HEADROOM = 8  # For inputs that are larger than the samples, and for a sum on i
 
 
 class StaticInt8(Technique):
-    """With `calibration`, "int8" convolutions and the ops between them pass 8-bit values.
+    """Passes 8-bit activations between "int8" convolutions. It needs samples.
 
     Each range is the one with the least squared error. A tensor that would lose too much in 8 bits
     stays float.
@@ -47,10 +47,10 @@ class StaticInt8(Technique):
 
 
 class HalfMath(Technique):
-    """Float32 layers, and the ops between them, compute in float16. Off by default.
+    """Computes float32 layers, and the ops between them, in float16. It is off by default.
 
-    That about halves their work on a recent phone. Inputs and outputs stay float32, and so does a
-    tensor that the samples, or else the example, show to overflow or to lose too much.
+    That about halves their work on a recent phone. Inputs and outputs stay float32. So does a
+    tensor that overflows or loses too much on the samples, or else on the example.
     """
 
     def __init__(self) -> None:

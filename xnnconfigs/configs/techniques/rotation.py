@@ -21,10 +21,11 @@ _FLOOR = 0.1  # A quiet channel counts as this share of the median, since it may
 
 
 class Rotation(Technique):
-    """With samples, channels are mixed before they are rounded, so that one scale fits a whole row.
+    """Rotates channels before they are quantized, as in QuaRot. It needs samples.
 
-    A residual stream with RMS norms gets one rotation, which is folded into the weights. Another
-    input is balanced, and gets a block Hadamard in front of its linears where that pays.
+    One scale then fits a whole row. A residual stream with RMS norms gets one rotation, which is
+    folded into the weights. Any other input is balanced, and gets a block Hadamard transform in
+    front of its linears where that pays.
     """
 
     def transform(self, activation: Activation) -> Transform | None:

@@ -39,13 +39,14 @@ class _Upgrade:
 
 @graph_pass(*CONVOLUTIONS, phase="clean-up", requires=["winograd_convolution"])
 def winograd(graph: GraphEditor, whole: Graph) -> NodeRewrite:
-    """Computes a float 3 x 3 convolution of fixed sides with up to 4 times fewer multiplications.
+    """Computes a float 3 x 3 convolution by Winograd's method, with up to 4 times fewer products.
 
         clamp(batch_norm(conv(x, w)))  ->  winograd_convolution(x, transformed w, bias, limits)
 
-    A huge value or a NaN spoils its whole tile. So by default it fires only where the input is
-    bounded, as bytes and a processor's pixels are, or where a global pooling follows. The file then
-    grows by at most a quarter. With `enable=["winograd"]` it fires wherever it pays.
+    The picture must have a fixed size. A huge value or a NaN spoils its whole tile. So by default
+    this applies only where the input is bounded, as bytes and a processor's pixels are, or where a
+    global pooling follows. The file then grows by at most a quarter. With `enable=["winograd"]` it
+    applies wherever it pays.
     """
     is_forced = graph.is_enabled("winograd")
     paying = [node for node in whole.nodes if any(cost.pays for cost in _costs(graph, node))]

@@ -23,7 +23,7 @@ _NOUNS = {"texts": "text", "pictures": "pictures", "sounds": "sound"}
 
 @dataclass
 class CalibrationData:
-    """What `--calibration` holds. A sound gives its samples with `sound.at(rate)`."""
+    """What `--calibration` holds. A sound gives its waveform with `sound.at(rate)`."""
 
     texts: list[str] = field(default_factory=list)
     pictures: list[Image.Image] = field(default_factory=list)

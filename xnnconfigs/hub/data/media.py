@@ -3,6 +3,7 @@
 import json
 import mimetypes
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def _decoded(path: Path) -> str:
         data = path.read_bytes()
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := data.decode(json.detect_encoding(data))):
-            return text.replace("\r\n", "\n")
+            return re.sub(r"\r\n?", "\n", text)
     raise InputError(
         f"{path} is not UTF-8 or UTF-16 text, and a guessed encoding would misread it. If it is "
         f"text, save it as UTF-8. We read {FORMATS}."

@@ -85,7 +85,7 @@ class Listener:
     def preprocessing(self) -> dict[str, Any]:
         return {
             "sampling_rate": self.rate,
-            "max_samples": self.window,
+            "max_length": self.window,
             "is_cut": not self.bounds,  # An extractor of fixed length cuts a longer sound.
             "input": self.name,
             "masked_frames": min(self.masked_frames),

@@ -5,8 +5,9 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
-from statistics import mean
+from statistics import mean, multimode
 from typing import Any
 
 from xnnconfigs.core.errors import InputError, printable
@@ -54,17 +55,23 @@ def _rows_of(document: Any) -> list[Any]:
 
 
 def _csv_rows(contents: str, columns: Sequence[str]) -> list[Any]:
+    known = {*_TEXT, *_NO_TEXT, *(name.lower() for name in columns if not name.isdecimal())} - {""}
     rows = max((_split(contents, separator) for separator in _SEPARATORS), key=_regular_width)
-    if _regular_width(rows) < 2:  # One column, whose commas belong to the text.
-        rows = _split(contents, "\0")
+    is_one_column = len(rows) and len(rows[0]) == 1 and rows[0][0].strip().lower() in known
+    if is_one_column or (width := _regular_width(rows)) < 2:  # Its commas belong to the text.
+        rows, width = _split(contents, "\0"), 1
+    # A spreadsheet may have titles above the table.
+    table = list(
+        dropwhile(lambda row: len(row) < width or sum(map(bool, row)) < min(width, 2), rows)
+    )
+    rows = table or rows
     if not rows:
         return []
-    known = {*_TEXT, *_NO_TEXT, *(name.lower() for name in columns if not name.isdecimal())} - {""}
     first = [cell.strip() for cell in rows[0]]
     is_named = any(cell.lower() in known for cell in first)
     has_header = is_named or not any(_is_prose([cell]) or cell.isdecimal() for cell in first)
     names = first if has_header else [str(number) for number in range(1, len(first) + 1)]
-    return [dict(zip(names, row, strict=False)) for row in rows[has_header:]]
+    return [dict(zip(names, row, strict=False)) for row in rows if row != rows[0] or not has_header]
 
 
 def _split(contents: str, separator: str) -> list[list[str]]:
@@ -73,7 +80,7 @@ def _split(contents: str, separator: str) -> list[list[str]]:
     try:
         lines = io.StringIO(contents)
         rows = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
-        return [row for row in rows if row]
+        return [row for row in rows if any(row)]
     finally:
         csv.field_size_limit(earlier_limit)
 
@@ -85,9 +92,10 @@ def _quotes(contents: str, separator: str, mark: str) -> int:
 
 
 def _regular_width(rows: list[list[str]]) -> int:
-    """Returns the number of columns if nine rows in ten have the first one's, and else 0."""
+    """Returns the number of columns if most rows agree on it, and else 0."""
     widths = [len(row) for row in rows[:_SNIFFED_ROWS]]
-    return widths[0] if widths and widths.count(widths[0]) >= 0.9 * len(widths) else 0
+    usual = max(multimode(widths), default=0)
+    return usual if 2 * widths.count(usual) > len(widths) else 0
 
 
 def _texts(path: Path, rows: Sequence[Any], columns: Sequence[str] = ()) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from xnnconfigs.checking import difference
 from xnnconfigs.checking.trial import Judge, Trial
 from xnnconfigs.core.errors import warn
-from xnnconfigs.core.routine import Block, Routine, Slot, call, repeat
+from xnnconfigs.core.routine import Routine, Slot, StepBlock, call, repeat
 from xnnconfigs.hub.decoders import decoding
 from xnnconfigs.hub.decoders.rules import BANNED, Rules
 from xnnconfigs.hub.decoders.search import INPUTS, Halves, Search
@@ -91,7 +91,7 @@ def _routine(halves: Halves, reads_source: bool, prompt: list[Slot]) -> Routine:
     choose = call("search_choose", *step[-1].outputs, *[source] * reads_source, outputs=1)
     loop = repeat(begin.outputs[0], [*step, choose], choose.outputs[0])
     result = call("search_result", outputs=1)
-    return Routine([source, *prompt], Block([*encoding, begin, loop, result], result.outputs))
+    return Routine([source, *prompt], StepBlock([*encoding, begin, loop, result], result.outputs))
 
 
 def _problem(

@@ -37,7 +37,7 @@ _WRITTEN_TOKENS = 24
 
 
 @dataclass(frozen=True)
-class Source:
+class EncoderSource:
     """What the encoder takes."""
 
     examples: list[torch.Tensor]  # The first is traced, and the last is the longest.
@@ -55,7 +55,7 @@ class EncoderDecoder:
 
     plan: Blueprint
     model: Model
-    source: Source
+    source: EncoderSource
     limits: ContextLimits
     halves: Halves
     logits: torch.Tensor  # An example of the decoder's.
@@ -128,7 +128,7 @@ class _AsrStep(DecoderStep):
         return super().forward(ids, positions, cross)
 
 
-def build(subject: Subject, given: Source, asr_head: Head | None = None) -> EncoderDecoder:
+def build(subject: Subject, given: EncoderSource, asr_head: Head | None = None) -> EncoderDecoder:
     """With `asr_head`, the methods have the form that ExecuTorch's ASR runner takes."""
     model, limits, for_asr_runner = subject.model, window_of(subject), asr_head is not None
     head = asr_head or Head(count=subject.sizes.logits or 1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.export import ExportedProgram
 
-from xnnconfigs.core.routine import Block, Branch, Routine, Slot, call
+from xnnconfigs.core.routine import Branch, Routine, Slot, StepBlock, call
 from xnnconfigs.hub.decoders.context import Context
 from xnnconfigs.hub.decoders.drafters.drafter import Drafter
 from xnnconfigs.hub.task import trace_region
@@ -28,9 +28,9 @@ def routine(drafters: Sequence[Drafter]) -> Routine:
     enter, inputs = call("enter", ids, positions, outputs=1), call("model_inputs", outputs=3)
     model, answer = call(MODEL, *inputs.outputs, outputs=1), call("answer", outputs=1)
     drafting = [step for drafter in drafters for step in drafter.steps()]
-    run = Block([*drafting, inputs, model, call("keep", *model.outputs)])
+    run = StepBlock([*drafting, inputs, model, call("keep", *model.outputs)])
     return Routine(
-        [ids, positions], Block([enter, Branch(enter.outputs[0], run), answer], answer.outputs)
+        [ids, positions], StepBlock([enter, Branch(enter.outputs[0], run), answer], answer.outputs)
     )
 
 

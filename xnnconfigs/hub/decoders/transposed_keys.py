@@ -43,7 +43,7 @@ class Steps:
         return ids, positions, *self._stored[cross[0]]
 
     def trials(self, given: Iterable[Trial]) -> Iterator[Trial]:
-        """Each is followed by its twin. That keeps the caches equal, be they shared or not."""
+        """Repeats each call on the other decoder, which keeps the caches of both equal."""
         for trial in given:
             yield trial
             if trial.call.method == "encoder":

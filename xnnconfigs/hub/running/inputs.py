@@ -89,10 +89,10 @@ def features(model: LoadedModel, audio: media.Audio) -> Mapping[str, torch.Tenso
         limits["sampling_rate"],
         getattr(model.processor, "feature_extractor", model.processor),
     )
-    if len(sound) > limits["max_samples"] and not limits["is_cut"]:
+    if len(sound) > limits["max_length"] and not limits["is_cut"]:
         raise InputError(
             f"The sound lasts {len(sound) / rate:.1f} s, and the file's {limits['input']} take at "
-            f"most {limits['max_samples'] / rate:g} s. Split it, or export with more --seconds."
+            f"most {limits['max_length'] / rate:g} s. Split it, or export with more --seconds."
         )
     if hasattr(extractor, "sampling_rate"):
         return extractor(sound, sampling_rate=rate, return_tensors="pt")

@@ -22,7 +22,7 @@ class Detection(Label):
     box: dict[str, int]
 
 
-class Mask(TypedDict):
+class LabelledMask(TypedDict):
     label: str | None
     score: float | None
     mask: Image.Image
@@ -78,7 +78,7 @@ class ObjectDetector(_VisionModel):
 class Segmenter(_VisionModel):
     """Returns a mask for each object, or for each class if the model knows only classes."""
 
-    def __call__(self, image: media.Picture, *, threshold: float = 0.9) -> list[Mask]:
+    def __call__(self, image: media.Picture, *, threshold: float = 0.9) -> list[LabelledMask]:
         picture, names = media.picture_from(image), self.manifest.labels
         outputs, sizes = self._seen(picture), [picture.size[::-1]]
         for kind in ("panoptic", "instance"):
@@ -99,8 +99,8 @@ class Segmenter(_VisionModel):
         return [_mask(classes == each, names[each], None) for each in classes.unique().tolist()]
 
 
-def _mask(is_inside: torch.Tensor, label: str | None, score: float | None) -> Mask:
-    return Mask(
+def _mask(is_inside: torch.Tensor, label: str | None, score: float | None) -> LabelledMask:
+    return LabelledMask(
         label=label, score=score, mask=Image.fromarray(is_inside.numpy().astype(np.uint8) * 255)
     )
 
@@ -179,7 +179,7 @@ class MaskGenerator(_VisionModel):
         *,
         points: Sequence[Sequence[float]] | None = None,
         point_labels: Sequence[int] | None = None,
-    ) -> list[Mask]:
+    ) -> list[LabelledMask]:
         picture = media.picture_from(image)
         clicks = [list(each) for each in points or [[picture.width / 2, picture.height / 2]]]
         if point_labels is not None and len(point_labels) != len(clicks):

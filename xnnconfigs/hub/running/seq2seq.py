@@ -59,7 +59,7 @@ class Captioner(_EncoderDecoder):
 
 
 @dataclass(frozen=True)
-class _Window:
+class _HeardWindow:
     ids: list[int]
     start: float  # In seconds.
     end: float
@@ -89,7 +89,7 @@ class Transcriber(_EncoderDecoder):
         """Yields the text of each window of sound in turn."""
         return self._texts(self._windows(audio, language, task, False))
 
-    def _texts(self, windows: Iterator[_Window]) -> Iterator[str]:
+    def _texts(self, windows: Iterator[_HeardWindow]) -> Iterator[str]:
         has_begun = False
         for window in windows:
             if text := self._text(window.ids):
@@ -111,16 +111,18 @@ class Transcriber(_EncoderDecoder):
 
     def _windows(
         self, audio: media.Audio, language: str | None, task: str | None, timestamps: bool
-    ) -> Iterator[_Window]:
+    ) -> Iterator[_HeardWindow]:
         settings = self._whisper_settings(language, task, timestamps)
         sound, rate = inputs.samples(self, audio), self._settings("audio")["sampling_rate"]
         if "transcribe" not in self.manifest.methods:
-            yield _Window(self._from_features(inputs.features(self, sound)), 0, len(sound) / rate)
+            yield _HeardWindow(
+                self._from_features(inputs.features(self, sound)), 0, len(sound) / rate
+            )
             return
         done, method = 0, "transcribe_with" if settings else "transcribe"
         while done < len(sound):
             ids, used = self.run(method, torch.from_numpy(sound)[None, done:], *settings)
-            yield _Window(ids[0].tolist(), done / rate, (done := done + int(used)) / rate)
+            yield _HeardWindow(ids[0].tolist(), done / rate, (done := done + int(used)) / rate)
 
     def _whisper_settings(
         self, language: str | None, task: str | None, timestamps: bool
@@ -154,7 +156,7 @@ class Transcriber(_EncoderDecoder):
                 break
         return ids
 
-    def _segments(self, window: _Window) -> Iterator[Segment]:
+    def _segments(self, window: _HeardWindow) -> Iterator[Segment]:
         whisper, start, words = self._settings("whisper"), window.start, list[int]()
         for token in window.ids:
             if token < whisper["first_timestamp"]:

@@ -22,7 +22,7 @@ class Entity(TypedDict):
     end: int | None
 
 
-class Span(TypedDict):
+class AnswerSpan(TypedDict):
     answer: str
     score: float
     start: int
@@ -105,7 +105,7 @@ class QuestionAnswerer(_TextEncoder):
 
     example = '"Where did she live?", "Ada Lovelace lived in London."'
 
-    def __call__(self, question: str, context: str) -> Span:
+    def __call__(self, question: str, context: str) -> AnswerSpan:
         tokens = inputs.tokenized(self, question, context, return_offsets_mapping=True)
         outputs = self._encoded(tokens, is_pair=True)
         is_outside = torch.tensor([part != 1 for part in tokens.sequence_ids()])
@@ -121,7 +121,9 @@ class QuestionAnswerer(_TextEncoder):
             int(tokens["offset_mapping"][0, first, 0]),
             int(tokens["offset_mapping"][0, last, 1]),
         )
-        return Span(answer=context[start:end], score=float(scores.max()), start=start, end=end)
+        return AnswerSpan(
+            answer=context[start:end], score=float(scores.max()), start=start, end=end
+        )
 
 
 class MaskFiller(_TextEncoder):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from xnnconfigs.core.routine import Block, Branch, Routine, Slot, Step, call, repeat
+from xnnconfigs.core.routine import Branch, Routine, Slot, Step, StepBlock, call, repeat
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.media import Sound
 from xnnconfigs.hub.data.sounds import SHORTEST_SECONDS, Listener
@@ -27,7 +27,7 @@ FEATURES = "features"
 MOST_SAMPLES = 2**28
 """Over four hours at 16 kHz. The file reads them where they lie, and plans no memory for them."""
 _SAMPLES = {1: MOST_SAMPLES}
-_RESULTS = ["ids", "used_samples"]
+_RESULTS = ["ids", "used_length"]
 _DOUBT = 0.25  # How far a quantized file's probability of no speech may be from the model's.
 
 
@@ -54,8 +54,8 @@ def add_transcribe(subject: Subject, parts: EncoderDecoder, short: Halves | None
     source = listener.input_of(Sound(sound[0].numpy()))
     plan.trials.insert(0, trial(FEATURES, [sound], [source]))
     plan.names |= {
-        FEATURES: Names(["samples"], [listener.name]),
-        "transcribe": Names(["samples"], _RESULTS),
+        FEATURES: Names(["waveform"], [listener.name]),
+        "transcribe": Names(["waveform"], _RESULTS),
     }
     if prompt:
         _add_whisper(subject, parts, prompt, sound, source, short)
@@ -63,7 +63,9 @@ def add_transcribe(subject: Subject, parts: EncoderDecoder, short: Halves | None
     samples = Slot()
     heard, used = call(FEATURES, samples, outputs=1), call("used_samples", samples, outputs=1)
     generate = call("generate", *heard.outputs, outputs=1)
-    routine = Routine([samples], Block([heard, generate, used], [*generate.outputs, *used.outputs]))
+    routine = Routine(
+        [samples], StepBlock([heard, generate, used], [*generate.outputs, *used.outputs])
+    )
     plan.programs[used.region] = trace_region(
         lambda samples: features.length_of(samples).clamp(max=most), (sound,), [_SAMPLES]
     )
@@ -106,11 +108,11 @@ def _add_whisper(
     samples, usual = Slot(), call("usual_settings", outputs=1)
     whole = call("transcribe_with", samples, *usual.outputs, outputs=2)
     routines = {
-        "transcribe": Routine([samples], Block([usual, whole], whole.outputs)),
+        "transcribe": Routine([samples], StepBlock([usual, whole], whole.outputs)),
         "transcribe_with": _routine(short or parts.halves),
     }
     plan.linking = plan.linking.joined(routines, regions)
-    plan.names["transcribe_with"] = Names(["samples", "settings"], _RESULTS)
+    plan.names["transcribe_with"] = Names(["waveform", "settings"], _RESULTS)
     judge = partial(_problem, subject, search, parts.teacher(source), sound.shape[1])
     timed = [sound, torch.tensor([0, 0, 1])]
     plan.trials += [
@@ -128,12 +130,15 @@ def _routine(halves: Halves) -> Routine:
     prompt = call("write_prompt", *first[-1].outputs, settings, outputs=2)
     timed, plain = (call(name, *step[-1].outputs, outputs=1) for name in ("choose_timed", "choose"))
     choice = Branch(
-        prompt.outputs[1], Block([timed], timed.outputs), Block([plain], plain.outputs), [goes_on]
+        prompt.outputs[1],
+        StepBlock([timed], timed.outputs),
+        StepBlock([plain], plain.outputs),
+        [goes_on],
     )
     finish = call("finish", samples, settings, outputs=2)
     loop = repeat(prompt.outputs[0], [*step, choice], goes_on)
     steps: list[Step] = [heard, hear, *encoding, *first, prompt, loop, finish]
-    return Routine([samples, settings], Block(steps, finish.outputs))
+    return Routine([samples, settings], StepBlock(steps, finish.outputs))
 
 
 def _problem(
@@ -149,7 +154,7 @@ def _problem(
     ids, tokens, model = outputs[0][0], search.tokens, subject.model
     is_lossy = is_lossy or search.hearing.has_stored_padding
     if int(outputs[1]) != count:
-        return f"uses {int(outputs[1])} of {count} samples"
+        return f"uses a length of {int(outputs[1])}, and the waveform has {count}"
     logits, language = teacher(ids), [tokens.language or int(ids[1])] if tokens.languages else []
     wanted = [*language, tokens.task, tokens.no_timestamps * (not is_timed)]
     prompt = [search.start_token, *filter(None, wanted)]

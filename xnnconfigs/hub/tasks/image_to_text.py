@@ -10,7 +10,7 @@ from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import images, stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import decoding, generating, seq2seq
-from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, EncoderSource
 from xnnconfigs.hub.running.seq2seq import Captioner
 from xnnconfigs.hub.task import Accepted, Blueprint, Subject, text_limits
 
@@ -31,7 +31,7 @@ class ImageToText:
         return _CLASS
 
     def planned(self, subject: Subject) -> Blueprint:
-        source = Source(
+        source = EncoderSource(
             [images.example(subject, 1)], partial(_pictures, subject), honours=("image_size",)
         )
         parts = seq2seq.build(subject, source)

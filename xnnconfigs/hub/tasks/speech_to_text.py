@@ -12,7 +12,7 @@ from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.data.sounds import SHORTEST_SECONDS, Listener
 from xnnconfigs.hub.decoders import decoding, seq2seq
 from xnnconfigs.hub.decoders.decoding import Head
-from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, EncoderSource
 from xnnconfigs.hub.running.seq2seq import Transcriber
 from xnnconfigs.hub.speech import short_audio, transcribing
 from xnnconfigs.hub.speech.prompt import Prompt
@@ -29,7 +29,9 @@ def planned(subject: Subject) -> Blueprint:
         examples.append(listener.example(listener.seconds))
         least = listener.example(SHORTEST_SECONDS).shape[min(bounds)]
     samples = partial(_sounds, listener)
-    source = Source(examples, samples, bounds, least, listener.honours, min(listener.masked_frames))
+    source = EncoderSource(
+        examples, samples, bounds, least, listener.honours, min(listener.masked_frames)
+    )
     parts = seq2seq.build(subject, source)
     plan, short = parts.plan, None
     if short_audio.applies_to(subject):

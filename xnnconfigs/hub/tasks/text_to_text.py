@@ -9,7 +9,7 @@ from xnnconfigs.core.split import Split
 from xnnconfigs.hub.data import stand_ins
 from xnnconfigs.hub.data.calibration_data import CalibrationData
 from xnnconfigs.hub.decoders import decoding, generating, seq2seq
-from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, Source
+from xnnconfigs.hub.decoders.seq2seq import MOST_SAMPLES, EncoderSource
 from xnnconfigs.hub.encoders import modalities
 from xnnconfigs.hub.running.seq2seq import Translator
 from xnnconfigs.hub.task import Accepted, Blueprint, Subject, text_limits, tokens
@@ -21,7 +21,7 @@ def planned(subject: Subject) -> Blueprint:
     capacity = modalities.text_capacity(subject, model)
     examples = [tokens(model, 1, length) for length in (7, capacity)]
     parts = seq2seq.build(
-        subject, Source(examples, partial(_texts, subject, capacity), {1: capacity})
+        subject, EncoderSource(examples, partial(_texts, subject, capacity), {1: capacity})
     )
     plan = parts.plan
     generating.add_generate(plan, subject, parts)

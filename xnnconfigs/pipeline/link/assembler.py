@@ -23,7 +23,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Origin:
+class InstructionOrigin:
     """The instruction of a region that one of the method's is a copy of."""
 
     region: str
@@ -37,7 +37,7 @@ class Assembler:
     operators: list[schema.Operator] = field(default_factory=list)
     delegates: list[schema.BackendDelegate] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
-    origins: dict[int, Origin] = field(default_factory=dict)
+    origins: dict[int, InstructionOrigin] = field(default_factory=dict)
     state_bytes: int = 0
     _first_delegates: dict[str, int] = field(default_factory=dict)
 
@@ -125,7 +125,7 @@ class Assembler:
             elif isinstance(step, schema.DelegateCall):
                 step.delegate_index += self._first_delegates[plan.name]
             _relocate(step, index, start)
-            self.origins[len(self.code)] = Origin(plan.name, number)
+            self.origins[len(self.code)] = InstructionOrigin(plan.name, number)
             self.code.append(step)
         outputs = self._outputs(plan, inputs, base, start)
         self.keep(inputs)

@@ -7,18 +7,18 @@ from executorch.exir import schema
 from executorch.exir.passes import MemoryPlanningPass
 
 from xnnconfigs.core.routine import (
-    Block,
     Branch,
     Loop,
     RegionCall,
     Routines,
     Scan,
     Slot,
+    StepBlock,
     regions_of,
     steps_in,
 )
 from xnnconfigs.pipeline.link import arena
-from xnnconfigs.pipeline.link.assembler import Assembler, Operand, Origin
+from xnnconfigs.pipeline.link.assembler import Assembler, InstructionOrigin, Operand
 
 _DYNAMIC = schema.TensorShapeDynamism.DYNAMIC_BOUND
 Operands = dict[Slot, Operand]
@@ -27,7 +27,7 @@ Operands = dict[Slot, Operand]
 @dataclass(frozen=True)
 class LinkedMethod:
     plan: schema.ExecutionPlan
-    origins: dict[int, Origin]
+    origins: dict[int, InstructionOrigin]
 
 
 def link(
@@ -82,7 +82,7 @@ class _Linker:
         routine = self.routines[name]
         return self._block(code, routine.body, dict(zip(routine.inputs, inputs, strict=True)))
 
-    def _block(self, code: Assembler, block: Block, known: Operands) -> list[Operand]:
+    def _block(self, code: Assembler, block: StepBlock, known: Operands) -> list[Operand]:
         for step in block.steps:
             if isinstance(step, RegionCall):
                 outputs = self.call(code, step.region, [known[slot] for slot in step.inputs])

@@ -19,10 +19,10 @@ from xnnconfigs import fx
 from xnnconfigs.analysis import control_flow
 from xnnconfigs.analysis.control_flow import COND, NAMES, WHILE_LOOP, ControlFlow
 from xnnconfigs.core import marks
-from xnnconfigs.core.routine import Block, Branch, Loop, RegionCall, Routine, Scan, Slot, Step
+from xnnconfigs.core.routine import Branch, Loop, RegionCall, Routine, Scan, Slot, Step, StepBlock
 from xnnconfigs.pipeline.outline.region import Region, Source
 from xnnconfigs.pipeline.outline.sizes import CannotCut, bound_by_both_sides
-from xnnconfigs.pipeline.outline.values import Value, Values
+from xnnconfigs.pipeline.outline.values import CrossingValue, Values
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ class _OpenBlock:
 
 
 Names = dict[Node, Any]
-"""What each node of a graph stands for: a `Value`, a list of them, or a number."""
+"""What each node of a graph stands for: a `CrossingValue`, a list of them, or a number."""
 
 
 def cut(name: str, source: Source) -> Pieces:
@@ -75,7 +75,7 @@ class _Cutter:
         block, state = self._open(""), _State(self._source)
         for buffer in state.read_apart:  # In a region of their own, so the others have no state.
             marks.SHARED_STATE.put(held := block.region.lifted(buffer), True)
-            names[buffer] = Value(buffer, slot=block.region.output(held))
+            names[buffer] = CrossingValue(buffer, slot=block.region.output(held))
         block.steps.append(block.region.call)
         self._next_region(block)
         for buffer in state.local:
@@ -99,7 +99,7 @@ class _Cutter:
         used = [region for region in self._places if region.has_effect or region is last]
         out_spec = program.call_spec.out_spec
         return Pieces(
-            Routine(list(slots.values()), Block(block.steps, last.call.outputs)),
+            Routine(list(slots.values()), StepBlock(block.steps, last.call.outputs)),
             {r.call.region: r.program(out_spec if r is last else None) for r in used},
             {region.call.region: self._places[region] for region in used},
             [region.call for region in self._places if region not in used],
@@ -144,7 +144,7 @@ class _Cutter:
 
     def _control_flow(
         self, node: Node, owner: GraphModule, names: Names, block: _OpenBlock
-    ) -> list[Value]:
+    ) -> list[CrossingValue]:
         flow = ControlFlow.of(node.target, torch.fx.node.map_arg(node.args, lambda n: names.get(n)))
         bodies, places = control_flow.bodies_of(node, owner), control_flow.parts_of(node)
         for inner in (each for body in bodies for each in body.graph.nodes):
@@ -175,22 +175,26 @@ class _Cutter:
         block.steps.append(step)
         block.made.update(outputs)
         self._next_region(block)
-        return [Value(node, slot=slot) for slot in outputs]
+        return [CrossingValue(node, slot=slot) for slot in outputs]
 
-    def _body(self, body: GraphModule, own: list[Slot], shared: list[Any], place: str) -> Block:
+    def _body(self, body: GraphModule, own: list[Slot], shared: list[Any], place: str) -> StepBlock:
         """Its first inputs are the slots that are its `own`."""
         block, placeholders = self._open(place), body.graph.find_nodes(op="placeholder")
-        values = [Value(node, slot=slot) for node, slot in zip(placeholders, own, strict=False)]
+        values = [
+            CrossingValue(node, slot=slot) for node, slot in zip(placeholders, own, strict=False)
+        ]
         names: Names = dict(zip(placeholders, [*values, *shared], strict=True))
         results = []
         for value in self._copy_graph(body.graph, body, names, block):
-            is_own = isinstance(value, Value) and (
+            is_own = isinstance(value, CrossingValue) and (
                 value.region in block.regions or value.slot in block.made
             )
             results.append(self._values.slot_of(value, block.region, must_copy=not is_own))
-        return Block([*block.steps, block.region.call], results)
+        return StepBlock([*block.steps, block.region.call], results)
 
-    def _unrolled(self, body: GraphModule, flow: ControlFlow, block: _OpenBlock) -> list[Value]:
+    def _unrolled(
+        self, body: GraphModule, flow: ControlFlow, block: _OpenBlock
+    ) -> list[CrossingValue]:
         """Layers whose weights are stacked each get their own, since a row cannot be packed."""
         carried, made = flow.carried, []
         placeholders = body.graph.find_nodes(op="placeholder")

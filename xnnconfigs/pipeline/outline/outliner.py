@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from xnnconfigs.analysis.control_flow import bodies_of, nested_in
 from xnnconfigs.analysis.layers import is_layer
-from xnnconfigs.core.routine import Block, Routine, Slot
+from xnnconfigs.core.routine import Routine, Slot, StepBlock
 from xnnconfigs.core.sizes import data_symbols
 from xnnconfigs.pipeline.outline.cutting import cut
 from xnnconfigs.pipeline.outline.region import Source
@@ -55,7 +55,8 @@ class Outliner:
             return {}
         self.routines[name] = pieces.routine
         self.routines |= {
-            call.region: Routine([Slot() for _ in call.inputs], Block()) for call in pieces.unused
+            call.region: Routine([Slot() for _ in call.inputs], StepBlock())
+            for call in pieces.unused
         }
         outer = self.places.get(name, "")
         self.places |= {region: place or outer for region, place in pieces.places.items()}

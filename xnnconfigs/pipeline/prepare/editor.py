@@ -79,7 +79,7 @@ class GraphEditor:
         return x
 
     def wrap_index(self, index: Node, size: int | Node | None) -> Node:
-        """Indices from the front of an axis, for ones that may count from its end."""
+        """Turns indices that may count from the end of an axis into non-negative ones."""
         from_front = self.call(aten.add.Scalar, index, size)
         return self.call(aten.where.self, self.call(aten.lt.Scalar, index, 0), from_front, index)
 
@@ -121,7 +121,7 @@ class GraphEditor:
         return self.require_lowered(self.call(composite.op, *args, **kwargs))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The result of `make()`, remembered under `key` for the rest of this rewrite."""
+        """Returns `make()`, and remembers the result under `key` for the rest of this rewrite."""
         if key not in self._space.memo:
             self._space.memo[key] = make()
         return self._space.memo[key]
@@ -134,7 +134,7 @@ class GraphEditor:
         return self._space.add_constant(data.detach().contiguous(), file)
 
     def value(self, node: object) -> torch.Tensor | None:
-        """The contents of a constant. A buffer that the program writes is not one."""
+        """Returns the contents of a constant. A buffer that the program writes is no constant."""
         return self._space.constants.data.get(node) if isinstance(node, Node) else None
 
     def is_own_constant(self, node: Node) -> bool:
@@ -167,7 +167,7 @@ class GraphEditor:
         return node
 
     def size(self, node: Node, dim: int) -> int | Node | None:
-        """An int, or a node that holds the size at run time. None if nothing so far holds it."""
+        """Returns an int, or a node that holds the size at run time, or None if none does yet."""
         size = fx.shape(node)[dim]
         if not fx.is_dynamic(size):
             return size
@@ -188,13 +188,13 @@ class GraphEditor:
         return size == 0 or self._space.constants.ranges(node).may_be_empty(size)
 
     def sizes(self, node: Node) -> list[int | Node | None]:
-        """The `size` of each axis."""
+        """Returns the `size` of each axis."""
         return [self.size(node, dim) for dim in range(len(fx.shape(node)))]
 
     def promise(
         self, node: Node, least: int | None = None, most: int | None = None, symbol: Size = None
     ) -> None:
-        """As torch._check, for the range of a size, or of a `symbol` in a tensor's shape."""
+        """Promises the range of a size, or of a `symbol` in a shape, as torch._check does."""
         space = self._space
         if fx.tensors(node):
             holder = next(n for n in (node, *node.users) if fx.dtype(n) and symbol in fx.shape(n))
@@ -211,14 +211,14 @@ class GraphEditor:
         space.sizes_are_stale = True
 
     def size_bound(self, name: str, proven: int | None) -> int | None:
-        """The user's bound for a data-dependent size. One number bounds all that have none."""
+        """Returns the user's bound for an unbacked size. One number bounds all that have none."""
         bounds = self._settings.size_bounds
         if isinstance(bounds, Mapping):
             return bounds.get(name)
         return None if proven else bounds
 
     def requested_quantization(self, node: Node) -> str | None:
-        """The format that `quantize` and `keep_float` give the modules around this node."""
+        """Returns the format that `quantize` and `keep_float` ask for at this node."""
         return self._settings.quantization.format_of(node)
 
     def is_state(self, node: Node) -> bool:
@@ -226,7 +226,7 @@ class GraphEditor:
         return node in self._space.constants.state
 
     def final_state(self, state: Node) -> Node:
-        """The node whose value the state holds after a call."""
+        """Returns the node whose value the state holds after a call."""
         return fx.results(self._space.graph)[self._place_of(state)]
 
     def set_state(self, state: Node, final: Node) -> None:
@@ -280,7 +280,7 @@ class GraphEditor:
         return name in self._settings.enabled
 
     def explain_state(self, state: Node, reason: str) -> None:
-        """Gives the report the reason why all of a cache is read. A Refusal leaves it."""
+        """Tells the report why all of a cache is read. A Refusal does not undo this."""
         marks.READ_WHOLE.put(state, reason)
 
     def declare_threshold(self, position: int) -> None:
@@ -292,7 +292,7 @@ class GraphEditor:
         self._space.on_refusal(self._space.thresholds.pop)
 
     def name_helpers(self, name: str) -> None:
-        """The report and `strict=` know the calls added so far by this name, composites aside."""
+        """Names the calls added so far, other than composites, for the report and for `strict=`."""
         for node in self._space.added:
             if fx.op(node) not in DEFINITIONS:
                 node.meta["torch_fn"] = (name, f"function.{name}")

@@ -1,4 +1,4 @@
-"""Opaque twins of ATen ops, which keep a node whole through every decomposition."""
+"""Opaque copies of ATen ops, which keep a node whole through every decomposition."""
 
 from collections.abc import Callable
 from functools import cache

@@ -248,7 +248,7 @@ def _unshare_dequantization(space: Workspace) -> None:
 
 
 def _shield(space: Workspace, unshielded: Collection[OpOverload]) -> None:
-    """Swaps each op that a lowering takes, and that would be decomposed, for its twin."""
+    """Makes opaque each op that a lowering takes, and that would be decomposed."""
     for node in space.graph.nodes:
         op = fx.op(node)
         quantized = op in _QUANTIZED_UPSTREAM and any(map(fx.is_quantization, node.all_input_nodes))

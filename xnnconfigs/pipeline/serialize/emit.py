@@ -108,7 +108,7 @@ class _Emitter:
         return absorbed and fx.is_pure(node) and not fx.is_quantization(node)
 
     def _runs(self) -> list[list[Node]]:
-        """Single nodes for lowerings, and islands for upstream configs, in an order that works.
+        """Single nodes for lowerings, and subgraphs for upstream configs, in a valid order.
 
         A plugin's visitor gets an island of its own, where no convolution changes its layout.
         """

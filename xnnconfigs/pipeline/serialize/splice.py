@@ -1,4 +1,4 @@
-"""Adds an island's nodes to the builder. Transposes stay pending, to cancel with the builder's."""
+"""Adds an upstream subgraph to the builder. Its transposes stay pending, so they can cancel."""
 
 from dataclasses import fields, replace
 
@@ -27,7 +27,7 @@ class Splice:
         self._values: dict[int, Value] = {}
 
     def results(self, operands: Operands) -> dict[Node, Value]:
-        """The value of each node that is read outside the island."""
+        """The value of each node that is read outside the subgraph."""
         subgraph, builder = self._subgraph, self._builder
         for index in subgraph.graph.input_ids:
             source = subgraph.inputs[self._external_id(index)]

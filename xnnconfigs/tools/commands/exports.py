@@ -41,17 +41,28 @@ from xnnconfigs.tools.console import (
 
 
 def export(
-    model: Annotated[str, Argument(metavar="NAME_OR_FOLDER", help="A transformers model.")],
-    output: Annotated[Path, Option("-o", "--output")] = Path("model.pte"),
+    model: Annotated[
+        str,
+        Argument(
+            metavar="NAME_OR_FOLDER",
+            help="A transformers model: its name on the hub, or its folder.",
+        ),
+    ],
+    output: Annotated[Path, Option("-o", "--output", help="The file to write.")] = Path(
+        "model.pte"
+    ),
     task: Annotated[
-        str | None, Option(help="Default: the one that the model was saved for.")
+        str | None, Option(help="What the model does. By default, what it was saved for.")
     ] = None,
-    capacity: Annotated[int | None, Option(help="The most positions, prompt included.")] = None,
+    capacity: Annotated[
+        int | None, Option(help="The longest text in tokens, prompt and answer together.")
+    ] = None,
     chunk: Annotated[int | None, Option(help="The most tokens in one call of a decoder.")] = None,
-    batch: Annotated[int | None, Option(help="The most samples or images in one call.")] = None,
-    seconds: Annotated[int | None, Option(help="The longest sound.")] = None,
+    batch: Annotated[int | None, Option(help="The most texts or pictures in one call.")] = None,
+    seconds: Annotated[int | None, Option(help="The longest sound, in seconds.")] = None,
     image_size: Annotated[
-        str | None, Option(metavar="HxW", help="Default: the processor's.")
+        str | None,
+        Option(metavar="HxW", help="A fixed size for pictures. By default the processor decides."),
     ] = None,
     logits: Annotated[
         int | None, Option(metavar="N", help="Return the logits of a call's last N tokens.")
@@ -60,7 +71,7 @@ def export(
         str | None,
         Option(
             metavar="NAME",
-            help='A smaller model that guesses tokens ahead, "lookup" (the default) or "none".',
+            help='For speculative decoding: a smaller model, "lookup" (the default) or "none".',
         ),
     ] = None,
     no_prefix_cache: Annotated[
@@ -68,10 +79,14 @@ def export(
     ] = False,
     short_audio: Annotated[
         bool,
-        Option("--short-audio", help="Skip Whisper's padding. It needs speech in --calibration."),
+        Option(
+            "--short-audio",
+            help="Speed up Whisper on short speech. It needs clips in --calibration.",
+        ),
     ] = False,
     one_file: Annotated[
-        bool, Option("--one-file", help="Leave out the second file, for the ASR runner.")
+        bool,
+        Option("--one-file", help="Do not write the second file, which is for the ASR runner."),
     ] = False,
     revision: Annotated[str | None, Option(help="A commit, branch or tag on the hub.")] = None,
     trust_remote_code: RemoteCode = False,
@@ -87,7 +102,11 @@ def export(
     quantize: Quantize = None,
     keep_float: KeepFloat = None,
     calibration: Annotated[
-        Path | None, Option(metavar="FILE_OR_FOLDER", help="Your own text, pictures or sound.")
+        Path | None,
+        Option(
+            metavar="FILE_OR_FOLDER",
+            help="Your own text, pictures or sound, to calibrate and measure with.",
+        ),
     ] = None,
     max_size: MaxSize = None,
     max_loss: MaxLoss = None,
@@ -166,7 +185,9 @@ def run(
     language: Annotated[
         str | None, Option(help="The spoken language. Without this, Whisper detects it.")
     ] = None,
-    timestamps: Annotated[bool, Option("--timestamps", help="Give Whisper's times.")] = False,
+    timestamps: Annotated[
+        bool, Option("--timestamps", help="Give the start and end of each of Whisper's segments.")
+    ] = False,
     top_k: Annotated[int | None, Option(min=1, help="How many labels to give.")] = None,
     threshold: Annotated[float | None, Option(help="The least score of an object.")] = None,
     weights: WeightsOfFile = None,

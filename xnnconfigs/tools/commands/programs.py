@@ -60,14 +60,18 @@ _FOR_PROGRAMS = {name: f"--{name.replace('_', '-')}" for name in _LOWERING_OPTIO
 
 def lower(
     model: Model,
-    output: Annotated[Path | None, Option("-o", "--output", help="Default: MODEL.pte.")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="The file to write. By default it is MODEL.pte.")
+    ] = None,
     weights: Weights = None,
     etrecord: Annotated[
         Path | None, Option(metavar="FILE", help="Write an ETRecord for ExecuTorch's Inspector.")
     ] = None,
-    no_verify: Annotated[bool, Option("--no-verify", help="Do not walk the file first.")] = False,
+    no_verify: Annotated[
+        bool, Option("--no-verify", help="Write the file without checking it.")
+    ] = False,
     constant: Annotated[
-        Names, many(metavar="NAME=JSON", help="Add a method that returns this.")
+        Names, many(metavar="NAME=JSON", help="Add a method that returns this constant.")
     ] = None,
     enable: Enable = None,
     disable: Disable = None,
@@ -104,12 +108,16 @@ def explain(
     model: Model,
     as_json: Json = False,
     stock: Annotated[
-        bool, Option("--stock", help="Explain the stock partitioner instead.")
+        bool, Option("--stock", help="Explain ExecuTorch's own partitioner instead.")
     ] = False,
-    both: Annotated[bool, Option("--both", help="Explain ours and stock, side by side.")] = False,
+    both: Annotated[
+        bool, Option("--both", help="Explain both partitioners, side by side.")
+    ] = False,
     profile: Profile = False,
     html: Page = None,
-    everything: Annotated[bool, Option("--all", help="List every node left outside.")] = False,
+    everything: Annotated[
+        bool, Option("--all", help="List every node that is not delegated.")
+    ] = False,
     enable: Enable = None,
     disable: Disable = None,
     strict: Strict = None,
@@ -168,14 +176,19 @@ def verify(
     ] = None,
     trust_remote_code: RemoteCode = False,
     inputs: Annotated[
-        list[Path] | None, many(metavar="FILE.pt", help="torch.save of one call's inputs.")
+        list[Path] | None,
+        many(metavar="FILE.pt", help="Also check this call, saved with torch.save."),
     ] = None,
     pte: Annotated[
         Path | None, Option(metavar="FILE", help="Check this file, in place of a new lowering.")
     ] = None,
-    weights: Annotated[Path | None, Option(metavar="FILE.ptd", help="That file's weights.")] = None,
+    weights: Annotated[
+        Path | None,
+        Option(metavar="FILE.ptd", help="The separate weights of the file that is checked."),
+    ] = None,
     tolerance: Annotated[
-        float | None, Option(min=0, help="As a share of the largest output.")
+        float | None,
+        Option(min=0, help="The allowed error, as a share of an output's largest value."),
     ] = None,
     cpu: Cpu = None,
     as_json: Json = False,
