@@ -40,13 +40,13 @@ def test_lower_and_inspect(cli, model, program):
     output, x = model.with_suffix(".pte"), randn(32, 64)
     assert code == 0 and "partitioning" in progress
     torch.testing.assert_close(runner(output.read_bytes())(x)[0], program.module()(x))
-    assert "= FullyConnected(%0, const fp32[64, 64]" in cli("inspect", output)[1]
+    assert "= FullyConnected(%0, const fp32[64, 64]" in cli("inspect", output, "--nodes")[1]
     output.write_bytes(
         to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
         .to_executorch()
         .buffer
     )
-    assert "Clamp" in cli("inspect", output)[1]
+    assert "Clamp" in cli("inspect", output, "--nodes")[1]
     output.write_bytes(output.read_bytes()[:600])
     assert cli("inspect", output)[0] == 2
 

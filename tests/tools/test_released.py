@@ -39,7 +39,7 @@ def key_paths(value, above=()):
 
 
 def test_inspect_reads_its_file(cli):
-    code, out, _ = cli("inspect", RELEASED / "model.pte")
+    code, out, _ = cli("inspect", RELEASED / "model.pte", "--nodes")
     assert code == 0
     assert all(node in out for node in ("FullyConnected", "BatchMatrixMultiply", "Softmax"))
 

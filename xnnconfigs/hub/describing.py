@@ -43,7 +43,7 @@ def manifest_of(
         task.name,
         name and _without_path(name),
         is_local,
-        None if is_local else getattr(config, "_commit_hash", None) or request.revision,
+        subject.checkpoint.commit() if subject.checkpoint and not is_local else None,
         options=_options(request) | ({"companion": companion} if companion else {}),
         labels=[str(known.get(at, f"LABEL_{at}")) for at in range(max(known, default=-1) + 1)],
         preprocessing=(scores if task.name.endswith("classification") else {}) | plan.preprocessing,

@@ -1,6 +1,7 @@
 """Checkpoints as people save them."""
 
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -148,7 +149,7 @@ def adapted(folder, is_tied, tokens, **settings):
     return model
 
 
-def test_the_printed_code_gives_encodes_embedding_with_prompts_case_and_truncation(cli, tmp_path):
+def test_load_gives_encodes_embedding_with_prompts_case_and_truncation(cli, tmp_path):
     encoder = saved(
         transformers.BertModel(transformers.BertConfig(**models.TEXT)), tmp_path / "bert"
     )
@@ -162,10 +163,12 @@ def test_the_printed_code_gives_encodes_embedding_with_prompts_case_and_truncati
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": True}))
     code, out, err = cli("export", tmp_path / "whole", "-o", tmp_path / "a.pte", "--json")
     assert code == 0 and "document_embedding" in json.loads(out)["methods"], err
-    names = {"text": ["The Cat", "sat DOWN here"]}
-    wanted = SentenceTransformer(str(tmp_path / "whole")).encode(names["text"])
-    exec(json.loads(out)["usage"], names)
-    torch.testing.assert_close(names["embeddings"], torch.tensor(wanted), rtol=1e-4, atol=1e-4)
+    library, texts = SentenceTransformer(str(tmp_path / "whole")), ["The Cat", "sat DOWN here"]
+    for name in (None, "document"):
+        got = hub.load(tmp_path / "a.pte")(texts, prompt_name=name)
+        torch.testing.assert_close(
+            got, torch.tensor(library.encode(texts, prompt_name=name)), rtol=1e-4, atol=1e-4
+        )
 
 
 def test_a_feature_extractor_is_found_where_the_auto_processor_wants_a_tokenizer(tmp_path):
@@ -211,3 +214,10 @@ def test_other_formats_are_named(name, contents, words, tmp_path):
     (tmp_path / name).write_text(contents)
     with pytest.raises(InputError, match=words):
         hub.export(tmp_path)
+
+
+def test_a_revision_is_recorded_as_the_commit_that_it_names(monkeypatch):
+    monkeypatch.setattr(
+        Checkpoint, "file", lambda self, name: Path("models--a--b/snapshots/12ab", name)
+    )
+    assert Checkpoint("a/b", revision="main").commit() == "12ab"

@@ -38,7 +38,7 @@ def test_a_recurrent_state_refuses_to_go_back_and_is_whole_afterwards():
     step, wanted = stepper(hub.export(model, capacity=16)), model(IDS).logits
     step(0, 6)
     with pytest.raises(RuntimeError):
-        step(5, 6)
+        step(5, 6, IDS.flip(1))
     close(step(6, 8), wanted[:, 7:8])
     close(step(0, 2), wanted[:, 1:2])
     close(step(2, 3), wanted[:, 2:3])
@@ -46,7 +46,7 @@ def test_a_recurrent_state_refuses_to_go_back_and_is_whole_afterwards():
 
 def test_a_ring_holds_its_window_and_goes_back_one_chunk():
     model = FAMILIES["Gemma 3"].built(max_position_embeddings=4096)
-    manager = hub.export(model, capacity=4096, chunk=4)
+    manager = hub.export(model, capacity=4096, chunk=4, draft="none", prefix_cache=False)
     whole_cache = 2 * 4096 * 16 * 4
     plans = manager.executorch_program.execution_plan
     assert max(sum(plan.non_const_buffer_sizes) for plan in plans) < whole_cache / 10

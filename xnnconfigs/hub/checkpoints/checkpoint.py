@@ -38,6 +38,15 @@ class Checkpoint:
             return Path(found) if found else None
         return None
 
+    def commit(self) -> str | None:
+        """Returns the commit on the hub that the revision has resolved to."""
+        found = self.file("config.json") or self.file("adapter_config.json")
+        return (
+            found.parent.name
+            if found and found.parent.parent.name == "snapshots"
+            else self.revision
+        )
+
     def pools(self) -> bool:
         """Whether sentence-transformers saved it. Its config may still name an earlier head."""
         modules = self.file("modules.json")
