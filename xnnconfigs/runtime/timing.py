@@ -1,6 +1,7 @@
 """Times engines, each in a process of its own, so that their memory and threads stay apart."""
 
 import atexit
+import logging
 import multiprocessing
 import os
 import pickle
@@ -67,6 +68,7 @@ def median_seconds(call: Callable[[], object], seconds: float = TURN_SECONDS) ->
 def _serve(pipe: Connection) -> None:
     """Messages are plain pickles, since torch would put its tensors into shared memory."""
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     os.dup2(2, 1)  # Native code may print.
     engine = None
     with suppress(EOFError):

@@ -29,7 +29,8 @@ class OpenFile:
         if manifest is None:
             raise InputError(
                 f"{path} has no manifest, so it is not known how to feed it. Only `xnnconfigs "
-                "export` writes one, from version 0.5 on."
+                "export` writes one, from version 0.5 on. To check a file from `lower`, run "
+                "`xnnconfigs verify MODEL.pt2 --pte FILE`."
             )
         program = load_program(path, manifest.weights_of(path, weights))
         return cls(path.absolute(), program, manifest, trust_remote_code)
