@@ -105,7 +105,11 @@ class Chatter:
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
         def opened(file: Path, **more: Any) -> Any:
-            sizes = {"n_ctx": 2048, "n_threads": threads, "n_threads_batch": threads}
+            sizes: dict[str, Any] = {
+                "n_ctx": 2048,
+                "n_threads": threads,
+                "n_threads_batch": threads,
+            }
             return api.Llama(str(file), verbose=False, **sizes, **more)
 
         def by_model(ids: np.ndarray) -> np.ndarray:

@@ -48,9 +48,11 @@ def _curves(plot: Plot, path: Path) -> Figure:
     axes = figure.subplots()
     for engine, points in json.loads(path.read_text()).items():
         xs, ys, *_ = zip(*sorted(points), strict=True)
-        axes.plot(xs, ys, marker="o", label=_LEGEND.get(engine, engine))
+        line = "none" if len(points[0]) == 3 else "solid"  # Labelled points are separate files.
+        axes.plot(xs, ys, marker="o", linestyle=line, label=_LEGEND.get(engine, engine))
         for x, y, label in (point for point in points if len(point) == 3):
             axes.annotate(label, (x, y), (4, 4), textcoords="offset points", size=7)
+    axes.margins(0.08)
     axes.set(title=plot.model, xlabel=plot.x, ylabel=plot.y)
     axes.set(**{"yscale": "log"} if plot.is_logarithmic else {"ylim": (0, None)})
     axes.grid(alpha=0.3)

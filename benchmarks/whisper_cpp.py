@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -82,6 +83,6 @@ def load(threads: int, path: Path) -> Callable[[np.ndarray], str]:
     """It is told the language, so that it runs its encoder only once."""
     from pywhispercpp.model import Model
 
-    settings = {"language": "en", "no_timestamps": True, "print_progress": False}
+    settings: dict[str, Any] = {"language": "en", "no_timestamps": True, "print_progress": False}
     model = Model(str(path), n_threads=threads, redirect_whispercpp_logs_to=None, **settings)
     return lambda samples: " ".join(segment.text for segment in model.transcribe(samples))
