@@ -178,7 +178,7 @@ def test_the_commands_show_branches_and_say_which_was_never_taken(cli, tmp_path)
     assert code == 0 and "skipped  the true branch of the cond at" in out
     assert "in the body of the scan at" in cli("explain", path, "--profile")[1]
     assert cli("lower", path, "-o", tmp_path / "m.pte")[0] == 0
-    out = cli("inspect", tmp_path / "m.pte")[1]
+    out = cli("inspect", tmp_path / "m.pte", "--nodes")[1]
     assert "in a loop" in out and "in a branch" in out
 
 

@@ -186,10 +186,10 @@ def test_a_buffer_that_gets_another_s_old_value_is_right_or_refused():
     holds(net, randn(3), randn(3), randn(3))
 
 
-def test_a_while_loop_is_refused_with_advice():
+def test_the_partitioner_alone_refuses_a_while_loop_and_names_lower():
     def model(x, rounds):
         start = torch.zeros((), dtype=torch.long), x
         return torch.while_loop(lambda i, h: i < rounds, lambda i, h: (i + 1, h.tanh()), start)[1]
 
-    with pytest.raises(xnnconfigs.LoweringError, match="write it as a scan"):
-        xnnconfigs.lower(export(model, randn(3), tensor(2)))
+    with pytest.raises(xnnconfigs.LoweringError, match=r"xnnconfigs\.lower"):
+        xnnconfigs.ExtendedXnnpackPartitioner().prepare(export(model, randn(3), tensor(2)))

@@ -6,6 +6,8 @@ import xnnconfigs
 from benchmarks import models, vision
 from tests.hub.families import FAMILIES
 from xnnconfigs.hub import exporter
+from xnnconfigs.hub.request import ExportRequest
+from xnnconfigs.hub.task import Shortcuts, Sizes
 
 pytestmark = pytest.mark.slow
 FIRED = {
@@ -43,8 +45,9 @@ DECODERS = {
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_keeps_its_rewrites(name):
     family, options, wanted = DECODERS[name]
-    request = exporter.ExportRequest(
-        FAMILIES[family].built(), None, None, exporter.Sizes(64, logits=3), options
+    plain = Shortcuts(prefix_cache=False)  # Its own buffers would count as caches.
+    request = ExportRequest(
+        FAMILIES[family].built(), None, None, Sizes(64, logits=3), options, shortcuts=plain
     )
     fired = exporter.export(request, lambda step: None).report.fired
     assert {config: fired[config] for config in wanted} == wanted

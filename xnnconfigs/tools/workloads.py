@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from xnnconfigs.compat.names import tree_leaves
 from xnnconfigs.core.errors import InputError, unknown
 from xnnconfigs.runtime import manifest as manifests
 from xnnconfigs.runtime import pte

@@ -82,7 +82,8 @@ class TextGenerator(LoadedModel):
 
     def _chunks(self, ids: Sequence[int]) -> Iterator[torch.Tensor]:
         """Yields the step's input for each call that these tokens need."""
-        yield from torch.tensor([ids]).split(self._settings("generation")["chunk"], 1)
+        chunk = self._settings("generation")["chunk"]
+        yield from torch.tensor([ids]).split(chunk, 1)
 
     def _answer(
         self, prompt: list[int], parts: Iterator[torch.Tensor], most: int | None, temperature: float
