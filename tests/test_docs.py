@@ -59,7 +59,7 @@ def test_the_task_in_the_docs_with_its_class_or_a_usage_string(tmp_path):
     import transformers
 
     from tests.hub import models
-    from xnnconfigs.hub import exporter, summary
+    from xnnconfigs.hub import run, summary
     from xnnconfigs.hub.task import Sizes
 
     model = transformers.BertForMultipleChoice(transformers.BertConfig(**models.TEXT)).eval()
@@ -68,11 +68,11 @@ def test_the_task_in_the_docs_with_its_class_or_a_usage_string(tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "model")
     registry = xnnconfigs.Registry([plugin_of("A task")], autoload=False)
-    destination = exporter.Destination(tmp_path / "a.pte", tmp_path / "a.ptd")
-    request = exporter.ExportRequest(
+    destination = run.Destination(tmp_path / "a.pte", tmp_path / "a.ptd")
+    request = run.ExportRequest(
         tmp_path / "model", destination, None, Sizes(capacity=20), {"registry": registry}
     )
-    result = exporter.export(request, lambda step: None)
+    result = run.export(request, lambda step: None)
     ids = tokenizer(["why?"] * 2, ["yes", "no"], padding=True, return_tensors="pt")
     wanted = model(ids.input_ids[None], ids.attention_mask[None]).logits
     torch.testing.assert_close(

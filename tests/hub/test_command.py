@@ -88,7 +88,7 @@ def test_a_slip_gets_one_line_and_loses_nothing(cli, folder, tmp_path, words):
 
 
 def test_a_missing_extra_is_named(cli, folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "xnnconfigs.hub.exporter", raising=False)
+    monkeypatch.delitem(sys.modules, "xnnconfigs.hub.run", raising=False)
     monkeypatch.setitem(sys.modules, "transformers", None)
     code, _, err = cli("export", folder, "-o", folder / "a.pte")
     assert code == 3 and 'pip install "xnnconfigs[hub]"' in err

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import randn
 
+import xnnconfigs
 from tests.helpers import registry
 from xnnconfigs import Cause, lowering
 from xnnconfigs.testing import Case, check, tests_for, traps
@@ -48,3 +49,15 @@ def test_a_custom_op_can_be_a_case():
     config, case = lowering("kit.double.default")(lambda b, x: x + x), Case(double, randn(2, 4))
     assert all(traps.applies(variant) for _, variant in traps.variants(case))
     check(case, registry=registry(config))
+
+
+def test_a_refusal_counts_also_where_a_built_in_then_takes_the_op():
+    @xnnconfigs.lowering(torch.ops.aten.sin.default, name="mine.sin")
+    def picky(b, x):
+        b.require(x.ndim == 2, "it takes matrices")
+        return b.sin(x)
+
+    test = tests_for(picky)
+    test(picky, Case(torch.sin, randn(3), refused="it takes matrices"), "")
+    with pytest.raises(AssertionError, match="nothing was refused"):
+        test(picky, Case(torch.sin, randn(3, 2), refused="it takes matrices"), "")

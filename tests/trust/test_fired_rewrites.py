@@ -5,7 +5,7 @@ import pytest
 import xnnconfigs
 from benchmarks import models, vision
 from tests.hub.families import FAMILIES
-from xnnconfigs.hub import exporter
+from xnnconfigs.hub import run
 from xnnconfigs.hub.request import ExportRequest
 from xnnconfigs.hub.task import Shortcuts, Sizes
 
@@ -49,5 +49,5 @@ def test_a_decoder_keeps_its_rewrites(name):
     request = ExportRequest(
         FAMILIES[family].built(), None, None, Sizes(64, logits=3), options, shortcuts=plain
     )
-    fired = exporter.export(request, lambda step: None).report.fired
+    fired = run.export(request, lambda step: None).report.fired
     assert {config: fired[config] for config in wanted} == wanted

@@ -73,8 +73,8 @@ def export(
     of sound. Other `options`, such as `quantize`, go to the partitioner.
     """
     require_extra()
-    from xnnconfigs.hub.exporter import export
     from xnnconfigs.hub.request import ExportRequest
+    from xnnconfigs.hub.run import export
     from xnnconfigs.pipeline.write import Destination
 
     if weights is not None and output is None:

@@ -15,11 +15,12 @@ from torch.export import ExportedProgram
 from xnnconfigs import fx
 from xnnconfigs.compat.names import OpOverload
 from xnnconfigs.core.case import Case
-from xnnconfigs.core.config import Config
+from xnnconfigs.core.config import Config, names
 from xnnconfigs.core.errors import unknown
 from xnnconfigs.core.refusal import Cause
 from xnnconfigs.pipeline import build
 from xnnconfigs.pipeline.partitioner import ExtendedXnnpackPartitioner, request_for
+from xnnconfigs.registry.order import BUILTIN
 from xnnconfigs.report.model import Leftover, NearMiss, Report
 from xnnconfigs.runtime import pte
 from xnnconfigs.testing.comparing import compare
@@ -92,13 +93,17 @@ def check(
     dynamic = [case.dynamic] if isinstance(case.dynamic, Mapping) else case.dynamic
     shapes = (tuple(dynamic),) if dynamic else None
     program = torch.export.export(fresh(case.model), copy.deepcopy(runs[0]), dynamic_shapes=shapes)
-    outcome = lower_in_flow(program, flow, {**case.options, **options})
+    options = {**case.options, **options}
+    outcome = lower_in_flow(program, flow, options)
     compare(outcome.buffer, fresh(case.model), runs, cpu, case.max_loss)
 
     report = outcome.report
     refusals: list[Leftover | NearMiss] = [*report.leftovers, *report.near_misses]
     failed = [each.config for each in refusals if each.reason.startswith("it raised")]
     assert not failed, f"{failed[0]} raised:\n{report}"
+    if case.refused and config and (others := _stepped_in(config, report, options)):
+        disabled = [*names(options.get("disable")), *others]
+        return check(case, config, flow, {**options, "disable": disabled}, cpu)
     if case.refused:
         reasons = [
             (leftover.cause, leftover.reason)
@@ -117,6 +122,15 @@ def check(
     for kind, count in case.nodes.items():
         assert outcome.nodes[kind] == count, f"not {count} {kind} nodes: {dict(outcome.nodes)}"
     return outcome
+
+
+def _stepped_in(config: Config, report: Report, options: Mapping[str, Any]) -> list[str]:
+    """Returns the built-ins that have taken an op which a plugin's lowering has refused."""
+    known = options["registry"].configs if "registry" in options else []
+    built_in = [each for each in known if each.plugin == BUILTIN and each.kind == "lowering"]
+    if config.kind != "lowering" or any(each.body is config.body for each in built_in):
+        return []
+    return [x.name for x in built_in if report.fired[x.name] and set(x.ops) & set(config.ops)]
 
 
 def _extreme_runs(example: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor, ...]]:

@@ -11,8 +11,8 @@ from tests.hub.families import FAMILIES
 from xnnconfigs import hub
 from xnnconfigs.errors import InputError
 from xnnconfigs.hub.decoders import forms, recurrence
-from xnnconfigs.hub.exporter import export
 from xnnconfigs.hub.request import ExportRequest
+from xnnconfigs.hub.run import export
 from xnnconfigs.hub.task import Sizes
 
 pytestmark = pytest.mark.slow

@@ -121,8 +121,8 @@ def export(
         quiet_transformers()
         xnnconfigs.hub.require_extra()
         from xnnconfigs.hub import summary
-        from xnnconfigs.hub.exporter import export
         from xnnconfigs.hub.request import ExportRequest
+        from xnnconfigs.hub.run import export
         from xnnconfigs.hub.task import Shortcuts, Sizes
         from xnnconfigs.pipeline.write import Destination
         from xnnconfigs.tools.bench import peak_after_export
