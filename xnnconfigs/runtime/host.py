@@ -90,6 +90,7 @@ class Host:
         with contextlib.suppress(BrokenPipeError):
             print(folder, file=worker.stdin, flush=True)
         timer = threading.Timer(timeout or threading.TIMEOUT_MAX, worker.kill)
+        timer.daemon = True  # A signal during its start must not keep this process from ending.
         timer.start()
         try:
             return bool(worker.stdout.readline())
