@@ -50,6 +50,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"Unknown {kind} {name!r}.{hint}"
 
 
+def flag(option: str) -> str:
+    """Returns an option's name as the command line spells it."""
+    return f"--{option.replace('_', '-')}"
+
+
 @contextmanager
 def blamed_on(who: str, doing: object) -> Iterator[None]:
     """Names the plugin whose code raised."""

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from xnnconfigs.checking.trial import Trial
-from xnnconfigs.core.errors import InputError, LoweringError
+from xnnconfigs.core.errors import InputError, LoweringError, flag
 from xnnconfigs.core.progress import Progress
 from xnnconfigs.core.split import Split
 from xnnconfigs.hub.checkpoints import loading
@@ -99,14 +99,10 @@ def check_before_tracing(
 def _require_honoured(task: Task, subject: Subject, honours: Collection[str]) -> None:
     given = [*subject.sizes.given, *subject.shortcuts.given]
     if unused := [name for name in given if name not in honours]:
-        takes = " and ".join(map(_flag, sorted(honours))) or "no sizes"
+        takes = " and ".join(map(flag, sorted(honours))) or "no sizes"
         raise InputError(
-            f"{_flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
+            f"{flag(unused[0])} does not apply to this model. For {task.name}, it takes {takes}."
         )
-
-
-def _flag(size: str) -> str:
-    return f"--{size.replace('_', '-')}"
 
 
 def real_inputs(

@@ -25,6 +25,7 @@ from xnnconfigs.hub.task import Blueprint, Shortcuts, Sizes, Subject, Task
 from xnnconfigs.hub.tasks import Tasks
 from xnnconfigs.pipeline.options import Options
 from xnnconfigs.pipeline.prepare.functional import functional_copy
+from xnnconfigs.quantization.active_techniques import HALF_MATH
 from xnnconfigs.registry.plugins import Registry
 from xnnconfigs.runtime import toolchain
 from xnnconfigs.runtime.calls import Files
@@ -135,7 +136,7 @@ def _options(request: RecheckRequest, manifest: Manifest) -> Options:
         quantize=stored.get("quantize"),
         max_size=stored.get("max_size"),
         max_loss=request.max_loss or stored.get("max_loss"),
-        enable=[name for name in stored.get("enable", ()) if name == "half_math"],
+        enable=[name for name in stored.get("enable", ()) if name == HALF_MATH],
     )
     if options.is_lossy and request.tolerance is not None:
         raise InputError(

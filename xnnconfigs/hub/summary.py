@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from xnnconfigs.core.errors import flag
 from xnnconfigs.hub import describing
 from xnnconfigs.hub.request import Exported
 from xnnconfigs.report import text
@@ -93,7 +94,7 @@ def memory_lines(result: Exported, peak_bytes: int) -> list[str]:
         advice.append(f"the weights take {decimal(weights)}, and --quantize int4 leaves about half")
     fixed = ["seconds"] if "whisper" in result.manifest.preprocessing else []
     if rest > large and (sizes := [n for n in _SIZES if n in result.honours and n not in fixed]):
-        flags = " or ".join(f"--{name.replace('_', '-')}" for name in sizes)
+        flags = " or ".join(map(flag, sizes))
         advice.append(f"working memory takes {decimal(rest)}, and a smaller {flags} lowers that")
     return [
         f"peak memory on this machine: {decimal(peak_bytes)}",

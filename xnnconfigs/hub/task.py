@@ -15,6 +15,7 @@ from xnnconfigs.core import marks
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.routine import Linking
 from xnnconfigs.core.split import Split
+from xnnconfigs.hub.processors import tokenizer_of
 from xnnconfigs.runtime.calls import Call
 from xnnconfigs.runtime.signature import Names
 
@@ -89,8 +90,7 @@ class Subject:
 
     @property
     def tokenizer(self) -> Any:
-        found = getattr(self.processor, "tokenizer", self.processor)
-        return found if hasattr(found, "convert_ids_to_tokens") else None
+        return tokenizer_of(self.processor)
 
 
 @dataclass(frozen=True)

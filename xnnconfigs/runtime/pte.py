@@ -9,6 +9,7 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
+from xnnconfigs.core.dtypes import dtype_name
 from xnnconfigs.core.errors import printable
 from xnnconfigs.runtime import manifest, signature
 from xnnconfigs.runtime.manifest import Manifest
@@ -172,7 +173,7 @@ def _arguments(side: str, values: Sequence[Any]) -> list[Argument]:
     for number, value in enumerate(values):
         kind, shape = type(value).__name__.lower(), None
         if isinstance(value, schema.Tensor):
-            kind = str(get_scalar_type(value.scalar_type)).removeprefix("torch.")
+            kind = dtype_name(get_scalar_type(value.scalar_type))
             is_fixed = value.shape_dynamism == schema.TensorShapeDynamism.STATIC
             shape = [n if is_fixed or n == 1 else SizeRange(0, n) for n in value.sizes]
         found.append(Argument(f"{side}_{number}", kind, shape))

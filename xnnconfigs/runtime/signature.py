@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from xnnconfigs.core.dtypes import dtype_name
 from xnnconfigs.core.errors import InputError
 
 KEY = "xnnconfigs.signatures"
@@ -57,7 +58,7 @@ class Argument:
             return
         if not isinstance(given, torch.Tensor):
             raise InputError(f"The file takes {self}, not a {type(given).__name__}.")
-        dtype = str(given.dtype).removeprefix("torch.")
+        dtype = dtype_name(given.dtype)
         if dtype != self.dtype or given.dim() != len(self.shape):
             raise InputError(f"The file takes {self}, not {dtype}{list(given.shape)}.")
         for axis, (size, allowed) in enumerate(zip(given.shape, self.shape, strict=True)):

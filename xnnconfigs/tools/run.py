@@ -16,7 +16,7 @@ import soundfile
 import torch
 from PIL import Image
 
-from xnnconfigs.core.errors import InputError, printable
+from xnnconfigs.core.errors import InputError, flag, printable
 from xnnconfigs.core.files import check_writable, write_atomically
 from xnnconfigs.hub.data import media
 from xnnconfigs.hub.running.chat import Message, TextGenerator
@@ -40,7 +40,7 @@ class Invocation:
         parameters, task = inspect.signature(model.__call__).parameters, model.manifest.task
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         for unused in settings.keys() - parameters.keys() if not takes_any else ():
-            raise InputError(f"--{unused.replace('_', '-')} does not apply to the task {task}.")
+            raise InputError(f"{flag(unused)} does not apply to the task {task}.")
         texts, named = [], dict(settings)
         only = next((name for name in list(parameters)[:1] if name in _ARGUMENTS.values()), None)
         for word in words:

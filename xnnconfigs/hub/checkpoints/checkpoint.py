@@ -8,9 +8,8 @@ from typing import Any
 import transformers
 
 from xnnconfigs.core.errors import InputError
+from xnnconfigs.hub.processors import AUTO_CLASSES
 
-# AutoProcessor gives up on some that the others load, such as timm's.
-_PROCESSORS = ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor")
 _WEIGHTS = (".safetensors", ".bin")
 _TEXTS = ("config.json", "tokenizer.json")
 _USE_THE_ORIGINAL = "Export the transformers checkpoint that it was made from, with --quantize."
@@ -19,7 +18,7 @@ _USE_THE_ORIGINAL = "Export the transformers checkpoint that it was made from, w
 @dataclass(frozen=True)
 class Processor:
     loaded: Any = None
-    auto_class: str = _PROCESSORS[0]
+    auto_class: str = AUTO_CLASSES[0]
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Checkpoint:
 
     def processor(self) -> Processor:
         """The tokenizer or processor, if there is one."""
-        for name in _PROCESSORS:
+        for name in AUTO_CLASSES:
             with suppress(OSError, ValueError, TypeError, ImportError, KeyError):
                 found = getattr(transformers, name).from_pretrained(self.name, **self.settings)
                 if not _is_made_up(getattr(found, "tokenizer", found)):

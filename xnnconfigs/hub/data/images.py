@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from xnnconfigs.hub.processors import image_processor_of
 from xnnconfigs.hub.task import Subject, noise
 
 _SIDE = 224
@@ -15,8 +16,7 @@ _SHAPES_OF_PICTURES = (640, 480), (512, 512), (400, 1000)  # The last is taller 
 
 
 def processor_of(subject: Subject) -> Any:
-    found = getattr(subject.processor, "image_processor", subject.processor)
-    return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
+    return image_processor_of(subject.processor)
 
 
 def _vision_config(subject: Subject) -> Any:

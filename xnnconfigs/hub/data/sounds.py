@@ -9,6 +9,7 @@ import torch
 
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data.media import Sound
+from xnnconfigs.hub.processors import feature_extractor_of
 from xnnconfigs.hub.task import Subject, noise
 
 SHORTEST_SECONDS = 0.1
@@ -29,8 +30,7 @@ class Listener:
 
     @property
     def extractor(self) -> Any:
-        found = getattr(self.subject.processor, "feature_extractor", self.subject.processor)
-        return found if hasattr(found, "sampling_rate") else None
+        return feature_extractor_of(self.subject.processor)
 
     @property
     def rate(self) -> int:

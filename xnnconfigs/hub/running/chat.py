@@ -12,6 +12,7 @@ from PIL import Image
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data import media
 from xnnconfigs.hub.decoders.rules import Rules
+from xnnconfigs.hub.processors import image_processor_of
 from xnnconfigs.hub.running import inputs
 from xnnconfigs.hub.running.model import LoadedModel
 
@@ -188,7 +189,7 @@ class ImageTextGenerator(TextGenerator):
             ids, pixels = found["input_ids"][0].tolist(), found["pixel_values"].reshape(-1, *shape)
         else:  # The file takes one picture of another size than the processor chooses.
             picture = picture.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
-            tiling = [n for n in _TILING if getattr(inputs.image_processor(self), n, None)]
+            tiling = [n for n in _TILING if getattr(image_processor_of(self.processor), n, None)]
             found = self._processed(text, picture, **dict.fromkeys(tiling, False))
             ids, pixels = (
                 self._with_one_image(found["input_ids"][0].tolist()),
@@ -201,7 +202,7 @@ class ImageTextGenerator(TextGenerator):
         return ids, self._embedded(ids, pixels)
 
     def _processed(self, text: Conversation, picture: Image.Image, **settings: Any) -> Any:
-        if inputs.image_processor(self) is None:
+        if image_processor_of(self.processor) is None:
             raise InputError("The model came with no image processor. Give pixels to `run`.")
         if not getattr(self.processor, "chat_template", None):
             prompt = f"{self.processor.image_token}{text}"

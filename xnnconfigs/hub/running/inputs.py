@@ -10,6 +10,7 @@ from PIL import Image
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data import media
 from xnnconfigs.hub.data.images import Levels
+from xnnconfigs.hub.processors import feature_extractor_of, image_processor_of
 from xnnconfigs.hub.running.model import LoadedModel
 
 
@@ -42,14 +43,9 @@ def require_room(what: str, count: int, capacity: int) -> None:
         )
 
 
-def image_processor(model: LoadedModel) -> Any:
-    found = getattr(model.processor, "image_processor", model.processor)
-    return found if "pixel_values" in getattr(found, "model_input_names", ()) else None
-
-
 def pixels(model: LoadedModel, picture: Image.Image) -> torch.Tensor:
     """Returns the processor's pixels. If the file has another fixed size, they get that size."""
-    limits, processor = model.manifest.preprocessing["image"], image_processor(model)
+    limits, processor = model.manifest.preprocessing["image"], image_processor_of(model.processor)
     size = limits["width"], limits["height"]
     given = picture if limits["channels"] == 3 else picture.convert("L")
     if processor:
@@ -85,16 +81,13 @@ def samples(model: LoadedModel, audio: media.Audio) -> np.ndarray:
 def features(model: LoadedModel, audio: media.Audio) -> Mapping[str, torch.Tensor]:
     """Returns what the feature extractor makes of a sound that the model hears at once."""
     limits, sound = model.manifest.preprocessing["audio"], samples(model, audio)
-    rate, extractor = (
-        limits["sampling_rate"],
-        getattr(model.processor, "feature_extractor", model.processor),
-    )
+    rate, extractor = limits["sampling_rate"], feature_extractor_of(model.processor)
     if len(sound) > limits["max_length"] and not limits["is_cut"]:
         raise InputError(
             f"The sound lasts {len(sound) / rate:.1f} s, and the file's {limits['input']} take at "
             f"most {limits['max_length'] / rate:g} s. Split it, or export with more --seconds."
         )
-    if hasattr(extractor, "sampling_rate"):
+    if extractor is not None:
         return extractor(sound, sampling_rate=rate, return_tensors="pt")
     if limits["input"] != "input_values":
         raise InputError("The model came with no feature extractor. Give its features to `run`.")

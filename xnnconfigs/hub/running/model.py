@@ -10,6 +10,7 @@ import torch
 from executorch.runtime import Method, Program
 
 from xnnconfigs.core.errors import InputError, unknown
+from xnnconfigs.hub.processors import tokenizer_of
 from xnnconfigs.hub.running import processor_files
 from xnnconfigs.runtime import manifest as manifests
 from xnnconfigs.runtime.loading import load_program
@@ -69,8 +70,8 @@ class LoadedModel:
     @property
     def tokenizer(self) -> Any:
         """The tokenizer. It raises `InputError` if the model came without one."""
-        found = getattr(self.processor, "tokenizer", self.processor)
-        if not hasattr(found, "convert_ids_to_tokens"):
+        found = tokenizer_of(self.processor)
+        if found is None:
             raise InputError("The model came with no tokenizer. Give token ids to `run`.")
         return found
 

@@ -11,6 +11,7 @@ from transformers import BatchFeature
 
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.hub.data import media
+from xnnconfigs.hub.processors import image_processor_of
 from xnnconfigs.hub.running import inputs, labels
 from xnnconfigs.hub.running.labels import Label
 from xnnconfigs.hub.running.model import LoadedModel
@@ -44,7 +45,7 @@ class _VisionModel(LoadedModel):
     @property
     def _reader(self) -> Any:
         """The image processor, which reads the model's outputs."""
-        if (found := inputs.image_processor(self)) is None:
+        if (found := image_processor_of(self.processor)) is None:
             raise InputError("The model came with no image processor. Give pixels to `run`.")
         return found
 

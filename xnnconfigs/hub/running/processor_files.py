@@ -10,10 +10,10 @@ from typing import Any
 import transformers
 
 from xnnconfigs.core.errors import InputError, printable
+from xnnconfigs.hub.processors import AUTO_CLASSES
 from xnnconfigs.runtime.manifest import Manifest
 
 GENERATION_CONFIG = "generation_config.json"
-_AUTO_CLASSES = ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def load(program: Path, manifest: Manifest, trust_remote_code: bool = False) -> 
         return Preprocessors()
     names = list(manifest.processor_files)
     leaves_the_folder = any(Path(name).anchor or ".." in Path(name).parts for name in names)
-    if leaves_the_folder or manifest.processor_class not in _AUTO_CLASSES:
+    if leaves_the_folder or manifest.processor_class not in AUTO_CLASSES:
         raise InputError(f"The manifest of {program} is damaged.")
     source = _folder_of(program, manifest)
     with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import xnnconfigs
-from xnnconfigs.core.errors import InputError
+from xnnconfigs.core.errors import InputError, flag
 from xnnconfigs.core.files import check_writable, head_of, is_pte, write_atomically
 from xnnconfigs.report import text
 from xnnconfigs.report.page import page
@@ -53,9 +53,7 @@ _FOR_EXPORTS = {
     "trust_remote_code": "--trust-remote-code",
 }
 _LOWERING_OPTIONS = "inputs pte enable disable size_bound quantize keep_float calibration max_size"
-_FOR_PROGRAMS = {name: f"--{name.replace('_', '-')}" for name in _LOWERING_OPTIONS.split()} | {
-    "imports": "--import"
-}
+_FOR_PROGRAMS = {name: flag(name) for name in _LOWERING_OPTIONS.split()} | {"imports": "--import"}
 
 
 def lower(
@@ -208,10 +206,10 @@ def verify(
     given = dict(locals())
     with working() as say:
         is_export = is_pte(head_of(model))
-        for name, flag in (_FOR_PROGRAMS if is_export else _FOR_EXPORTS).items():
+        for name, spelled in (_FOR_PROGRAMS if is_export else _FOR_EXPORTS).items():
             if given[name]:
                 raise InputError(
-                    f"{flag} is for a {'.pt2' if is_export else '.pte'}, and {model} is none"
+                    f"{spelled} is for a {'.pt2' if is_export else '.pte'}, and {model} is none"
                 )
         if is_export:
             quiet_transformers()
