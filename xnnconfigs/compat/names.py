@@ -14,7 +14,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 )
 from executorch.exir._serialize._flatbuffer import _flatc_decompile
 from executorch.exir._serialize._named_data_store import NamedDataStore
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  It defines ops.
@@ -47,6 +47,7 @@ __all__ = [
     "NamedDataStore",
     "OpOverload",
     "OpOverloadPacket",
+    "PTEFile",
     "SpecViolationError",
     "ValueRanges",
     "XNNPACKPassManager",

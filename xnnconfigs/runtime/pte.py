@@ -8,7 +8,7 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from xnnconfigs.compat.names import deserialize_pte_binary, flatbuffer_to_json
+from xnnconfigs.compat.names import PTEFile, deserialize_pte_binary, flatbuffer_to_json
 from xnnconfigs.core.dtypes import dtype_name
 from xnnconfigs.core.errors import printable
 from xnnconfigs.runtime import manifest, signature
@@ -31,7 +31,10 @@ class Delegate:
 
 
 def delegates(pte: bytes) -> list[Delegate]:
-    program = deserialize_pte_binary(pte).program
+    return _delegates(deserialize_pte_binary(pte).program)
+
+
+def _delegates(program: schema.Program) -> list[Delegate]:
     return [
         Delegate(
             plan.name,
@@ -76,7 +79,11 @@ class Needs:
 
 
 def needs(pte: bytes) -> Needs:
-    plans = deserialize_pte_binary(pte).program.execution_plan
+    return _needs(deserialize_pte_binary(pte).program)
+
+
+def _needs(program: schema.Program) -> Needs:
+    plans = program.execution_plan
     operators = (operator for plan in plans for operator in plan.operators)
     return Needs(
         sorted({entry.id for plan in plans for entry in plan.delegates}),
@@ -86,13 +93,13 @@ def needs(pte: bytes) -> Needs:
 
 def has_narrow_weights(pte: bytes) -> bool:
     """Whether it stores numbers in under 32 bits, for a delegate or for the fallback kernels."""
-    graphs = (delegate.graph or {} for delegate in delegates(pte))
+    program = deserialize_pte_binary(pte).program
+    graphs = (delegate.graph or {} for delegate in _delegates(program))
     entries = (entry["xvalue_union"] for graph in graphs for entry in graph.get("xvalues", []))
     values = (entry.get("tensor_value", entry) for entry in entries)
     if any(v.get("constant_buffer_idx") and not v["datatype"].endswith("32") for v in values):
         return True
-    plans = deserialize_pte_binary(pte).program.execution_plan
-    tensors = (value.val for plan in plans for value in plan.values)
+    tensors = (value.val for plan in program.execution_plan for value in plan.values)
     return any(getattr(t, "data_buffer_idx", 0) and t.scalar_type.name in _NARROW for t in tensors)
 
 
@@ -145,8 +152,25 @@ class Description:
     """The results of the methods that only return numbers or strings."""
 
 
-def description(pte: bytes) -> Description:
+@dataclass(frozen=True)
+class Contents:
+    """All that `inspect` shows. Parsing copies the weights, so these come from one parse."""
+
+    description: Description
+    delegates: list[Delegate]
+    needs: Needs
+
+
+def contents(pte: bytes) -> Contents:
     whole = deserialize_pte_binary(pte)
+    return Contents(_description(whole), _delegates(whole.program), _needs(whole.program))
+
+
+def description(pte: bytes) -> Description:
+    return _description(deserialize_pte_binary(pte))
+
+
+def _description(whole: PTEFile) -> Description:
     plans, constants, methods = whole.program.execution_plan, {}, {}
     for plan in plans:
         taken, outputs = (

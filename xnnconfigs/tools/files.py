@@ -3,16 +3,16 @@
 import logging
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from xnnconfigs.compat.messages import unregistered_in
 from xnnconfigs.compat.versions import SUPPORTED
 from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.files import head_of, is_pte, require_pte
 
-if TYPE_CHECKING:
-    from xnnconfigs.runtime.pte import Description
+T = TypeVar("T")
 
 
 def check_pt2(path: Path) -> None:
@@ -100,19 +100,21 @@ def load_inputs(path: Path) -> Any:
     return inputs
 
 
-def read_pte(path: Path) -> bytes:
+def read_pte(path: Path, parse: Callable[[bytes], T]) -> T:
     require_pte(path)
-    return path.read_bytes()
+    data = path.read_bytes()
+    try:
+        return parse(data)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is truncated or damaged") from error
 
 
 def check_written(program: Path, weights: Path | None) -> None:
     from xnnconfigs.runtime import pte
 
-    data = read_pte(program)
-    try:
-        pte.delegates(data)
-    except Exception as error:
-        raise InputError(f"{program} is truncated or damaged") from error
+    read_pte(program, pte.delegates)
     if weights and not re.match(rb"(?s).{4}FT\d\d", head_of(weights)):
         raise InputError(f"{weights} is not an ExecuTorch .ptd")
 
@@ -122,15 +124,3 @@ def load_samples(path: Path) -> Any:
     if not isinstance(samples, list | tuple | dict):
         raise InputError(f"{path} holds one tensor, not a list with the inputs of each call")
     return samples
-
-
-def described(path: Path) -> "Description":
-    from xnnconfigs.runtime import pte
-
-    data = read_pte(path)
-    try:
-        return pte.description(data)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path} is truncated or damaged") from error

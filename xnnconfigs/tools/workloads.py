@@ -58,7 +58,9 @@ class BenchOptions:
 def workload_of(path: Path, choice: BenchOptions) -> Workload:
     manifest = manifests.of_file(path)
     described = (
-        pte.Description(manifest, manifest.methods, {}) if manifest else user_files.described(path)
+        pte.Description(manifest, manifest.methods, {})
+        if manifest
+        else user_files.read_pte(path, pte.description)
     )
     files = Files(path, manifest.weights_of(path, choice.weights) if manifest else choice.weights)
     methods = described.methods

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class Listener:
         """The most samples that the model hears at once."""
         return (self.seconds if self.bounds else self.fixed_seconds) * self.rate
 
-    @property
+    @cached_property
     def masked_frames(self) -> set[int]:
         """How many last frames the extractor's attention mask hides, at several lengths."""
         takes_mask = "attention_mask" in inspect.signature(self.subject.model.forward).parameters

@@ -65,10 +65,10 @@ def _folder_of(program: Path, manifest: Manifest) -> Path:
         files = manifest.processor_files.items()
         return [n for n, sha in files if not (folder / n).is_file() or digest(folder / n) != sha]
 
-    best = min(
-        [program.parent, *sorted(program.parent.glob("*-tokenizer"))], key=lambda f: len(lacking(f))
-    )
-    if names := lacking(best):
+    folders = [program.parent, *sorted(program.parent.glob("*-tokenizer"))]
+    lacks = {folder: lacking(folder) for folder in folders}
+    best = min(lacks, key=lambda folder: len(lacks[folder]))
+    if names := lacks[best]:
         raise InputError(
             printable(
                 f"{program} needs the {' and '.join(names)} that export wrote with it, and "

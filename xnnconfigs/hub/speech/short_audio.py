@@ -58,12 +58,6 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **given:
     return transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **given)
 
 
-transformers.AttentionInterface.register(_ATTENTION, _attention)
-transformers.AttentionMaskInterface.register(
-    _ATTENTION, transformers.AttentionMaskInterface()["sdpa"]
-)
-
-
 def applies_to(subject: Subject) -> bool:
     is_whisper = type(Listener(subject).extractor) is transformers.WhisperFeatureExtractor
     has_timestamps = hasattr(subject.model.generation_config, "no_timestamps_token_id")
@@ -108,6 +102,9 @@ class ShortWhisper:
 
     def __init__(self, subject: Subject, clips: Sequence[Sound]) -> None:
         self.listener, self.model = Listener(subject), sharing_weights(subject.model)
+        masks = transformers.AttentionMaskInterface
+        masks.register(_ATTENTION, masks()["sdpa"])
+        transformers.AttentionInterface.register(_ATTENTION, _attention)
         self.model.set_attn_implementation(_ATTENTION)
         self.inner = [layer.self_attn for layer in self.model.get_encoder().layers]
         self.cross = [layer.encoder_attn for layer in self.model.get_decoder().layers]

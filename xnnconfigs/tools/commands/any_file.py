@@ -7,7 +7,6 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Argument, Option
 
-from xnnconfigs.core.errors import InputError
 from xnnconfigs.core.files import require_pte
 from xnnconfigs.runtime.toolchain import CPUS
 from xnnconfigs.tools import files
@@ -88,13 +87,10 @@ def inspect(
 ) -> None:
     """Say what a file is for, what its methods take, and which kernels an app must link."""
     with working():
-        described, data = files.described(model), files.read_pte(model)
         from xnnconfigs.runtime import pte, signature
 
-        try:
-            delegates, needs = pte.delegates(data), pte.needs(data)
-        except Exception as error:
-            raise InputError(f"{model} is truncated or damaged") from error
+        contents = files.read_pte(model, pte.contents)
+    described, delegates, needs = contents.description, contents.delegates, contents.needs
     manifest, methods = described.manifest, described.methods
     if as_json:
         print_json(
