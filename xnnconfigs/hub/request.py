@@ -40,7 +40,6 @@ class ExportRequest:
 class Exported:
     manager: ExecutorchProgramManager
     report: Report
-    task: str
     verdict: Verdict
     manifest: Manifest
     usage: str

@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,18 @@ from xnnconfigs.runtime.host import Host
 from xnnconfigs.runtime.manifest import Manifest, path_beside
 
 
+@dataclass(frozen=True)
+class _Export:
+    """What all files of one export have in common."""
+
+    request: ExportRequest
+    options: Options
+    data: CalibrationData
+    task: Task
+    subject: Subject
+    progress: Progress
+
+
 @torch_defaults()
 def export(request: ExportRequest, progress: Progress) -> Exported:
     options = dict(request.options)
@@ -79,37 +91,29 @@ def export(request: ExportRequest, progress: Progress) -> Exported:
         options["keep_float"] = [*names(options.get("keep_float")), *plan.keeps_float]
         options["registry"] = checked.registry
         checked = Options.of(**options)
-    export_files = partial(_export_files, request, checked, data, progress, task, subject)
+    job = _Export(request, checked, data, task, subject, progress)
     try:
-        return export_files(plan)
+        return _export_files(job, plan)
     except LoweringError:
         if plan.fallback is None:
             raise
     progress("exporting again, for one fixed size")
-    return export_files(make_blueprint(plan.fallback, task, subject))
+    return _export_files(job, make_blueprint(plan.fallback, task, subject))
 
 
-def _export_files(
-    request: ExportRequest,
-    options: Options,
-    data: CalibrationData,
-    progress: Progress,
-    task: Task,
-    subject: Subject,
-    plan: Blueprint,
-) -> Exported:
-    one_file = partial(_export_file, request, options, data, progress, task, subject)
-    if not request.destination:
-        return one_file(plan, None, None)
-    with tokenizer_files.saved(subject, plan) as tokenizer:
-        result = one_file(plan, request.destination, tokenizer)
-        result.weights = request.destination.weights
-        result.folder = tokenizer_files.write(tokenizer, request.destination.program)
-        for suffix, planner in {} if request.one_file else plan.companions.items():
-            destination = request.destination.beside(suffix)
-            progress(f"exporting {destination.program.name}")
-            companion = make_blueprint(planner, task, subject)
-            result.files += one_file(companion, destination, tokenizer, suffix).files
+def _export_files(job: _Export, plan: Blueprint) -> Exported:
+    main = job.request.destination
+    if not main:
+        return _export_file(job, plan, None, None)
+    with tokenizer_files.saved(job.subject, plan) as tokenizer:
+        result = _export_file(job, plan, main, tokenizer)
+        result.weights = main.weights
+        result.folder = tokenizer_files.write(tokenizer, main.program)
+        for suffix, planner in {} if job.request.one_file else plan.companions.items():
+            destination = main.beside(suffix)
+            job.progress(f"exporting {destination.program.name}")
+            companion = make_blueprint(planner, job.task, job.subject)
+            result.files += _export_file(job, companion, destination, tokenizer, suffix).files
     return result
 
 
@@ -148,17 +152,13 @@ def _samples_of(trials: list[Trial]) -> Samples:
 
 
 def _export_file(
-    request: ExportRequest,
-    options: Options,
-    data: CalibrationData,
-    progress: Progress,
-    task: Task,
-    subject: Subject,
+    job: _Export,
     plan: Blueprint,
     destination: Destination | None,
     tokenizer: tokenizer_files.Saved | None,
     companion: str | None = None,
 ) -> Exported:
+    options, data, progress = job.options, job.data, job.progress
     real: Split[Trial] = Split()
     if data.calls is not None:
         options = options.with_samples(Samples.of(data.calls))
@@ -183,12 +183,12 @@ def _export_file(
         if plan.answer and not answers:
             answers.append(plan.answer(_runner(host, files)))
 
-    tolerance = difference.whole_model_tolerance(subject.model.dtype)
+    tolerance = difference.whole_model_tolerance(job.subject.model.dtype)
     trials = sorted([*plan.trials, *real.held_out], key=lambda trial: not trial.is_checked)
     basis = Basis(real.source, real.is_synthetic, real.has_calibrated)
     checks = Checks(
         reference=ModelReference(trials, basis, tolerance),
-        cpu=request.cpu,
+        cpu=job.request.cpu,
         try_out=try_out,
     )
     wanted = LoweringRequest(
@@ -201,7 +201,7 @@ def _export_file(
         names=plan.names,
     )
     manifest = replace(
-        describing.manifest_of(request, task, subject, plan, tokenizer, companion),
+        describing.manifest_of(job.request, job.task, job.subject, plan, tokenizer, companion),
         methods=signatures_of(wanted),
         weights=destination.weights.name if destination and destination.weights else None,
     )
@@ -217,20 +217,19 @@ def _export_file(
     result = run.run(replace(wanted, destination=destination, progress=progress))
     result.report.notes += plan.notes
     verify.require_right(result.verdict)
-    if request.profile:
+    if job.request.profile:
         progress("profiling")
         _profile(wanted, plan, result.report)
-    written = destination.paths if destination else []
+    final, written = measured(result.verdict), destination.paths if destination else []
     if destination and destination.program.is_file():
-        text = json.dumps(measured(result.verdict).to_dict(), indent=2) + "\n"
+        text = json.dumps(final.to_dict(), indent=2) + "\n"
         write_atomically(path_beside(destination.program), lambda file: file.write(text.encode()))
     return Exported(
         result.manager,
         result.report,
-        task.name,
         result.verdict,
-        measured(result.verdict),
-        plan.usage or describing.usage_of(task, measured(result.verdict)),
+        final,
+        plan.usage or describing.usage_of(job.task, final),
         plan.honours,
         "".join(answers),
         written,

@@ -57,7 +57,7 @@ def as_json(result: Exported, peak_bytes: int | None) -> dict[str, Any]:
     """docs/cli.md describes it."""
     accuracy = result.verdict.accuracy
     return {
-        "task": result.task,
+        "task": result.manifest.task,
         "files": list(map(str, result.files)),
         "tokenizer": result.folder and str(result.folder),
         "methods": sorted(result.manager.methods),

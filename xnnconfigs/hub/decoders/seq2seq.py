@@ -199,10 +199,9 @@ def build(subject: Subject, given: EncoderSource, asr_head: Head | None = None) 
     plan = Blueprint(
         programs,
         trials,
-        "",
-        (*decoding.HONOURS, *given.honours),
-        limits.constants(model, head),
-        real_inputs,
+        honours=(*decoding.HONOURS, *given.honours),
+        constants=limits.constants(model, head),
+        real_inputs=real_inputs,
         copies_inputs=False,
         most_tokens=limits.capacity,
         has_alternatives=transposes,
